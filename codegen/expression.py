@@ -1,0 +1,251 @@
+"""Reads a score or keep expression against an allow-list. Nothing in it is ever evaluated."""
+
+import ast
+import math
+import operator
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import sympy
+
+from . import algebra as fn
+from .algebra import Expr
+from .model import Arg
+from .source import Node, SpecError, unknown
+
+MAX_LENGTH = 1000
+MAX_TERMS = 1000  # after powers, chained comparisons and earlier steps are written out
+MAX_DEPTH = 24
+MAX_INTEGER = 2**62
+POSITIONS = ("b", "h", "i", "j")
+RESERVED = (*POSITIONS, "score", "inf")
+
+_ARITHMETIC = {
+    ast.Add: (fn.add, operator.add),
+    ast.Sub: (fn.sub, operator.sub),
+    ast.Mult: (fn.mul, operator.mul),
+}
+_REAL_FUNCTIONS = {
+    "exp": fn.exp,
+    "log": fn.log,
+    "sqrt": fn.sqrt,
+    "tanh": fn.tanh,
+    "floor": fn.floor,
+}
+_ARITY = dict.fromkeys([*_REAL_FUNCTIONS, "abs", "int", "float"], 1) | {
+    "min": 2,
+    "max": 2,
+    "where": 3,
+}
+
+
+class Term(NamedTuple):
+    expr: Expr
+    type: str  # "int", "real" or "bool"
+    size: int = 1
+
+
+def argument_symbol(name: str) -> Expr:
+    return sympy.Symbol(f"arg_{name}")
+
+
+class Reader:
+    """Turns one expression into a typed term, and notes the arguments that it uses."""
+
+    def __init__(self, node: Node, args: Mapping[str, Arg], score: Term) -> None:
+        self.node, self.args, self.score = node, args, score
+        self.used: set[str] = set()
+        self.depth = 0
+
+    def fail(self, cause: str) -> SpecError:
+        return self.node.error(f"in the expression {self.node.text().strip()[:60]!r}: {cause}")
+
+    def read(self) -> Term:
+        text = self.node.text()
+        if len(text) > MAX_LENGTH:
+            raise self.fail(f"longer than {MAX_LENGTH} characters")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(f"({text}\n)", mode="eval")
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise self.fail(getattr(error, "msg", "cannot be parsed")) from None
+        return self.term(tree.body)
+
+    def apply(self, function: Expr, kind: str, *operands: Term) -> Term:
+        size = 1 + sum(operand.size for operand in operands)
+        if size > MAX_TERMS:
+            raise self.fail(f"more than {MAX_TERMS} terms when written out")
+        return Term(function(*(operand.expr for operand in operands)), kind, size)
+
+    def constant(self, value: object) -> Term:
+        if isinstance(value, bool):
+            return Term(fn.TRUE if value else fn.FALSE, "bool")
+        if isinstance(value, int) and abs(value) <= MAX_INTEGER:
+            return Term(sympy.Integer(value), "int")
+        if isinstance(value, float):
+            return Term(fn.infinity() if math.isinf(value) else fn.real(sympy.Float(value)), "real")
+        raise self.fail(f"{value!r} is not a real number or an integer within +-2**62")
+
+    def number(self, term: Term) -> Term:
+        if term.type != "bool":
+            return term
+        return self.apply(fn.where, "int", term, self.constant(1), self.constant(0))
+
+    def real(self, term: Term) -> Term:
+        return term if term.type == "real" else self.apply(fn.real, "real", self.number(term))
+
+    def integer(self, term: Term, role: str) -> Term:
+        if term.type == "real":
+            raise self.fail(f"{role} must be an integer; use int(...) or an IntArray argument")
+        return self.number(term)
+
+    def condition(self, term: Term) -> Term:
+        if term.type != "bool":
+            raise self.fail("expected a condition, found a number; compare it, as in `x != 0`")
+        return term
+
+    def alike(self, x: Term, y: Term) -> tuple[Term, Term]:
+        convert = self.real if "real" in (x.type, y.type) else self.number
+        return convert(x), convert(y)
+
+    def choose(self, test: Term, x: Term, y: Term) -> Term:
+        test = self.condition(test)
+        if x.type == y.type == "bool":
+            otherwise = self.apply(fn.both, "bool", self.apply(fn.negate, "bool", test), y)
+            return self.apply(fn.either, "bool", self.apply(fn.both, "bool", test, x), otherwise)
+        x, y = self.alike(x, y)
+        return self.apply(fn.where, x.type, test, x, y)
+
+    def term(self, node: ast.expr) -> Term:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise self.fail(f"nested more than {MAX_DEPTH} levels deep")
+        term = self._term(node)
+        self.depth -= 1
+        return term
+
+    def _term(self, node: ast.expr) -> Term:
+        match node:
+            case ast.Constant(value):
+                return self.constant(value)
+            case ast.Name(name):
+                return self.variable(name)
+            case ast.Subscript(ast.Name(name), index):
+                return self.element(name, index.elts if isinstance(index, ast.Tuple) else [index])
+            case ast.UnaryOp(ast.USub(), operand):
+                return self.binary(ast.Sub(), self.constant(0), self.term(operand))
+            case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
+                return self.apply(fn.negate, "bool", self.condition(self.term(operand)))
+            case ast.BinOp(left, op, right):
+                return self.binary(op, self.term(left), self.term(right))
+            case ast.BoolOp(op, values):
+                return self.connect(isinstance(op, ast.And), [self.term(v) for v in values])
+            case ast.Compare(left, ops, rest):
+                sides = [self.term(side) for side in (left, *rest)]
+                return self.connect(True, list(map(self.compare, ops, sides, sides[1:])))
+            case ast.IfExp(test, body, otherwise):
+                return self.choose(self.term(test), self.term(body), self.term(otherwise))
+            case ast.Call(ast.Name(name), operands, []):
+                return self.call(name, operands)
+        raise self.fail(f"`{ast.unparse(node)[:40]}` is not allowed")
+
+    def argument(self, name: str, *types: str) -> Arg:
+        if name not in self.args:
+            raise self.fail(unknown("name", name, [*RESERVED, *self.args]))
+        arg = self.args[name]
+        if arg.type not in types:
+            raise self.fail(f"{name!r} is of type {arg.type}; only tensors are indexed, and always")
+        self.used.add(name)
+        return arg
+
+    def variable(self, name: str) -> Term:
+        if name == "score":
+            self.used.add(name)
+            return self.score
+        if name in POSITIONS:
+            return Term(sympy.Symbol(name), "int")
+        if name in ("inf", "true", "false"):
+            return self.constant(math.inf if name == "inf" else name == "true")
+        arg = self.argument(name, "float", "int", "bool")
+        term = Term(argument_symbol(name), "real" if arg.type == "float" else "int")
+        return self.compare(ast.NotEq(), term, self.constant(0)) if arg.type == "bool" else term
+
+    def element(self, name: str, indices: list[ast.expr]) -> Term:
+        kind = "real" if self.argument(name, "Tensor", "IntArray").type == "Tensor" else "int"
+        if not 1 <= len(indices) <= 4:
+            raise self.fail(f"{name!r} needs 1 to 4 indices")
+        terms = [self.integer(self.term(index), "an index") for index in indices]
+        return self.apply(fn.at, kind, Term(argument_symbol(name), kind), *terms)
+
+    def connect(self, is_and: bool, terms: list[Term]) -> Term:
+        result = self.condition(terms[0])
+        for term in terms[1:]:
+            result = self.apply(
+                fn.both if is_and else fn.either, "bool", result, self.condition(term)
+            )
+        return result
+
+    def compare(self, op: ast.cmpop, x: Term, y: Term) -> Term:
+        x, y = self.alike(x, y)
+        if isinstance(op, ast.Gt | ast.GtE):
+            x, y = y, x
+        match op:
+            case ast.Lt() | ast.Gt():
+                return self.apply(fn.less, "bool", x, y)
+            case ast.LtE() | ast.GtE():
+                return self.apply(fn.less_equal, "bool", x, y)
+            case ast.Eq():
+                return self.apply(fn.equal, "bool", x, y)
+            case ast.NotEq():
+                return self.apply(fn.negate, "bool", self.apply(fn.equal, "bool", x, y))
+        raise self.fail("`is` and `in` are not allowed")
+
+    def binary(self, op: ast.operator, x: Term, y: Term) -> Term:
+        match op:
+            case ast.Add() | ast.Sub() | ast.Mult():
+                function, fold = _ARITHMETIC[type(op)]
+                x, y = self.alike(x, y)
+                if x.expr.is_Integer and y.expr.is_Integer:  # C++ would use 32 bits for these
+                    return self.constant(int(fold(x.expr, y.expr)))
+                return self.apply(function, x.type, x, y)
+            case ast.Div():
+                return self.apply(fn.div, "real", self.real(x), self.real(y))
+            case ast.FloorDiv() | ast.Mod():
+                x, y = (self.integer(term, "an operand of // or %") for term in (x, y))
+                return self.apply(fn.mod if isinstance(op, ast.Mod) else fn.floordiv, "int", x, y)
+            case ast.BitAnd() | ast.BitOr():
+                return self.connect(isinstance(op, ast.BitAnd), [x, y])
+            case ast.Pow():
+                return self.power(x, y)
+        raise self.fail(f"the operator {type(op).__name__} is not allowed")
+
+    def power(self, base: Term, exponent: Term) -> Term:
+        if not (exponent.expr.is_Integer and abs(exponent.expr) <= 64):
+            logarithm = self.apply(fn.log, "real", self.real(base))
+            return self.apply(fn.exp, "real", self.binary(ast.Mult(), logarithm, exponent))
+        result = self.constant(1)
+        for step in range(abs(int(exponent.expr))):
+            result = self.binary(ast.Mult(), result, base) if step else base
+        return result if exponent.expr >= 0 else self.binary(ast.Div(), self.constant(1), result)
+
+    def call(self, name: str, operands: list[ast.expr]) -> Term:
+        if name not in _ARITY:
+            raise self.fail(unknown("function", name, _ARITY))
+        if len(operands) != _ARITY[name]:
+            raise self.fail(f"{name} takes {_ARITY[name]} argument(s), not {len(operands)}")
+        terms = [self.term(operand) for operand in operands]
+        x = terms[0]
+        match name:
+            case "where":
+                return self.choose(*terms)
+            case "min" | "max":
+                x, y = self.alike(*terms)
+                return self.apply(fn.minimum if name == "min" else fn.maximum, x.type, x, y)
+            case "abs":
+                return self.apply(fn.absolute, self.number(x).type, self.number(x))
+            case "int":
+                return self.apply(fn.trunc, "int", x) if x.type == "real" else self.number(x)
+            case "float":
+                return self.real(x)
+        return self.apply(_REAL_FUNCTIONS[name], "real", self.real(x))

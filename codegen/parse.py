@@ -1,0 +1,249 @@
+"""Checks a spec's entries and turns them into records."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from . import shorthand
+from .functions import locate
+from .model import TENSOR_TYPES, Arg, Backward, Function, Kernel, Kernels, Op, Output, Unpack
+from .signature import identifier, parse_args, parse_outputs
+from .source import Node, read, unknown
+from .variant import compile_variant
+
+Fields = Mapping[str, Node]
+
+_COMMON_KEYS = ("args", "output", "infer_meta", "kernel", "optional", "zeroed")
+_OP_KEYS = (
+    *("op", *_COMMON_KEYS, "intermediate", "inplace", "returned_when", "returns_list", "backward"),
+    *("unpack", "score", "keep", "hook_args", "doc", "samples"),
+)
+_BACKWARD_KEYS = ("backward_op", "forward", *_COMMON_KEYS)
+_KERNEL_KEYS = ("func", "param", "calls_ops")
+_DEVICES = ("cpu", "cuda")
+_BACKENDS = ("flash", "mem_efficient", "math")
+_DTYPES = ("float16", "bfloat16", "float32", "float64")
+# Dispatch consumes these arguments, so functions get them only by asking in `param`.
+_DISPATCH_ARGS = ("name", "backend")
+
+
+def _names(fields: Fields, key: str, known: Collection[str], kind: str) -> tuple[str, ...]:
+    return fields[key].names(known, kind) if key in fields else ()
+
+
+def _params(fields: Fields, known: Collection[str], default: Collection[str]) -> tuple[str, ...]:
+    chosen = _names(fields, "param", known, "argument")
+    return chosen or tuple(name for name in default if name not in _DISPATCH_ARGS)
+
+
+def _infer_meta(node: Node, known: Collection[str], default: Collection[str]) -> Function:
+    fields = node.fields(("func", "param"), required=("func",))
+    return Function(locate(fields["func"], "infermeta"), _params(fields, known, default))
+
+
+def _kernel(node: Node) -> Kernel:
+    limits = ("max_head_size", "min_capability")
+    fields = node.fields(
+        ("run", "device", "backend", "dtypes", *limits), required=("run", "device")
+    )
+    return Kernel(
+        locate(fields["run"], "kernels"),
+        fields["device"].names(_DEVICES, "device"),
+        _names(fields, "backend", _BACKENDS, "backend") or _BACKENDS,
+        _names(fields, "dtypes", _DTYPES, "dtype"),
+        *(fields[key].typed(int) if key in fields else None for key in limits),
+    )
+
+
+def _kernels(fields: Fields, known: Collection[str]) -> Kernels:
+    choices = tuple(_kernel(item) for item in fields["func"].items())
+    if not choices:
+        raise fields["func"].error("list at least one kernel")
+    return Kernels(
+        choices,
+        _params(fields, known, known),
+        locate(fields["lower"], "kernels") if "lower" in fields else None,
+        "calls_ops" in fields and fields["calls_ops"].typed(bool),
+    )
+
+
+def _inplace(node: Node, tensors: Collection[str], outputs: Collection[str]) -> dict[str, str]:
+    pairs = {}
+    for item in node.text().split(","):
+        match = re.fullmatch(r"\s*\(\s*(\w+)\s*->\s*(\w+)\s*\)\s*", item)
+        if match is None or match[1] not in tensors or match[2] not in outputs:
+            raise node.error(f"expected `(tensor argument -> output)`, found {item.strip()!r}")
+        pairs[match[2]] = match[1]
+    return pairs
+
+
+def _outputs(fields: Fields, args: tuple[Arg, ...]) -> tuple[Output, ...]:
+    names = parse_outputs(fields["output"])
+    arg_names = [arg.name for arg in args]
+    for name in names:
+        if name in arg_names:
+            raise fields["output"].error(f"{name!r} names both an argument and an output")
+    intermediate = _names(fields, "intermediate", names, "output")
+    if len(set(intermediate)) == len(names):
+        raise fields["intermediate"].error("every output is intermediate, so nothing is returned")
+    zeroed = _names(fields, "zeroed", names, "output")
+    conditions = fields["returned_when"].fields(names) if "returned_when" in fields else {}
+    when = {name: node.name(arg_names, "argument") for name, node in conditions.items()}
+    tensors = [arg.name for arg in args if arg.type == "Tensor"]
+    inplace = _inplace(fields["inplace"], tensors, names) if "inplace" in fields else {}
+    return tuple(
+        Output(n, n in intermediate, zeroed=n in zeroed, when=when.get(n), inplace=inplace.get(n))
+        for n in names
+    )
+
+
+def _args(fields: Fields) -> tuple[Arg, ...]:
+    args = parse_args(fields["args"])
+    if not args or args[0].type != "Tensor" or args[0].optional:
+        raise fields["args"].error("the first argument must be a required Tensor")
+    outputs = parse_outputs(fields["output"]) if "output" in fields else ()
+    optional = _names(fields, "optional", [*(arg.name for arg in args[1:]), *outputs], "name")
+    return tuple(replace(arg, optional=True) if arg.name in optional else arg for arg in args)
+
+
+def _samples(node: Node, args: tuple[Arg, ...]) -> tuple[dict[str, Any], ...]:
+    samples = []
+    for item in node.items():
+        fields = item.fields([*(arg.name for arg in args), "raises", "match"])
+        if "raises" in fields:
+            fields["raises"].name(("ValueError", "TypeError"), "error")
+        else:
+            item.fields(required=[arg.name for arg in args if not arg.has_default])
+        samples.append(item.data())
+    return tuple(samples)
+
+
+def _check_forward_signature(node: Node, op: Op) -> None:
+    """`forward` is the op's name, which Paddle's style follows with its whole signature."""
+    match = re.fullmatch(r"(\w+)\s*(?:(\(.*\))\s*->(.*))?", node.text().strip(), re.DOTALL)
+    if match is None or match[1] != op.name:
+        raise node.error(f"expected `{op.name}` or `{op.name} (args) -> outputs`")
+    if match[2] is not None:
+        args = [(arg.type, arg.name) for arg in parse_args(node, match[2])]
+        if args != [(arg.type, arg.name) for arg in op.public_args]:
+            raise node.error(f"these arguments differ from those of op {op.name!r}")
+        if parse_outputs(node, match[3]) != tuple(output.name for output in op.outputs):
+            raise node.error(f"these outputs differ from those of op {op.name!r}")
+
+
+def _backward(entry: Node, op: Op) -> Backward:
+    fields = entry.fields(_BACKWARD_KEYS, required=("forward", "output", "infer_meta", "kernel"))
+    _check_forward_signature(fields["forward"], op)
+    public = [output.name for output in op.outputs if not output.intermediate]
+    forward_names = [*(arg.name for arg in op.args), *(output.name for output in op.outputs)]
+    names = [
+        *forward_names,
+        *(f"{name}_grad" for name in public if name == public[0] or name == "lse"),
+    ]
+    if "args" in fields:
+        if op.kernels.lower is not None:
+            raise fields["args"].error("a lowered op's backward takes all its values; omit `args`")
+        known, names = names, [arg.name for arg in parse_args(fields["args"])]
+        for name in names:
+            if name not in known:
+                raise fields["args"].error(unknown("argument", name, known))
+
+    outputs = parse_outputs(fields["output"])
+    gradients = [f"{arg.name}_grad" for arg in op.args if arg.type == "Tensor"]
+    for name in outputs:
+        if name not in gradients:
+            raise fields["output"].error(unknown("gradient", name, gradients))
+    optional = _names(fields, "optional", [*names, *outputs], "name")
+    zeroed = (*_names(fields, "zeroed", outputs, "output"), *optional)
+    kernels = _kernels(fields["kernel"].fields((*_KERNEL_KEYS, "data_type"), ("func",)), names)
+    covered = {(d, b) for k in _choices(kernels) for d in k.devices for b in k.backends}
+    for kernel in _choices(op.kernels):
+        for pair in ((d, b) for d in kernel.devices for b in kernel.backends):
+            if pair not in covered:
+                raise fields["kernel"].error("no backward kernel for {} backend {}".format(*pair))
+    return Backward(
+        fields["backward_op"].text(),
+        tuple(names),
+        tuple(Output(name, optional=name in optional, zeroed=name in zeroed) for name in outputs),
+        _infer_meta(
+            fields["infer_meta"], forward_names, [n.removesuffix("_grad") for n in outputs]
+        ),
+        kernels if op.kernels.lower is None else replace(kernels, params=()),
+    )
+
+
+def _choices(kernels: Kernels) -> tuple[Kernel, ...]:
+    assert not isinstance(kernels.choices, str)
+    return kernels.choices
+
+
+def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
+    unpack = None
+    if "unpack" in fields:
+        parts = fields["unpack"].fields(("arg", "func", "into"), required=("arg", "func", "into"))
+        extra = parse_args(parts["into"])
+        source = parts["arg"].name([arg.name for arg in args], "argument")
+        unpack, args = Unpack(source, locate(parts["func"], "kernels"), len(extra)), args + extra
+    outputs = _outputs(fields, args)
+    names, output_names = [arg.name for arg in args], [output.name for output in outputs]
+    tensors = [arg.name for arg in args if arg.type in TENSOR_TYPES]
+    required = [arg.name for arg in args if arg.type == "Tensor" and not arg.optional]
+    selectors = ("lower", "data_type", "head_size", "math_only")
+    kernel = fields["kernel"].fields((*_KERNEL_KEYS, *selectors), required=("func",))
+    hook_args = parse_args(fields["hook_args"]) if "hook_args" in fields else ()
+    has_variant = "score" in fields or "keep" in fields
+    return Op(
+        name,
+        args,
+        outputs,
+        _infer_meta(fields["infer_meta"], names, names),
+        _kernels(kernel, names),
+        data_type=(_names(kernel, "data_type", required, "tensor") or names)[0],
+        head_size=_names(kernel, "head_size", tensors + output_names, "tensor"),
+        math_only=kernel["math_only"].name(output_names, "output")
+        if "math_only" in kernel
+        else None,
+        variant=compile_variant(fields, args + hook_args) if has_variant else None,
+        unpack=unpack,
+        returns_list="returns_list" in fields and fields["returns_list"].typed(bool),
+    )
+
+
+def _op(entry: Node, backwards: dict[str, Node]) -> Op:
+    fields = entry.fields(_OP_KEYS, required=("op", "args"))
+    name, args = identifier(fields["op"], fields["op"].text()), _args(fields)
+    if "kernel" not in fields and ("score" in fields or "keep" in fields):
+        op = shorthand.expand(
+            name, args, compile_variant(fields, args), entry.fields(shorthand.KEYS)
+        )
+    else:
+        entry.fields(required=("output", "infer_meta", "kernel"))
+        op = _declared_op(name, args, fields)
+    if "backward" in fields:
+        chosen = fields["backward"].text()
+        if chosen not in backwards:
+            raise fields["backward"].error(f"no entry `backward_op : {chosen}` is left for this op")
+        op = replace(op, backward=_backward(backwards.pop(chosen), op))
+    return replace(
+        op,
+        doc=fields["doc"].text().strip() if "doc" in fields else "",
+        samples=_samples(fields["samples"], op.public_args) if "samples" in fields else (),
+    )
+
+
+def parse(path: Path) -> tuple[Op, ...]:
+    forwards: dict[str, Node] = {}
+    backwards: dict[str, Node] = {}
+    for entry in read(path).items():
+        fields = entry.fields(dict.fromkeys((*_OP_KEYS, *_BACKWARD_KEYS)))
+        key = "backward_op" if "backward_op" in fields else "op"
+        name = entry.fields(required=(key,))[key].text()
+        if name in forwards or name in backwards:
+            raise entry.error(f"duplicate entry {name!r}")
+        (forwards if key == "op" else backwards)[name] = entry
+    ops = tuple(_op(entry, backwards) for entry in forwards.values())
+    for name, entry in backwards.items():
+        raise entry.error(f"no op has `backward : {name}`")
+    return ops

@@ -1,0 +1,68 @@
+"""The entry that gives only `score` or `keep`: the rest comes from the built-in `attention` op."""
+
+from collections.abc import Mapping
+
+from .model import Arg, Backward, Function, Kernels, Op, Output, Variant
+from .source import Node
+
+KEYS = ("op", "args", "optional", "score", "keep", "doc", "samples")
+# Arguments that mean what they mean to `attention`, and their types there.
+_STANDARD = {
+    **dict.fromkeys(("query", "key", "value", "mask", "sinks"), "Tensor"),
+    **dict.fromkeys(("kv_lens", "q_offset", "block_table"), "IntArray"),
+    "causal": "bool",
+    "return_lse": "bool",
+    "scale": "float",
+    "dropout_p": "float",
+    "window": "Window",
+    "backend": "str",
+    "name": "str",
+}
+
+
+def expand(name: str, args: tuple[Arg, ...], variant: Variant, fields: Mapping[str, Node]) -> Op:
+    node = fields["args"]
+    if [(arg.name, arg.optional) for arg in args[:3]] != [(n, False) for n in list(_STANDARD)[:3]]:
+        raise node.error("a variant's arguments begin `Tensor query, Tensor key, Tensor value`")
+    hook = variant.hooks[0][1]
+    used = {*hook.reals, *hook.ints, *(tensor.name for tensor in hook.tensors)}
+    for arg in args:
+        if _STANDARD.get(arg.name, arg.type) != arg.type:
+            raise node.error(
+                f"{arg.name!r} must be of type {_STANDARD[arg.name]}, as in `attention`"
+            )
+        if arg.name not in used and arg.name not in _STANDARD:
+            raise node.error(f"no expression uses the argument {arg.name!r}")
+
+    names = tuple(arg.name for arg in args if arg.name not in ("name", "backend"))
+    outputs = (
+        Output("out"),
+        *([Output("lse", when="return_lse")] if "return_lse" in names else []),
+        Output("softmax_state", intermediate=True),
+        Output("seed_offset", intermediate=True),
+    )
+    scored = {hook.tensors[number].name for number in hook.scatters}
+    extras = tuple(n for n in names if n in scored or n in ("mask", "sinks"))
+    backward = Backward(
+        f"{name}_grad",
+        (*names, *(o.name for o in outputs), *(f"{o.name}_grad" for o in outputs[:-2])),
+        (
+            *(Output(f"{n}_grad", zeroed="kv_lens" in names and n != "query") for n in names[:3]),
+            *(Output(f"{n}_grad", optional=True, zeroed=True) for n in extras),
+        ),
+        Function("framework.infermeta.gradient:unless_paged", ("block_table", *names[:3], *extras))
+        if "block_table" in names
+        else Function("framework.infermeta.gradient:like_inputs", (*names[:3], *extras)),
+        Kernels("attention", ()),
+    )
+    return Op(
+        name,
+        args,
+        outputs,
+        Function("framework.infermeta.attention:variant", names),
+        Kernels("attention", names, lower="framework.kernels.lowering:variant"),
+        data_type="query",
+        head_size=("query", "value"),
+        backward=backward,
+        variant=variant,
+    )

@@ -1,0 +1,24 @@
+"""Fast attention for NumPy and CuPy arrays, with Paddle's API."""
+
+import importlib
+from typing import Any
+
+from framework import attn_bias as attn_bias
+from framework.autodiff import vjp as vjp
+from framework.infermeta.meta_tensor import MetaTensor as MetaTensor
+from framework.introspection import explain as explain
+from framework.introspection import infer_meta as infer_meta
+from framework.ops import *  # noqa: F403
+from framework.random import seed as seed
+from framework.selection import SDPBackend as SDPBackend
+from framework.selection import sdp_kernel as sdp_kernel
+from framework.selection import sdpa_kernel as sdpa_kernel
+
+__version__ = "0.1.0"
+_LAZY_MODULES = ("distributed", "nn", "patterns", "testing")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"framework.{name}")
+    raise AttributeError(f"module 'framework' has no attribute {name!r}")

@@ -1,0 +1,100 @@
+"""Checks each argument against its declared type."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from framework.devices import is_native
+from framework.dtypes import INT64, Tensor
+from framework.registry import Arg, Op
+
+
+@contextmanager
+def naming(op: Op) -> Iterator[None]:
+    """Put the op's name in front of a complaint about its arguments."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise named(op, error) from None
+
+
+def named(op: Op, error: Exception) -> BaseException:
+    kind = TypeError if isinstance(error, TypeError) else ValueError
+    return kind(f"{op.name}: {error}").with_traceback(error.__traceback__)
+
+
+def _describe(value: object) -> str:
+    return f"{type(value).__name__} {value!r:.60}"
+
+
+def admit_tensor(arg: Arg, value: Any) -> Tensor:
+    """`value` as a plain NumPy or CuPy array, without a copy."""
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise TypeError(f"{arg.name} is a masked array; pass its data, and the mask as an argument")
+    if is_native(value):
+        return np.asarray(value) if isinstance(value, np.ndarray) else value
+    if arg.type == "IntArray" and isinstance(value, int | np.integer | list | tuple | range):
+        try:
+            array = np.array(value)
+        except ValueError:
+            raise ValueError(f"{arg.name} has rows of different lengths; pad them") from None
+        return array if array.size else array.astype(INT64)
+    expected = "an integer array or list" if arg.type == "IntArray" else "an array"
+    raise TypeError(f"{arg.name} must be {expected}, got {_describe(value)}")
+
+
+def _boolean(value: Any) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise TypeError
+    return bool(value)
+
+
+def _integer(value: Any) -> int:
+    if getattr(value, "shape", None) in ((), (1,), [], [1]):
+        value = value.item()
+    if abs(number := operator.index(value)) > 2**62:
+        raise OverflowError
+    return number
+
+
+def _real(value: Any) -> float:
+    if isinstance(value, str | bytes) or math.isnan(number := float(value)):
+        raise TypeError
+    return number
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value
+
+
+def _window(value: Any) -> tuple[int | None, ...]:
+    left, right = value if isinstance(value, tuple | list) else (value, value)
+    return tuple(None if side is None else _integer(side) for side in (left, right))
+
+
+_ATTRIBUTES: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "bool": (_boolean, "True or False"),
+    "int": (_integer, "an integer within +-2**62"),
+    "float": (_real, "a number"),
+    "str": (_text, "a string"),
+    "int[]": (lambda values: tuple(map(_integer, values)), "a list of integers"),
+    "float[]": (lambda values: tuple(map(_real, values)), "a list of numbers"),
+    "Window": (_window, "an integer, or a pair (left, right) of integers or None"),
+}
+
+
+def admit_attribute(arg: Arg, value: Any) -> Any:
+    """`value` as a plain, immutable Python value."""
+    if value is None and arg.optional:
+        return None
+    convert, expected = _ATTRIBUTES[arg.type]
+    try:
+        return convert(value)
+    except (TypeError, ValueError, OverflowError):
+        raise TypeError(f"{arg.name} must be {expected}, got {_describe(value)}") from None

@@ -1,0 +1,130 @@
+"""Gradients, driven by the spec's backward entries alone."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Protocol
+
+from framework.arguments import admit_tensor, naming
+from framework.devices import device_of
+from framework.dispatch import Execution, execute
+from framework.dtypes import FLOATS, Tensor
+from framework.kernels.hooks import NO_GRADIENT
+from framework.planning import kernel_function, name_outputs
+from framework.registry import Arg, Backward, Op, lookup, resolve
+from framework.selection import select
+
+
+class Pullback(Protocol):
+    def __call__(self, grad: Any, wrt: Collection[str] | None = None) -> dict[str, Tensor]: ...
+
+
+def _backward_of(op: Op) -> Backward:
+    if op.backward is None:
+        raise ValueError(f"{op.name}: the op declares no backward, so it has no gradients")
+    return op.backward
+
+
+def gradient_metas(op: Op, metas: Mapping[str, Any]) -> dict[str, Any]:
+    """The shape and dtype of each gradient that this call has, by argument name."""
+    backward = _backward_of(op)
+    path, params = backward.infer_meta
+    with naming(op):
+        inferred = resolve(path)(*(metas[name] for name in params))
+    named = name_outputs(path, backward.outputs, inferred)
+    return {name.removesuffix("_grad"): meta for name, meta in named.items() if meta is not None}
+
+
+def _output_grad(execution: Execution, name: str, grad: Any) -> Tensor:
+    op, plan, values = execution
+    output = values[op.position[name]]
+    if output is None:
+        raise ValueError(f"got a gradient for {name}, which this call did not return")
+    grad = admit_tensor(Arg(f"the gradient of {name}", "Tensor"), grad)
+    if device_of(grad) != plan.device or grad.dtype not in FLOATS:
+        raise TypeError(
+            f"the gradient of {name} must be a float array on {plan.device}, "
+            f"got {grad.dtype} on {device_of(grad)}"
+        )
+    if grad.shape != output.shape:
+        raise ValueError(f"the gradient of {name} must have shape {output.shape}, got {grad.shape}")
+    return grad.astype(output.dtype, copy=False)
+
+
+def _operands(execution: Execution, grads: dict[str, Tensor]) -> tuple[Any, ...]:
+    """The backward kernel's arguments. `grads` holds every gradient, as `<name>_grad`."""
+    op, plan, values = execution
+    backward = _backward_of(op)
+    if op.kernels.lower is None:
+        known = dict(zip(op.names, values, strict=True)) | grads
+        names = (*backward.kernels.params, *(output.name for output in backward.outputs))
+        return tuple(known.get(name) for name in names)
+    # A gradient is laid out like its tensor, so the same lowering serves both.
+    mirrored = list(values)
+    for position, name in enumerate(op.names):
+        if values[position] is not None and f"{name}_grad" in (*grads, *backward.args):
+            mirrored[position] = grads.get(f"{name}_grad")
+            if mirrored[position] is None and op.variant and op.variant.depends_on(name):
+                mirrored[position] = NO_GRADIENT
+    return (*plan.lower(values), *plan.lower(mirrored))
+
+
+def gradients(
+    execution: Execution, output_grads: Mapping[str, Any], wrt: Collection[str] | None = None
+) -> dict[str, Tensor]:
+    """The gradients named in `wrt`, from those of the outputs, which are keyed by output name."""
+    op, plan, values = execution
+    backward, xp = _backward_of(op), plan.device.xp
+    metas = gradient_metas(op, plan.metas)
+    wanted = list(metas) if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
+    with naming(op), plan.device.current():
+        for name in wanted:
+            if name not in metas:
+                raise ValueError(
+                    f"wrt names {name!r}, but this call has gradients for {list(metas)}"
+                )
+        grads = {
+            f"{name}_grad": _output_grad(execution, name, grad)
+            for name, grad in output_grads.items()
+            if grad is not None
+        }
+    with plan.device.current():
+        first = op.outputs[plan.returned[0]].name
+        if f"{first}_grad" not in grads:
+            grads[f"{first}_grad"] = xp.zeros_like(values[op.position[first]])
+        for output in backward.outputs:
+            name = output.name.removesuffix("_grad")
+            grads[output.name] = None
+            if name in metas and (name in wanted or not output.optional):
+                allocate = xp.zeros if output.zeroed or plan.run is None else xp.empty
+                grads[output.name] = allocate(metas[name].shape, metas[name].dtype)
+        if plan.run is not None and wanted:
+            chosen = select(op, plan.device, plan.metas, [plan.selection.backend], backward=True)
+            kernel_function(chosen, backward.kernels.calls_ops)(*_operands(execution, grads))
+    return {name: grads[f"{name}_grad"] for name in wanted}
+
+
+def by_output(op: Op, grad: Any) -> dict[str, Any]:
+    """A pullback's `grad`, which is one array or a tuple in the outputs' order, by output name."""
+    names = [output.name for output in op.outputs if not output.intermediate]
+    given = list(grad) if isinstance(grad, tuple | list) else [grad]
+    accepted = [name for name in names if f"{name}_grad" in _backward_of(op).args]
+    pairs = {name: each for name, each in zip(names, given, strict=False) if each is not None}
+    if len(given) > len(names) or not pairs or not set(pairs) <= set(accepted):
+        raise ValueError(f"{op.name}: grad must be an array for each of {accepted}, in that order")
+    return pairs
+
+
+def vjp(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> tuple[Any, Pullback]:
+    """Call `op`, and return its result with a function that gives its gradients.
+
+    `pullback(grad, wrt=None)` returns a dict by argument name. `grad` is the gradient of the first
+    output, or `(grad_out, grad_lse)` where the op returns `lse`. `wrt` names the gradients to
+    compute, by default all. Inputs and outputs are kept, not copied: do not change them first.
+    """
+    record = lookup(op)
+    _backward_of(record)
+    execution = execute(record, record.bind(*args, **kwargs), for_backward=True)
+
+    def pullback(grad: Any, wrt: Collection[str] | None = None) -> dict[str, Tensor]:
+        return gradients(execution, by_output(record, grad), wrt)
+
+    return execution.result, pullback

@@ -1,0 +1,127 @@
+"""The way of a call: plan it (once for each signature), allocate its outputs, run its kernel."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from framework import random
+from framework.arguments import admit_tensor, named
+from framework.devices import CPU, device_of
+from framework.dtypes import Tensor
+from framework.planning import Plan, make_plan
+from framework.registry import FIXED_SEED_ARG, Op
+from framework.selection import enabled
+
+_MAX_PLANS = 4096
+_PLAIN = (type(None), bool, int, float, str, tuple, np.generic)
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+class Execution(NamedTuple):
+    """A finished forward call, with all that backward needs."""
+
+    op: Op
+    plan: Plan
+    values: list[Any]  # the checked arguments, then the outputs
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return self.values[len(self.op.args) :]
+
+    @property
+    def result(self) -> Any:
+        return self.op.result(self.outputs, self.plan.returned)
+
+
+def prepare(op: Op, values: list[Any], order: tuple[str, ...], for_backward: bool) -> Plan:
+    """Check the arguments in `values`, in place, and find their plan."""
+    signature = [*values, op, order, for_backward]
+    for position in op.tensor_positions:
+        tensor = values[position]
+        if type(tensor) is np.ndarray:
+            signature[position] = (tensor.shape, tensor.dtype)
+        elif tensor is not None:
+            try:
+                tensor = values[position] = admit_tensor(op.args[position], tensor)
+            except (ValueError, TypeError) as error:
+                raise named(op, error) from None
+            signature[position] = (tensor.shape, tensor.dtype, device_of(tensor))
+    key = tuple(signature)
+    try:
+        plan = _plans[key]
+    except (KeyError, TypeError):  # TypeError: an attribute, such as a list, has no hash
+        plan = make_plan(op, values, order, for_backward)
+        if all(_is_plain(values[position]) for position, _ in plan.attributes):
+            if len(_plans) >= _MAX_PLANS:
+                _plans.clear()
+            _plans[key] = plan
+    for position, value in plan.attributes:
+        values[position] = value
+    return plan
+
+
+def _is_plain(value: object) -> bool:
+    """Whether `value` cannot change after it becomes part of a key."""
+    return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, _PLAIN)
+
+
+def _launch(op: Op, plan: Plan, values: list[Any], seed_offset: Tensor | None) -> None:
+    """Append the outputs to `values`, and fill them."""
+    for recipe in plan.recipes:
+        if type(recipe) is tuple:
+            values.append(recipe[0](recipe[1], recipe[2]))
+        else:
+            values.append(None if recipe is None else values[recipe])  # type: ignore[index]
+    try:
+        operands = plan.lower(values)
+    except (ValueError, TypeError) as error:
+        raise named(op, error) from None
+    if plan.seed_position is not None:
+        if FIXED_SEED_ARG in op.position and values[op.position[FIXED_SEED_ARG]] is not None:
+            seed_offset = values[op.position[FIXED_SEED_ARG]]
+        if seed_offset is None:
+            random.draw(plan.device, values[plan.seed_position])
+        else:
+            values[plan.seed_position][...] = plan.device.xp.asarray(seed_offset)
+    if plan.run is not None:
+        plan.run(*operands)
+
+
+def _run(op: Op, plan: Plan, values: list[Any], seed_offset: Tensor | None = None) -> None:
+    try:
+        if plan.device is CPU:
+            _launch(op, plan, values, seed_offset)
+        else:
+            with plan.device.current():
+                _launch(op, plan, values, seed_offset)
+    except MemoryError as error:
+        backend = plan.selection.backend
+        raise MemoryError(f"{op.name}: out of memory on backend {backend}: {error}") from None
+
+
+def execute(
+    op: Op,
+    args: list[Any],
+    *,
+    for_backward: bool = False,
+    backend: str | None = None,
+    seed_offset: Tensor | None = None,
+) -> Execution:
+    """Run `op` on NumPy or CuPy arguments, as `Op.bind` lists them.
+
+    `backend` stands in for the enabled backends, and `seed_offset` for the next random state.
+    """
+    values = list(args)
+    plan = prepare(op, values, enabled.get() if backend is None else (backend,), for_backward)
+    _run(op, plan, values, seed_offset)
+    return Execution(op, plan, values)
+
+
+def call(op: Op, args: list[Any]) -> Any:
+    """What every generated function forwards to."""
+    if op.unpack is not None:
+        args = op.unpacked(args)
+    count = len(args)
+    plan = prepare(op, args, enabled.get(), False)
+    _run(op, plan, args)
+    return op.result(args[count:], plan.returned)

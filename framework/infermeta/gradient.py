@@ -1,0 +1,19 @@
+"""Infermeta for backward ops."""
+
+from framework.dtypes import FLOATS
+from framework.infermeta.meta_tensor import MetaTensor
+
+
+def like_inputs(*inputs: MetaTensor | None) -> tuple[MetaTensor | None, ...]:
+    """Each float input has a gradient of its own shape and dtype."""
+    return tuple(x if x is not None and x.dtype in FLOATS else None for x in inputs)
+
+
+def unless_paged(
+    block_table: MetaTensor | None, *inputs: MetaTensor | None
+) -> tuple[MetaTensor | None, ...]:
+    if block_table is not None:
+        raise ValueError(
+            "a call with block_table has no gradients; pass contiguous keys and values"
+        )
+    return like_inputs(*inputs)

@@ -1,0 +1,1 @@
+"""Kernels fill outputs that dispatch has allocated. `math` is the reference for the others."""

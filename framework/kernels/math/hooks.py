@@ -1,0 +1,100 @@
+"""Runs hook programs on whole arrays."""
+
+import functools
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from framework.devices import Device
+from framework.dtypes import INT64, DType, Tensor
+from framework.kernels.hooks import BoundHook, Program
+
+
+@functools.cache
+def _compiled(program: Program) -> CodeType:
+    lines = [f"{name} = {expression}" for name, expression in program.steps]
+    return compile(
+        "\n".join([*lines, f"results = {', '.join(program.results)},"]), "<hook>", "exec"
+    )
+
+
+class ArrayHook:
+    """A hook evaluated at every `[b, h, i, j]`."""
+
+    def __init__(self, hook: BoundHook, device: Device, real: DType, **positions: Tensor) -> None:
+        xp = self.xp = device.xp
+        self.code = hook.code
+        self.tensors = hook.operands(device, real)
+
+        def trunc(x: Tensor) -> Tensor:
+            return xp.clip(xp.where(x == x, x, 0), -(2.0**62), 2.0**62).astype(INT64)
+
+        self.names: dict[str, Any] = {
+            **{name: getattr(xp, name) for name in ("exp", "log", "sqrt", "tanh", "floor")},
+            **{name: getattr(xp, name) for name in ("absolute", "minimum", "maximum")},
+            **{f"real{n}": real.type(value) for n, value in enumerate(hook.reals)},
+            **{f"int{n}": np.int64(value) for n, value in enumerate(hook.ints)},
+            **{f"tensor{n}": tensor for n, tensor in enumerate(self.tensors)},
+            **positions,
+            "true": True,
+            "false": False,
+            "real": lambda x: xp.asarray(x, dtype=real),
+            "trunc": trunc,
+            "infinity": lambda: real.type(np.inf),
+            "floordiv": xp.floor_divide,
+            "mod": xp.remainder,
+            "where": lambda condition, x, y: xp.where(xp.asarray(condition), x, y),
+            "both": xp.logical_and,
+            "either": xp.logical_or,
+            "negate": xp.logical_not,
+            "at": lambda tensor, *indices: tensor[self._clamped(tensor, indices)],
+        }
+
+    def _clamped(self, tensor: Tensor, indices: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(
+            self.xp.clip(self.xp.asarray(index), 0, size - 1)
+            for index, size in zip(indices, tensor.shape, strict=True)
+        )
+
+    def run(self, program: Program, **values: Tensor) -> tuple[Tensor, ...]:
+        names = {"__builtins__": {}, **self.names, **values}
+        exec(_compiled(program), names)  # codegen printed this text from allow-listed nodes
+        return names["results"]
+
+    def backward(self, score: Tensor, grad: Tensor, wanted: tuple[Tensor | None, ...]) -> Tensor:
+        """Fill the wanted tensor gradients and return the score's."""
+        xp = self.xp
+        assert self.code.score_grad is not None
+        results = iter(self.run(self.code.score_grad, score=score, grad=grad))
+        # A hidden score has no gradient, even where the expression's slope is not finite.
+        live = grad != 0
+        score_grad = xp.where(live, next(results), 0)
+        totals = [xp.zeros(tensor.size, np.float64) for tensor in self.tensors]
+        for number in self.code.scatters:
+            tensor = self.tensors[number]
+            amount = xp.where(live, next(results), 0)
+            indices = self._clamped(tensor, tuple(next(results) for _ in tensor.shape))
+            if wanted[number] is not None:
+                flat = sum(
+                    i * (s // tensor.itemsize) for i, s in zip(indices, tensor.strides, strict=True)
+                )
+                totals[number] += _sum_by_index(xp, flat, amount, tensor.size)
+        for gradient, total in zip(wanted, totals, strict=True):
+            if gradient is not None:
+                gradient[...] = total.reshape(gradient.shape).astype(gradient.dtype)
+        return score_grad
+
+
+def _sum_by_index(xp: Any, index: Tensor, amount: Tensor, size: int) -> Tensor:
+    """A scatter-add in a fixed order: CuPy's own uses atomics, whose rounding varies by run."""
+    index = xp.broadcast_to(index, amount.shape).ravel()
+    order = xp.argsort(index)
+    index, running = index[order], amount.ravel()[order].astype(np.float64)
+    step = 1
+    while step < index.size:
+        running[step:] += xp.where(index[step:] == index[:-step], running[:-step], 0)
+        step *= 2
+    slots = xp.arange(size)
+    last = xp.maximum(xp.searchsorted(index, slots, side="right") - 1, 0)
+    return xp.where(index[last] == slots, running[last], 0)

@@ -1,0 +1,63 @@
+"""Moves rows between storage (padded, packed or paged) and a dense `[sequence, row]` grid."""
+
+from typing import Any
+
+import numpy as np
+
+from framework.dtypes import INT64, DType, Tensor
+from framework.kernels.problem import Rows
+
+
+class Sequences:
+    """The query side or the key side of a problem. No step reads an index value on the host."""
+
+    def __init__(
+        self, xp: Any, tensor: Tensor, rows: Rows | None, table: Tensor | None = None
+    ) -> None:
+        self.xp = xp
+        batch, stored = tensor.shape[:2]
+        self.starts = self.address = None
+        if rows is None:
+            self.lengths, longest = xp.full(batch, stored, INT64), stored
+        else:
+            self.lengths, longest = xp.asarray(rows.lengths).astype(INT64), rows.longest
+        self.row = xp.arange(longest)[None, :]
+        self.present = self.row < self.lengths[:, None]
+        self.bad = (self.lengths < 0) | (self.lengths > longest)
+        # Rows that exist by the lengths but lie on a page that does not.
+        self.lost = xp.zeros_like(self.present)
+        if rows is not None and rows.starts is not None:
+            self.starts = xp.asarray(rows.starts).astype(INT64)
+            self.bad |= (self.starts < 0) | (self.starts + self.lengths > stored)
+            self.address = (0, xp.clip(self.starts[:, None] + self.row, 0, stored - 1))
+        elif table is not None and longest:
+            page = xp.asarray(table).astype(INT64)[:, self.row[0] // stored]
+            self.lost = self.present & ((page < 0) | (page >= batch))
+            self.address = (xp.clip(page, 0, batch - 1), self.row % stored)
+
+    def gather(self, tensor: Tensor, dtype: DType, used: Tensor | None = None) -> Tensor:
+        """`[sequence, head, row, feature]`, with zeros in the rows that are not used."""
+        used = self.present if used is None else used
+        if tensor.size == 0:
+            dense = self.xp.zeros((*used.shape, *tensor.shape[2:]), dtype)
+        else:
+            dense = tensor[:, : used.shape[1]] if self.address is None else tensor[self.address]
+        return self.xp.where(used[:, :, None, None], dense.astype(dtype), 0).transpose(0, 2, 1, 3)
+
+    def scatter(self, dense: Tensor, tensor: Tensor, spoiled: Tensor) -> None:
+        """Undo `gather`, with NaN in the `spoiled` sequences."""
+        xp = self.xp
+        if dense.size == 0:
+            return
+        dense = xp.where(self.present[:, :, None, None], dense.transpose(0, 2, 1, 3), 0)
+        if self.starts is None:
+            dense = xp.where(spoiled[:, None, None, None], np.nan, dense)
+            tensor[:, : dense.shape[1]] = dense.astype(tensor.dtype)
+            return
+        stored = xp.arange(tensor.shape[1])
+        sequence = xp.maximum(xp.searchsorted(self.starts, stored, side="right") - 1, 0)
+        row = stored - self.starts[sequence]
+        owned = (row >= 0) & (row < self.lengths[sequence])
+        packed = dense[sequence, xp.clip(row, 0, dense.shape[1] - 1)]
+        packed = xp.where(owned[:, None, None], packed, 0)
+        tensor[0] = xp.where(spoiled[sequence][:, None, None], np.nan, packed).astype(tensor.dtype)

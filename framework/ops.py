@@ -1,0 +1,1620 @@
+# Generated from 'ops.yaml'. Edit the spec, not this file.
+from __future__ import annotations
+
+from framework import registry as _registry
+from framework.dispatch import call as _call
+from framework.dtypes import Tensor
+from framework.kernels import hooks as _hooks
+
+__all__ = [
+    'attention',
+    'flash_attention',
+    'flash_attn_qkvpacked',
+    'flash_attn_unpadded',
+    'flash_attn_varlen_qkvpacked',
+    'flashmask_attention',
+    'memory_efficient_attention',
+    'merge_attention',
+    'scaled_dot_product_attention',
+    'variable_length_memory_efficient_attention',
+    'write_kv_cache',
+]
+
+
+_op_scaled_dot_product_attention = _registry.Op(
+    name='scaled_dot_product_attention',
+    args=(
+        _registry.Arg(name='query', type='Tensor'),
+        _registry.Arg(name='key', type='Tensor'),
+        _registry.Arg(name='value', type='Tensor'),
+        _registry.Arg(name='attn_mask', type='Tensor', optional=True),
+        _registry.Arg(name='dropout_p', type='float'),
+        _registry.Arg(name='is_causal', type='bool'),
+        _registry.Arg(name='training', type='bool'),
+        _registry.Arg(name='backend', type='str', optional=True),
+        _registry.Arg(name='scale', type='float', optional=True),
+        _registry.Arg(name='enable_gqa', type='bool'),
+        _registry.Arg(name='name', type='str', optional=True),
+    ),
+    outputs=(
+        _registry.Output(name='out'),
+        _registry.Output(name='softmax_state', intermediate=True),
+        _registry.Output(name='seed_offset', intermediate=True),
+    ),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.paddle:sdpa',
+        params=('query', 'key', 'value', 'attn_mask', 'dropout_p', 'training', 'scale', 'enable_gqa'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('flash',),
+                max_head_size=256,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:flash_forward',
+                devices=('cuda',),
+                backends=('flash',),
+                dtypes=('float16', 'bfloat16'),
+                max_head_size=256,
+                min_capability=80,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:tiled_forward',
+                devices=('cuda',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.math.attention:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('query', 'key', 'value', 'attn_mask', 'dropout_p', 'is_causal', 'scale'),
+        lower='framework.kernels.lowering:sdpa',
+    ),
+    data_type='query',
+    head_size=('query', 'value'),
+    backward=_registry.Backward(
+        name='scaled_dot_product_attention_grad',
+        args=('query', 'key', 'value', 'attn_mask', 'dropout_p', 'is_causal', 'training', 'backend', 'scale', 'enable_gqa', 'name', 'out', 'softmax_state', 'seed_offset', 'out_grad'),
+        outputs=(
+            _registry.Output(name='query_grad'),
+            _registry.Output(name='key_grad'),
+            _registry.Output(name='value_grad'),
+            _registry.Output(name='attn_mask_grad', optional=True, zeroed=True),
+        ),
+        infer_meta=_registry.Function(
+            path='framework.infermeta.gradient:like_inputs',
+            params=('query', 'key', 'value', 'attn_mask'),
+        ),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.attention:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:flash_backward',
+                    devices=('cuda',),
+                    backends=('flash',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:tiled_backward',
+                    devices=('cuda',),
+                    backends=('mem_efficient',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.math.attention:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+        ),
+    ),
+    samples=(
+        {'query': [2, 37, 2, 16], 'key': [2, 43, 2, 16], 'value': [2, 43, 2, 16]},
+        {'query': [1, 70, 4, 20], 'key': [1, 133, 2, 20], 'value': [1, 133, 2, 9], 'is_causal': True, 'dropout_p': 0.25},
+        {'query': [2, 19, 2, 8], 'key': [2, 70, 1, 8], 'value': [2, 70, 1, 8], 'scale': -0.5, 'attn_mask': {'shape': [2, 1, 1, 70], 'dtype': 'bool'}},
+        {'query': [21, 3, 24], 'key': [67, 3, 24], 'value': [67, 3, 24], 'is_causal': True, 'attn_mask': {'shape': [21, 67], 'hidden': 0.3}},
+        {'query': [2, 1, 4, 32], 'key': [2, 150, 2, 32], 'value': [2, 150, 2, 32], 'attn_mask': {'shape': [2, 4, 1, 150], 'dtype': 'float32'}},
+        {'query': [1, 5, 1, 264], 'key': [1, 9, 1, 264], 'value': [1, 9, 1, 264], 'dropout_p': 0.5, 'training': False},
+        {'query': [0, 3, 2, 8], 'key': [0, 4, 2, 8], 'value': [0, 4, 2, 8]},
+        {'query': [1, 0, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8]},
+        {'query': [1, 3, 0, 8], 'key': [1, 4, 0, 8], 'value': [1, 4, 0, 8]},
+        {'query': [1, 3, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8]},
+        {'query': [1, 3, 2, 0], 'key': [1, 4, 2, 0], 'value': [1, 4, 2, 8]},
+        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 0]},
+        {'query': [3, 8], 'key': [3, 8], 'value': [3, 8], 'raises': 'ValueError', 'match': 'query must be'},
+        {'query': [1, 3, 3, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'raises': 'ValueError', 'match': 'must divide'},
+        {'query': [0, 3, 2, 8], 'key': [0, 3, 0, 8], 'value': [0, 3, 0, 8], 'raises': 'ValueError', 'match': 'must divide'},
+        {'query': [1, 3, 2, 8], 'key': [1, 3, 1, 8], 'value': [1, 3, 1, 8], 'enable_gqa': False, 'raises': 'ValueError', 'match': 'enable_gqa'},
+        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 5, 2, 8], 'raises': 'ValueError', 'match': 'same length'},
+        {'query': [1, 3, 2, 8], 'key': {'shape': [1, 3, 2, 8], 'dtype': 'float64'}, 'value': [1, 3, 2, 8], 'raises': 'TypeError', 'match': 'one dtype'},
+        {'query': [3, 4, 2, 8], 'key': [3, 5, 2, 8], 'value': [3, 5, 2, 8], 'attn_mask': [3, 4, 5], 'raises': 'ValueError', 'match': 'attn_mask[:, None]'},
+        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'raises': 'TypeError', 'attn_mask': {'shape': [3, 3], 'dtype': 'int64', 'high': 2}, 'match': 'astype(bool)'},
+        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'dropout_p': 1.5, 'raises': 'ValueError', 'match': 'dropout_p'},
+        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'backend': 'p2p', 'raises': 'ValueError', 'match': 'backend must be'},
+    ),
+)
+
+
+@_registry.declares(_op_scaled_dot_product_attention)
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    training: bool = True,
+    backend: str | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = True,
+    name: str | None = None,
+) -> Tensor:
+    """Compute `dropout(softmax(scale * Q K^T + attn_mask)) V`.
+
+    - `query`: `[batch, query length, heads, head size]`, or the same without `batch`.
+    - `key`, `value`: `[batch, key length, key heads, head size]`. Key heads divide the query's
+      heads, and must equal them if `enable_gqa` is False. The value's head size may differ.
+    - `attn_mask`: broadcasts to `[batch, heads, query length, key length]`. Bool: True keeps.
+      Float: added, and `-inf` hides.
+    - `dropout_p`: the share of weights dropped while `training`.
+    - `is_causal`: query `i` sees keys `j <= i`. It combines with the mask.
+    - `backend`: `\"flash\"`, `\"mem_efficient\"` or `\"math\"`; by default the first that takes the call.
+    - `scale`: by default `head size ** -0.5`.
+
+    Returns `[batch, query length, heads, value's head size]`. A row that sees no key is zero.
+    """
+    return _call(_op_scaled_dot_product_attention, [query, key, value, attn_mask, dropout_p, is_causal, training, backend, scale, enable_gqa, name])
+
+
+_op_flash_attention = _registry.Op(
+    name='flash_attention',
+    args=(
+        _registry.Arg(name='query', type='Tensor'),
+        _registry.Arg(name='key', type='Tensor'),
+        _registry.Arg(name='value', type='Tensor'),
+        _registry.Arg(name='dropout', type='float'),
+        _registry.Arg(name='causal', type='bool'),
+        _registry.Arg(name='return_softmax', type='bool'),
+        _registry.Arg(name='fixed_seed_offset', type='IntArray', optional=True),
+        _registry.Arg(name='rng_name', type='str'),
+        _registry.Arg(name='training', type='bool'),
+        _registry.Arg(name='name', type='str', optional=True),
+        _registry.Arg(name='softmax_scale', type='float', optional=True),
+    ),
+    outputs=(
+        _registry.Output(name='out'),
+        _registry.Output(name='softmax'),
+        _registry.Output(name='softmax_state', intermediate=True),
+        _registry.Output(name='seed_offset', intermediate=True),
+    ),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.paddle:flash',
+        params=('query', 'key', 'value', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('flash',),
+                max_head_size=256,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:flash_forward',
+                devices=('cuda',),
+                backends=('flash',),
+                dtypes=('float16', 'bfloat16'),
+                max_head_size=256,
+                min_capability=80,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:tiled_forward',
+                devices=('cuda',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.math.attention:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('query', 'key', 'value', 'dropout', 'causal', 'softmax_scale'),
+        lower='framework.kernels.lowering:flash',
+    ),
+    data_type='query',
+    head_size=('query', 'value'),
+    math_only='softmax',
+    backward=_registry.Backward(
+        name='flash_attention_grad',
+        args=('query', 'key', 'value', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'softmax_scale', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
+        outputs=(
+            _registry.Output(name='query_grad'),
+            _registry.Output(name='key_grad'),
+            _registry.Output(name='value_grad'),
+        ),
+        infer_meta=_registry.Function(
+            path='framework.infermeta.gradient:like_inputs',
+            params=('query', 'key', 'value'),
+        ),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.attention:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:flash_backward',
+                    devices=('cuda',),
+                    backends=('flash',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:tiled_backward',
+                    devices=('cuda',),
+                    backends=('mem_efficient',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.math.attention:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+        ),
+    ),
+    samples=(
+        {'query': [2, 33, 4, 16], 'key': [2, 65, 2, 16], 'value': [2, 65, 2, 16], 'causal': True, 'softmax_scale': 0.4},
+        {'query': [1, 9, 2, 8], 'key': [1, 11, 2, 8], 'value': [1, 11, 2, 8], 'dropout': 0.3, 'return_softmax': True, 'fixed_seed_offset': [7, 3]},
+        {'query': [1, 18, 1, 256], 'key': [1, 20, 1, 256], 'value': [1, 20, 1, 256]},
+        {'query': [1, 0, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8]},
+        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 4], 'value': [1, 3, 2, 8], 'raises': 'ValueError', 'match': 'same head size'},
+        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'rng_name': 'local', 'raises': 'ValueError', 'match': 'rng_name'},
+    ),
+)
+
+
+@_registry.declares(_op_flash_attention)
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float = 0.0,
+    causal: bool = False,
+    return_softmax: bool = False,
+    *,
+    fixed_seed_offset: Tensor | None = None,
+    rng_name: str = '',
+    training: bool = True,
+    name: str | None = None,
+    softmax_scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    """Attention with no mask tensor, laid out as in `scaled_dot_product_attention`.
+
+    - `causal`: query `i` sees keys `j <= i`.
+    - `return_softmax`: also return the weights after dropout, `[batch, heads, query length,
+      key length]`. Only the `math` backend can.
+    - `fixed_seed_offset`: `(seed, offset)`, which fixes the dropout mask.
+    - `rng_name`: must be empty.
+
+    Returns `(out, weights or None)`.
+    """
+    return _call(_op_flash_attention, [query, key, value, dropout, causal, return_softmax, fixed_seed_offset, rng_name, training, name, softmax_scale])
+
+
+_op_flash_attn_qkvpacked = _registry.Op(
+    name='flash_attn_qkvpacked',
+    args=(
+        _registry.Arg(name='qkv', type='Tensor'),
+        _registry.Arg(name='dropout', type='float'),
+        _registry.Arg(name='causal', type='bool'),
+        _registry.Arg(name='return_softmax', type='bool'),
+        _registry.Arg(name='fixed_seed_offset', type='IntArray', optional=True),
+        _registry.Arg(name='rng_name', type='str'),
+        _registry.Arg(name='training', type='bool'),
+        _registry.Arg(name='name', type='str', optional=True),
+    ),
+    outputs=(
+        _registry.Output(name='out'),
+        _registry.Output(name='softmax'),
+        _registry.Output(name='softmax_state', intermediate=True),
+        _registry.Output(name='seed_offset', intermediate=True),
+    ),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.paddle:qkvpacked',
+        params=('qkv', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('flash',),
+                max_head_size=256,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:flash_forward',
+                devices=('cuda',),
+                backends=('flash',),
+                dtypes=('float16', 'bfloat16'),
+                max_head_size=256,
+                min_capability=80,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:tiled_forward',
+                devices=('cuda',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.math.attention:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('qkv', 'dropout', 'causal'),
+        lower='framework.kernels.lowering:qkvpacked',
+    ),
+    data_type='qkv',
+    head_size=('qkv',),
+    math_only='softmax',
+    backward=_registry.Backward(
+        name='flash_attn_qkvpacked_grad',
+        args=('qkv', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
+        outputs=(_registry.Output(name='qkv_grad'),),
+        infer_meta=_registry.Function(path='framework.infermeta.gradient:like_inputs', params=('qkv',)),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.attention:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:flash_backward',
+                    devices=('cuda',),
+                    backends=('flash',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:tiled_backward',
+                    devices=('cuda',),
+                    backends=('mem_efficient',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.math.attention:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+        ),
+    ),
+    samples=(
+        {'qkv': [2, 35, 4, 2, 16], 'causal': True},
+        {'qkv': [1, 12, 3, 3, 8], 'dropout': 0.2},
+        {'qkv': [2, 0, 3, 2, 8]},
+        {'qkv': [1, 4, 2, 2, 8], 'raises': 'ValueError', 'match': '3 or more slots'},
+    ),
+)
+
+
+@_registry.declares(_op_flash_attn_qkvpacked)
+def flash_attn_qkvpacked(
+    qkv: Tensor,
+    dropout: float = 0.0,
+    causal: bool = False,
+    return_softmax: bool = False,
+    *,
+    fixed_seed_offset: Tensor | None = None,
+    rng_name: str = '',
+    training: bool = True,
+    name: str | None = None,
+) -> tuple[Tensor, ...]:
+    """`flash_attention` on one tensor, `[batch, length, group size + 2, key heads, head size]`.
+
+    The last two slots of axis 2 are the key and the value. The others, flattened with axis 3, are
+    the query's heads, and query head `h` uses key head `h // group size`.
+
+    Returns `(out, weights or None)`.
+    """
+    return _call(_op_flash_attn_qkvpacked, [qkv, dropout, causal, return_softmax, fixed_seed_offset, rng_name, training, name])
+
+
+_op_flash_attn_unpadded = _registry.Op(
+    name='flash_attn_unpadded',
+    args=(
+        _registry.Arg(name='query', type='Tensor'),
+        _registry.Arg(name='key', type='Tensor'),
+        _registry.Arg(name='value', type='Tensor'),
+        _registry.Arg(name='cu_seqlens_q', type='IntArray'),
+        _registry.Arg(name='cu_seqlens_k', type='IntArray'),
+        _registry.Arg(name='max_seqlen_q', type='int'),
+        _registry.Arg(name='max_seqlen_k', type='int'),
+        _registry.Arg(name='scale', type='float'),
+        _registry.Arg(name='dropout', type='float'),
+        _registry.Arg(name='causal', type='bool'),
+        _registry.Arg(name='return_softmax', type='bool'),
+        _registry.Arg(name='fixed_seed_offset', type='IntArray', optional=True),
+        _registry.Arg(name='rng_name', type='str'),
+        _registry.Arg(name='training', type='bool'),
+        _registry.Arg(name='name', type='str', optional=True),
+    ),
+    outputs=(
+        _registry.Output(name='out', zeroed=True),
+        _registry.Output(name='softmax', zeroed=True),
+        _registry.Output(name='softmax_state', intermediate=True),
+        _registry.Output(name='seed_offset', intermediate=True),
+    ),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.paddle:unpadded',
+        params=('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('flash',),
+                max_head_size=256,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:flash_forward',
+                devices=('cuda',),
+                backends=('flash',),
+                dtypes=('float16', 'bfloat16'),
+                max_head_size=256,
+                min_capability=80,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:tiled_forward',
+                devices=('cuda',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.math.attention:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal'),
+        lower='framework.kernels.lowering:unpadded',
+    ),
+    data_type='query',
+    head_size=('query', 'value'),
+    math_only='softmax',
+    backward=_registry.Backward(
+        name='flash_attn_unpadded_grad',
+        args=('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
+        outputs=(
+            _registry.Output(name='query_grad', zeroed=True),
+            _registry.Output(name='key_grad', zeroed=True),
+            _registry.Output(name='value_grad', zeroed=True),
+        ),
+        infer_meta=_registry.Function(
+            path='framework.infermeta.gradient:like_inputs',
+            params=('query', 'key', 'value'),
+        ),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.attention:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:flash_backward',
+                    devices=('cuda',),
+                    backends=('flash',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:tiled_backward',
+                    devices=('cuda',),
+                    backends=('mem_efficient',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.math.attention:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+        ),
+    ),
+    samples=(
+        {'query': [110, 4, 16], 'key': [100, 2, 16], 'value': [100, 2, 16], 'scale': 0.3, 'causal': True, 'cu_seqlens_q': [0, 70, 70, 75, 106], 'cu_seqlens_k': [0, 66, 69, 69, 97], 'max_seqlen_q': 70, 'max_seqlen_k': 80, 'dropout': 0.2},
+        {'query': [9, 2, 8], 'key': [9, 2, 8], 'value': [9, 2, 8], 'cu_seqlens_q': [1, 4, 9], 'cu_seqlens_k': [0, 5, 9], 'max_seqlen_q': 6, 'max_seqlen_k': 5, 'scale': 0.5, 'return_softmax': True},
+        {'query': [3, 2, 8], 'key': [3, 2, 8], 'value': [3, 2, 8], 'cu_seqlens_q': [0], 'cu_seqlens_k': [0], 'max_seqlen_q': 3, 'max_seqlen_k': 3, 'scale': 1.0},
+        {'query': [0, 2, 8], 'key': [0, 2, 8], 'value': [0, 2, 8], 'cu_seqlens_q': [0, 0], 'cu_seqlens_k': [0, 0], 'max_seqlen_q': 0, 'max_seqlen_k': 0, 'scale': 1.0},
+        {'query': [6, 2, 8], 'key': [6, 2, 8], 'value': [6, 2, 8], 'cu_seqlens_q': [0, 4, 2], 'cu_seqlens_k': [0, 3, 6], 'max_seqlen_q': 4, 'max_seqlen_k': 4, 'scale': 1.0, 'raises': 'ValueError', 'match': 'cu_seqlens_q'},
+        {'query': [6, 2, 8], 'key': [6, 2, 8], 'value': [6, 2, 8], 'cu_seqlens_q': [0, 3, 6], 'cu_seqlens_k': [0, 3, 7], 'max_seqlen_q': 4, 'max_seqlen_k': 4, 'scale': 1.0, 'raises': 'ValueError', 'match': 'cu_seqlens_k'},
+    ),
+)
+
+
+@_registry.declares(_op_flash_attn_unpadded)
+def flash_attn_unpadded(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scale: float,
+    dropout: float = 0.0,
+    causal: bool = False,
+    return_softmax: bool = False,
+    fixed_seed_offset: Tensor | None = None,
+    rng_name: str = '',
+    training: bool = True,
+    name: str | None = None,
+) -> tuple[Tensor, ...]:
+    """`flash_attention` on sequences packed end to end, `[tokens, heads, head size]`.
+
+    - `cu_seqlens_q`, `cu_seqlens_k`: `[sequences + 1]` prefix sums of the lengths. A sequence may
+      be empty, and rows in no sequence come out zero.
+    - `max_seqlen_q`, `max_seqlen_k`: at least the longest sequence.
+    - `causal`: from the top left of each sequence.
+
+    Returns `(out, weights or None)`, with weights `[sequences, heads, max_seqlen_q, max_seqlen_k]`.
+    """
+    return _call(_op_flash_attn_unpadded, [query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, dropout, causal, return_softmax, fixed_seed_offset, rng_name, training, name])
+
+
+_op_flash_attn_varlen_qkvpacked = _registry.Op(
+    name='flash_attn_varlen_qkvpacked',
+    args=(
+        _registry.Arg(name='qkv', type='Tensor'),
+        _registry.Arg(name='cu_seqlens_q', type='IntArray'),
+        _registry.Arg(name='cu_seqlens_k', type='IntArray'),
+        _registry.Arg(name='max_seqlen_q', type='int'),
+        _registry.Arg(name='max_seqlen_k', type='int'),
+        _registry.Arg(name='scale', type='float'),
+        _registry.Arg(name='dropout', type='float'),
+        _registry.Arg(name='causal', type='bool'),
+        _registry.Arg(name='return_softmax', type='bool'),
+        _registry.Arg(name='fixed_seed_offset', type='IntArray', optional=True),
+        _registry.Arg(name='rng_name', type='str'),
+        _registry.Arg(name='varlen_padded', type='bool'),
+        _registry.Arg(name='training', type='bool'),
+        _registry.Arg(name='name', type='str', optional=True),
+    ),
+    outputs=(
+        _registry.Output(name='out', zeroed=True),
+        _registry.Output(name='softmax', zeroed=True),
+        _registry.Output(name='softmax_state', intermediate=True),
+        _registry.Output(name='seed_offset', intermediate=True),
+    ),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.paddle:varlen_qkvpacked',
+        params=('qkv', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('flash',),
+                max_head_size=256,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:flash_forward',
+                devices=('cuda',),
+                backends=('flash',),
+                dtypes=('float16', 'bfloat16'),
+                max_head_size=256,
+                min_capability=80,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:tiled_forward',
+                devices=('cuda',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.math.attention:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('qkv', 'varlen_padded', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal'),
+        lower='framework.kernels.lowering:varlen_qkvpacked',
+    ),
+    data_type='qkv',
+    head_size=('qkv',),
+    math_only='softmax',
+    backward=_registry.Backward(
+        name='flash_attn_varlen_qkvpacked_grad',
+        args=('qkv', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'varlen_padded', 'training', 'name', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
+        outputs=(_registry.Output(name='qkv_grad', zeroed=True),),
+        infer_meta=_registry.Function(path='framework.infermeta.gradient:like_inputs', params=('qkv',)),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.attention:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:flash_backward',
+                    devices=('cuda',),
+                    backends=('flash',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:tiled_backward',
+                    devices=('cuda',),
+                    backends=('mem_efficient',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.math.attention:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+        ),
+    ),
+    samples=(
+        {'qkv': [60, 4, 2, 16], 'cu_seqlens_q': [0, 20, 20, 27], 'cu_seqlens_k': [0, 20, 20, 27], 'max_seqlen_q': 20, 'max_seqlen_k': 20, 'scale': 0.25, 'causal': True},
+        {'qkv': [30, 3, 2, 8], 'cu_seqlens_q': [0, 11, 28], 'cu_seqlens_k': [0, 11, 28], 'max_seqlen_q': 17, 'max_seqlen_k': 17, 'scale': 0.25, 'varlen_padded': False},
+        {'qkv': [4, 3, 0, 8], 'cu_seqlens_q': [0, 4], 'cu_seqlens_k': [0, 4], 'max_seqlen_q': 4, 'max_seqlen_k': 4, 'scale': 1.0},
+        {'qkv': [8, 3, 2, 8], 'cu_seqlens_q': [0, 5, 8], 'cu_seqlens_k': [0, 5, 8], 'max_seqlen_q': 4, 'max_seqlen_k': 5, 'scale': 1.0, 'raises': 'ValueError', 'match': 'longest sequence'},
+    ),
+)
+
+
+@_registry.declares(_op_flash_attn_varlen_qkvpacked)
+def flash_attn_varlen_qkvpacked(
+    qkv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scale: float,
+    dropout: float = 0.0,
+    causal: bool = False,
+    return_softmax: bool = False,
+    fixed_seed_offset: Tensor | None = None,
+    rng_name: str = '',
+    varlen_padded: bool = True,
+    training: bool = True,
+    name: str | None = None,
+) -> tuple[Tensor, ...]:
+    """`flash_attn_unpadded` on one tensor, `[tokens, group size + 2, key heads, head size]`.
+
+    With `varlen_padded`, sequence `b` starts at row `b * max_seqlen`, and the prefix sums give only
+    its length. Otherwise sequences lie end to end.
+
+    Returns `(out, weights or None)`.
+    """
+    return _call(_op_flash_attn_varlen_qkvpacked, [qkv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, dropout, causal, return_softmax, fixed_seed_offset, rng_name, varlen_padded, training, name])
+
+
+_op_memory_efficient_attention = _registry.Op(
+    name='memory_efficient_attention',
+    args=(
+        _registry.Arg(name='query', type='Tensor'),
+        _registry.Arg(name='key', type='Tensor'),
+        _registry.Arg(name='value', type='Tensor'),
+        _registry.Arg(name='attn_bias', type='Tensor', optional=True),
+        _registry.Arg(name='p', type='float'),
+        _registry.Arg(name='scale', type='float', optional=True),
+        _registry.Arg(name='training', type='bool'),
+        _registry.Arg(name='causal', type='bool'),
+        _registry.Arg(name='q_bounds', type='IntArray', optional=True),
+        _registry.Arg(name='k_bounds', type='IntArray', optional=True),
+        _registry.Arg(name='k_lengths', type='IntArray', optional=True),
+        _registry.Arg(name='causal_diagonal', type='IntArray', optional=True),
+    ),
+    outputs=(
+        _registry.Output(name='out', zeroed=True),
+        _registry.Output(name='softmax_state', intermediate=True),
+        _registry.Output(name='seed_offset', intermediate=True),
+    ),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.paddle:memory_efficient',
+        params=('query', 'key', 'value', 'attn_bias', 'p', 'scale', 'training', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('flash',),
+                max_head_size=256,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:flash_forward',
+                devices=('cuda',),
+                backends=('flash',),
+                dtypes=('float16', 'bfloat16'),
+                max_head_size=256,
+                min_capability=80,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:tiled_forward',
+                devices=('cuda',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.math.attention:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('query', 'key', 'value', 'attn_bias', 'p', 'causal', 'scale', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal'),
+        lower='framework.kernels.lowering:memory_efficient',
+    ),
+    data_type='query',
+    head_size=('query', 'value'),
+    backward=_registry.Backward(
+        name='memory_efficient_attention_grad',
+        args=('query', 'key', 'value', 'attn_bias', 'p', 'scale', 'training', 'causal', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal', 'out', 'softmax_state', 'seed_offset', 'out_grad'),
+        outputs=(
+            _registry.Output(name='query_grad', zeroed=True),
+            _registry.Output(name='key_grad', zeroed=True),
+            _registry.Output(name='value_grad', zeroed=True),
+            _registry.Output(name='attn_bias_grad', optional=True, zeroed=True),
+        ),
+        infer_meta=_registry.Function(
+            path='framework.infermeta.gradient:like_inputs',
+            params=('query', 'key', 'value', 'attn_bias'),
+        ),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.attention:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:flash_backward',
+                    devices=('cuda',),
+                    backends=('flash',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:tiled_backward',
+                    devices=('cuda',),
+                    backends=('mem_efficient',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.math.attention:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+        ),
+    ),
+    unpack=_registry.Unpack(arg='attn_bias', func='framework.attn_bias:parts', count=5),
+    samples=(
+        {'query': [2, 17, 2, 16], 'key': [2, 29, 2, 16], 'value': [2, 29, 2, 24], 'p': 0.1, 'attn_bias': [1, 2, 17, 29]},
+        {'query': [1, 9, 2, 8], 'key': [1, 9, 1, 8], 'value': [1, 9, 1, 8], 'scale': 0.0},
+        {'query': [1, 2, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8]},
+        {'query': [1, 2, 2, 8], 'key': [2, 2, 2, 8], 'value': [2, 2, 2, 8], 'raises': 'ValueError', 'match': 'same batch size'},
+    ),
+)
+
+
+@_registry.declares(_op_memory_efficient_attention)
+def memory_efficient_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | None = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    training: bool = True,
+) -> Tensor:
+    """Attention on `[batch, length, heads, head size]`, with dropout rate `p`.
+
+    `attn_bias` is a mask as in `scaled_dot_product_attention`, or one of these from
+    `framework.attn_bias`, none of which is ever built as an array:
+
+    - `LowerTriangularMask()`, and its `.add_bias(tensor)`;
+    - `BlockDiagonalMask.from_seqlens(q_seqlen, kv_seqlen)`, and its `.make_causal()`;
+    - `BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(q_seqlen, kv_padding, kv_seqlen,
+      causal_diagonal)`.
+    """
+    return _call(_op_memory_efficient_attention, [query, key, value, attn_bias, p, scale, training])
+
+
+_op_variable_length_memory_efficient_attention = _registry.Op(
+    name='variable_length_memory_efficient_attention',
+    args=(
+        _registry.Arg(name='query', type='Tensor'),
+        _registry.Arg(name='key', type='Tensor'),
+        _registry.Arg(name='value', type='Tensor'),
+        _registry.Arg(name='seq_lens', type='IntArray'),
+        _registry.Arg(name='kv_seq_lens', type='IntArray'),
+        _registry.Arg(name='mask', type='Tensor', optional=True),
+        _registry.Arg(name='scale', type='float', optional=True),
+        _registry.Arg(name='causal', type='bool'),
+        _registry.Arg(name='pre_cache_length', type='int'),
+    ),
+    outputs=(
+        _registry.Output(name='out', zeroed=True),
+        _registry.Output(name='softmax_state', intermediate=True),
+    ),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.paddle:variable_length',
+        params=('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'pre_cache_length'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('flash',),
+                max_head_size=256,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:flash_forward',
+                devices=('cuda',),
+                backends=('flash',),
+                dtypes=('float16', 'bfloat16'),
+                max_head_size=256,
+                min_capability=80,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:tiled_forward',
+                devices=('cuda',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.math.attention:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'causal', 'pre_cache_length'),
+        lower='framework.kernels.lowering:variable_length',
+    ),
+    data_type='query',
+    head_size=('query', 'value'),
+    backward=_registry.Backward(
+        name='variable_length_memory_efficient_attention_grad',
+        args=('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'causal', 'pre_cache_length', 'out', 'softmax_state', 'out_grad'),
+        outputs=(
+            _registry.Output(name='query_grad', zeroed=True),
+            _registry.Output(name='key_grad', zeroed=True),
+            _registry.Output(name='value_grad', zeroed=True),
+            _registry.Output(name='mask_grad', optional=True, zeroed=True),
+        ),
+        infer_meta=_registry.Function(
+            path='framework.infermeta.gradient:like_inputs',
+            params=('query', 'key', 'value', 'mask'),
+        ),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.attention:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:flash_backward',
+                    devices=('cuda',),
+                    backends=('flash',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:tiled_backward',
+                    devices=('cuda',),
+                    backends=('mem_efficient',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.math.attention:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+        ),
+    ),
+    samples=(
+        {'query': [3, 4, 70, 16], 'key': [3, 2, 75, 16], 'value': [3, 2, 75, 12], 'causal': True, 'seq_lens': [70, 0, 9], 'kv_seq_lens': [68, 5, 0], 'pre_cache_length': 7},
+        {'query': [2, 2, 13, 8], 'key': [2, 2, 13, 8], 'value': [2, 2, 13, 8], 'seq_lens': [[13], [6]], 'kv_seq_lens': [[0], [11]], 'mask': {'shape': [2, 1, 20, 24], 'hidden': 0.2}, 'scale': 0.2},
+        {'query': [0, 2, 3, 8], 'key': [0, 2, 3, 8], 'value': [0, 2, 3, 8], 'seq_lens': [], 'kv_seq_lens': []},
+        {'query': [1, 0, 3, 8], 'key': [1, 0, 3, 8], 'value': [1, 0, 3, 8], 'seq_lens': [3], 'kv_seq_lens': [3]},
+        {'query': [1, 2, 0, 8], 'key': [1, 2, 3, 8], 'value': [1, 2, 3, 8], 'seq_lens': [0], 'kv_seq_lens': [3]},
+        {'query': [1, 2, 3, 8], 'key': [1, 2, 0, 8], 'value': [1, 2, 0, 8], 'seq_lens': [3], 'kv_seq_lens': [0]},
+        {'query': [1, 2, 3, 0], 'key': [1, 2, 3, 0], 'value': [1, 2, 3, 0], 'seq_lens': [3], 'kv_seq_lens': [3]},
+        {'query': [1, 2, 3, 8], 'key': [1, 0, 3, 8], 'value': [1, 0, 3, 8], 'seq_lens': [3], 'kv_seq_lens': [3], 'raises': 'ValueError', 'match': 'must divide'},
+        {'query': [0, 2, 3, 8], 'key': [0, 2, 3, 4], 'value': [0, 2, 3, 8], 'seq_lens': [], 'kv_seq_lens': [], 'raises': 'ValueError', 'match': 'same head size'},
+        {'query': [1, 2, 3, 8], 'key': [1, 2, 3, 8], 'value': [1, 2, 3, 8], 'seq_lens': [3], 'kv_seq_lens': [3], 'pre_cache_length': 1, 'raises': 'ValueError', 'match': 'kv_seq_lens'},
+    ),
+)
+
+
+@_registry.declares(_op_variable_length_memory_efficient_attention)
+def variable_length_memory_efficient_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    seq_lens: Tensor,
+    kv_seq_lens: Tensor,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    pre_cache_length: int = 0,
+) -> Tensor:
+    """Attention on padded sequences, laid out heads first: `[batch, heads, length, head size]`.
+
+    - `seq_lens`, `kv_seq_lens`: `[batch]` or `[batch, 1]`. Work follows them, not the padding,
+      which may hold anything and comes out zero.
+    - `mask`: `[batch, 1 or heads, rows, columns]`. If it is larger than the scores, only its
+      top-left corner is read.
+    - `pre_cache_length`: keys that come before those counted in `kv_seq_lens`. With `causal`,
+      query `i` sees keys `j <= i + pre_cache_length`.
+    """
+    return _call(_op_variable_length_memory_efficient_attention, [query, key, value, seq_lens, kv_seq_lens, mask, scale, causal, pre_cache_length])
+
+
+_op_attention = _registry.Op(
+    name='attention',
+    args=(
+        _registry.Arg(name='query', type='Tensor'),
+        _registry.Arg(name='key', type='Tensor'),
+        _registry.Arg(name='value', type='Tensor'),
+        _registry.Arg(name='mask', type='Tensor', optional=True),
+        _registry.Arg(name='causal', type='bool'),
+        _registry.Arg(name='scale', type='float', optional=True),
+        _registry.Arg(name='window', type='Window', optional=True),
+        _registry.Arg(name='softcap', type='float', optional=True),
+        _registry.Arg(name='alibi_slopes', type='Tensor', optional=True),
+        _registry.Arg(name='sinks', type='Tensor', optional=True),
+        _registry.Arg(name='kv_lens', type='IntArray', optional=True),
+        _registry.Arg(name='q_offset', type='IntArray', optional=True),
+        _registry.Arg(name='block_table', type='IntArray', optional=True),
+        _registry.Arg(name='dropout_p', type='float'),
+        _registry.Arg(name='return_lse', type='bool'),
+    ),
+    outputs=(
+        _registry.Output(name='out'),
+        _registry.Output(name='lse', when='return_lse'),
+        _registry.Output(name='softmax_state', intermediate=True),
+        _registry.Output(name='seed_offset', intermediate=True),
+    ),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.attention:attention',
+        params=('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('flash',),
+                max_head_size=256,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:flash_forward',
+                devices=('cuda',),
+                backends=('flash',),
+                dtypes=('float16', 'bfloat16'),
+                max_head_size=256,
+                min_capability=80,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:tiled_forward',
+                devices=('cuda',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.math.attention:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse'),
+        lower='framework.kernels.lowering:variant',
+    ),
+    data_type='query',
+    head_size=('query', 'value'),
+    backward=_registry.Backward(
+        name='attention_grad',
+        args=('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse', 'out', 'lse', 'softmax_state', 'seed_offset', 'out_grad', 'lse_grad'),
+        outputs=(
+            _registry.Output(name='query_grad'),
+            _registry.Output(name='key_grad', zeroed=True),
+            _registry.Output(name='value_grad', zeroed=True),
+            _registry.Output(name='mask_grad', optional=True, zeroed=True),
+            _registry.Output(name='alibi_slopes_grad', optional=True, zeroed=True),
+            _registry.Output(name='sinks_grad', optional=True, zeroed=True),
+        ),
+        infer_meta=_registry.Function(
+            path='framework.infermeta.gradient:unless_paged',
+            params=('block_table', 'query', 'key', 'value', 'mask', 'alibi_slopes', 'sinks'),
+        ),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.attention:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:flash_backward',
+                    devices=('cuda',),
+                    backends=('flash',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:tiled_backward',
+                    devices=('cuda',),
+                    backends=('mem_efficient',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.math.attention:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+        ),
+    ),
+    variant=_hooks.Variant(
+        hooks=(
+            (
+                ('softcap', 'alibi_slopes'),
+                _hooks.Hook(
+                    reals=('softcap',),
+                    ints=(),
+                    tensors=(_hooks.HookTensor(name='alibi_slopes', is_real=True, axes=('h',)),),
+                    score=_hooks.Program(
+                        steps=(('t0', 'at(tensor0, h)'),),
+                        results=('((real0 * tanh((score * (real(1) / real0)))) - (t0 * real(absolute((i - j)))))',),
+                    ),
+                    score_grad=_hooks.Program(
+                        steps=(('t0', '(real(1) / real0)'), ('t1', 'tanh((score * t0))')),
+                        results=('(grad * real0 * (1 + (-1 * (t1 * t1))) * t0)', '(-1 * grad * real(absolute((i - j))))', 'h'),
+                    ),
+                    scatters=(0,),
+                    keep=None,
+                    bounds=None,
+                ),
+            ),
+            (
+                ('alibi_slopes',),
+                _hooks.Hook(
+                    reals=(),
+                    ints=(),
+                    tensors=(_hooks.HookTensor(name='alibi_slopes', is_real=True, axes=('h',)),),
+                    score=_hooks.Program(
+                        steps=(('t0', 'at(tensor0, h)'),),
+                        results=('(score - (t0 * real(absolute((i - j)))))',),
+                    ),
+                    score_grad=_hooks.Program(
+                        steps=(),
+                        results=('grad', '(-1 * grad * real(absolute((i - j))))', 'h'),
+                    ),
+                    scatters=(0,),
+                    keep=None,
+                    bounds=None,
+                ),
+            ),
+            (
+                ('softcap',),
+                _hooks.Hook(
+                    reals=('softcap',),
+                    ints=(),
+                    tensors=(),
+                    score=_hooks.Program(
+                        steps=(),
+                        results=('(real0 * tanh((score * (real(1) / real0))))',),
+                    ),
+                    score_grad=_hooks.Program(
+                        steps=(('t0', '(real(1) / real0)'), ('t1', 'tanh((score * t0))')),
+                        results=('(grad * real0 * (1 + (-1 * (t1 * t1))) * t0)',),
+                    ),
+                    scatters=(),
+                    keep=None,
+                    bounds=None,
+                ),
+            ),
+        ),
+    ),
+    samples=(
+        {'query': [2, 70, 4, 16], 'key': [2, 140, 2, 16], 'value': [2, 140, 2, 16], 'window': [20, 3], 'sinks': [4], 'return_lse': True, 'kv_lens': [140, 51]},
+        {'query': [2, 23, 2, 16], 'key': [2, 67, 2, 16], 'value': [2, 67, 2, 16], 'causal': True, 'softcap': 2.0, 'alibi_slopes': {'values': [0.25, 0.0625], 'dtype': 'float32'}, 'q_offset': [44, -3], 'mask': {'shape': [2, 1, 23, 67], 'hidden': 0.2}, 'dropout_p': 0.1},
+        {'query': [2, 2, 4, 32], 'key': [9, 7, 1, 32], 'value': [9, 7, 1, 32], 'causal': True, 'block_table': [[4, 0, 8, 2], [7, 1, -1, 99]], 'kv_lens': [26, 13], 'return_lse': True},
+        {'query': [1, 40, 2, 8], 'key': [5, 16, 2, 8], 'value': [5, 16, 2, 8], 'window': [None, 0], 'block_table': [[3, 1, 4, 0, 2]], 'kv_lens': [77], 'q_offset': 30},
+        {'query': [1, 3, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8], 'return_lse': True},
+        {'query': [1, 3, 2, 8], 'key': [2, 4, 2, 8], 'value': [2, 4, 2, 8], 'block_table': [[0, 2]], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'page number'},
+        {'query': [1, 3, 2, 8], 'key': [2, 4, 2, 8], 'value': [2, 4, 2, 8], 'block_table': [[0, 1]], 'raises': 'ValueError', 'match': 'needs kv_lens'},
+        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'kv_lens'},
+        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'softcap': 0.0, 'raises': 'ValueError', 'match': 'softcap'},
+        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'window': [-1, -1], 'raises': 'ValueError', 'match': 'None for open'},
+        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'alibi_slopes': [3], 'raises': 'ValueError', 'match': 'alibi_slopes'},
+    ),
+)
+
+
+@_registry.declares(_op_attention)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    q_offset: Tensor | None = None,
+    block_table: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, ...]:
+    """Attention for current models and for serving, on `[batch, length, heads, head size]`.
+
+    Query `i` sits at position `p = i + q_offset`. A score is scaled, capped, biased, then hidden.
+
+    - `mask`: as in `scaled_dot_product_attention`.
+    - `causal`: keeps `j <= p`.
+    - `window`: `(left, right)` keeps `p - left <= j <= p + right`. None leaves a side open.
+    - `softcap`: `c` gives `c * tanh(score / c)`.
+    - `alibi_slopes`: `[heads]`; subtracts `slope * abs(p - j)`.
+    - `sinks`: `[heads]`; one more logit in the softmax's denominator.
+    - `kv_lens`: `[batch]`; keys past it may hold anything.
+    - `q_offset`: an integer or `[batch]`. By default the key length minus the query length, so that
+      the queries are the newest tokens.
+    - `block_table`: `[batch, pages per sequence]`. Key and value are then pools
+      `[pages, page size, key heads, head size]`, `kv_lens` is required, and there are no gradients.
+    - `return_lse`: return `(out, lse)`, with the natural log-sum-exp as `[batch, heads, length]`.
+    """
+    return _call(_op_attention, [query, key, value, mask, causal, scale, window, softcap, alibi_slopes, sinks, kv_lens, q_offset, block_table, dropout_p, return_lse])
+
+
+_op_merge_attention = _registry.Op(
+    name='merge_attention',
+    args=(
+        _registry.Arg(name='out_a', type='Tensor'),
+        _registry.Arg(name='lse_a', type='Tensor'),
+        _registry.Arg(name='out_b', type='Tensor'),
+        _registry.Arg(name='lse_b', type='Tensor'),
+    ),
+    outputs=(_registry.Output(name='out'), _registry.Output(name='lse')),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.attention:merge',
+        params=('out_a', 'lse_a', 'out_b', 'lse_b'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.math.merge:forward',
+                devices=('cpu', 'cuda'),
+                backends=('flash', 'mem_efficient', 'math'),
+            ),
+        ),
+        params=('out_a', 'lse_a', 'out_b', 'lse_b'),
+    ),
+    data_type='out_a',
+    backward=_registry.Backward(
+        name='merge_attention_grad',
+        args=('out_a', 'lse_a', 'out_b', 'lse_b', 'lse', 'out_grad', 'lse_grad'),
+        outputs=(
+            _registry.Output(name='out_a_grad'),
+            _registry.Output(name='lse_a_grad'),
+            _registry.Output(name='out_b_grad'),
+            _registry.Output(name='lse_b_grad'),
+        ),
+        infer_meta=_registry.Function(
+            path='framework.infermeta.gradient:like_inputs',
+            params=('out_a', 'lse_a', 'out_b', 'lse_b'),
+        ),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.math.merge:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('flash', 'mem_efficient', 'math'),
+                ),
+            ),
+            params=('out_a', 'lse_a', 'out_b', 'lse_b', 'lse', 'out_grad', 'lse_grad'),
+        ),
+    ),
+    samples=(
+        {'out_a': [2, 5, 3, 9], 'lse_a': {'shape': [2, 3, 5], 'dtype': 'float32', 'hidden': 0.3}, 'out_b': [2, 5, 3, 9], 'lse_b': {'shape': [2, 3, 5], 'dtype': 'float32'}},
+        {'out_a': [2, 0, 3, 8], 'lse_a': [2, 3, 0], 'out_b': [2, 0, 3, 8], 'lse_b': [2, 3, 0]},
+        {'out_a': [2, 5, 3, 8], 'lse_a': [2, 5, 3], 'out_b': [2, 5, 3, 8], 'lse_b': [2, 3, 5], 'raises': 'ValueError', 'match': 'lse_a must be'},
+    ),
+)
+
+
+@_registry.declares(_op_merge_attention)
+def merge_attention(
+    out_a: Tensor,
+    lse_a: Tensor,
+    out_b: Tensor,
+    lse_b: Tensor,
+) -> tuple[Tensor, ...]:
+    """Combine two results of `attention(..., return_lse=True)` for the same queries.
+
+    Returns `(out, lse)` for the union of both key sets. Give `sinks` to only one of the two calls.
+    """
+    return _call(_op_merge_attention, [out_a, lse_a, out_b, lse_b])
+
+
+_op_write_kv_cache = _registry.Op(
+    name='write_kv_cache',
+    args=(
+        _registry.Arg(name='key_cache', type='Tensor'),
+        _registry.Arg(name='value_cache', type='Tensor'),
+        _registry.Arg(name='key', type='Tensor'),
+        _registry.Arg(name='value', type='Tensor'),
+        _registry.Arg(name='block_table', type='IntArray'),
+        _registry.Arg(name='kv_lens', type='IntArray'),
+        _registry.Arg(name='new_lens', type='IntArray', optional=True),
+    ),
+    outputs=(
+        _registry.Output(name='key_cache_out', inplace='key_cache'),
+        _registry.Output(name='value_cache_out', inplace='value_cache'),
+    ),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.attention:write_cache',
+        params=('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.cpu.paged:write',
+                devices=('cpu',),
+                backends=('flash', 'mem_efficient', 'math'),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.paged:write',
+                devices=('cuda',),
+                backends=('flash', 'mem_efficient', 'math'),
+            ),
+        ),
+        params=('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens'),
+        lower='framework.kernels.lowering:write_cache',
+    ),
+    data_type='key_cache',
+    samples=(
+        {'key_cache': [6, 5, 2, 12], 'value_cache': [6, 5, 2, 7], 'key': [2, 8, 2, 12], 'value': [2, 8, 2, 7], 'block_table': [[5, 0, 3], [2, -1, -1]], 'kv_lens': [13, 4]},
+        {'key_cache': [4, 4, 1, 8], 'value_cache': [4, 4, 1, 8], 'key': [2, 3, 1, 8], 'value': [2, 3, 1, 8], 'block_table': [[3, 0], [2, 1]], 'kv_lens': [6, 8], 'new_lens': [1, 3]},
+        {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 0, 1, 8], 'value': [1, 0, 1, 8], 'block_table': [[1]], 'kv_lens': [2]},
+        {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 2, 1, 8], 'value': [1, 2, 1, 8], 'block_table': [[0, 2]], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'page number'},
+    ),
+)
+
+
+@_registry.declares(_op_write_kv_cache)
+def write_kv_cache(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    key: Tensor,
+    value: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    new_lens: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """Write each sequence's newest keys and values into a paged cache, in place.
+
+    - `key_cache`, `value_cache`, `block_table`: the pools and table that `attention` reads.
+    - `key`, `value`: `[batch, length, key heads, head size]`. The last row is the newest token.
+    - `kv_lens`: `[batch]`, the lengths once the tokens are written, as `attention` takes them.
+      Rows that would come before position 0 are left padding, and are skipped.
+    - `new_lens`: `[batch]`; write only this many of the last rows.
+
+    Returns the two caches.
+    """
+    return _call(_op_write_kv_cache, [key_cache, value_cache, key, value, block_table, kv_lens, new_lens])
+
+
+_op_flashmask_attention = _registry.Op(
+    name='flashmask_attention',
+    args=(
+        _registry.Arg(name='query', type='Tensor'),
+        _registry.Arg(name='key', type='Tensor'),
+        _registry.Arg(name='value', type='Tensor'),
+        _registry.Arg(name='startend_row_indices', type='IntArray', optional=True),
+        _registry.Arg(name='dropout', type='float'),
+        _registry.Arg(name='causal', type='bool'),
+        _registry.Arg(name='window_size', type='Window', optional=True),
+        _registry.Arg(name='return_softmax_lse', type='bool'),
+        _registry.Arg(name='return_seed_offset', type='bool'),
+        _registry.Arg(name='fixed_seed_offset', type='IntArray', optional=True),
+        _registry.Arg(name='rng_name', type='str'),
+        _registry.Arg(name='training', type='bool'),
+        _registry.Arg(name='name', type='str', optional=True),
+        _registry.Arg(name='softmax_scale', type='float', optional=True),
+        _registry.Arg(name='block_mask', type='IntArray', optional=True),
+    ),
+    outputs=(
+        _registry.Output(name='out'),
+        _registry.Output(name='lse', when='return_softmax_lse'),
+        _registry.Output(name='softmax_state', intermediate=True),
+        _registry.Output(name='seed_offset', intermediate=True, when='return_seed_offset'),
+    ),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.attention:flashmask',
+        params=('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale', 'block_mask'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('flash',),
+                max_head_size=256,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cpu.attention:forward',
+                devices=('cpu',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:flash_forward',
+                devices=('cuda',),
+                backends=('flash',),
+                dtypes=('float16', 'bfloat16'),
+                max_head_size=256,
+                min_capability=80,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.attention:tiled_forward',
+                devices=('cuda',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.math.attention:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale', 'block_mask'),
+        lower='framework.kernels.lowering:flashmask',
+    ),
+    data_type='query',
+    head_size=('query', 'value'),
+    backward=_registry.Backward(
+        name='flashmask_attention_grad',
+        args=('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'softmax_scale', 'block_mask', 'out', 'lse', 'softmax_state', 'seed_offset', 'out_grad', 'lse_grad'),
+        outputs=(
+            _registry.Output(name='query_grad'),
+            _registry.Output(name='key_grad'),
+            _registry.Output(name='value_grad'),
+        ),
+        infer_meta=_registry.Function(
+            path='framework.infermeta.gradient:like_inputs',
+            params=('query', 'key', 'value'),
+        ),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.attention:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:flash_backward',
+                    devices=('cuda',),
+                    backends=('flash',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.attention:tiled_backward',
+                    devices=('cuda',),
+                    backends=('mem_efficient',),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.math.attention:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+        ),
+    ),
+    variant=_hooks.Variant(
+        hooks=(
+            (
+                ('block_mask', 'ranges'),
+                _hooks.Hook(
+                    reals=(),
+                    ints=('group', 'block_group', 'block'),
+                    tensors=(
+                        _hooks.HookTensor(name='block_mask', is_real=False, axes=('b', '', '', '')),
+                        _hooks.HookTensor(name='ranges', is_real=False, axes=('', 'b', '', 'j')),
+                    ),
+                    score=None,
+                    score_grad=None,
+                    scatters=(),
+                    keep=_hooks.Program(
+                        steps=(
+                            ('t0', 'floordiv(h, int0)'),
+                            ('t1', 'at(tensor1, 0, b, t0, j)'),
+                            ('t2', 'at(tensor1, 1, b, t0, j)'),
+                            ('t3', 'at(tensor1, 2, b, t0, j)'),
+                            ('t4', 'at(tensor1, 3, b, t0, j)'),
+                            ('t5', 'at(tensor0, b, floordiv(h, int1), floordiv(i, int2), floordiv(j, int2))'),
+                        ),
+                        results=('both(negate(either(both((t1 <= i), (i < t2)), both((t3 <= i), (i < t4)))), negate((t5 == 0)))',),
+                    ),
+                    bounds=_hooks.Program(
+                        steps=(
+                            ('t0', 'floordiv(h_lo, int0)'),
+                            ('t1', 'floordiv(h_hi, int0)'),
+                            ('t2', 'minimum(t0, t1)'),
+                            ('t3', 'maximum(t0, t1)'),
+                            ('t4', 'floordiv(h_lo, int1)'),
+                            ('t5', 'floordiv(h_hi, int1)'),
+                            ('t6', 'minimum(t4, t5)'),
+                            ('t7', 'maximum(t4, t5)'),
+                            ('t8', 'floordiv(i_lo, int2)'),
+                            ('t9', 'floordiv(i_hi, int2)'),
+                            ('t10', 'minimum(t8, t9)'),
+                            ('t11', 'maximum(t8, t9)'),
+                            ('t12', 'floordiv(j_lo, int2)'),
+                            ('t13', 'floordiv(j_hi, int2)'),
+                            ('t14', 'minimum(t12, t13)'),
+                            ('t15', 'maximum(t12, t13)'),
+                            ('t16', 'highest(tensor0, b, b, t6, t7, t10, t11, t14, t15)'),
+                            ('t17', 'lowest(tensor0, b, b, t6, t7, t10, t11, t14, t15)'),
+                        ),
+                        results=('both(negate(either(both((highest(tensor1, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor1, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((highest(tensor1, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor1, 3, 3, b, b, t2, t3, j_lo, j_hi))))), negate(both((t16 <= 0), (0 <= t17))))', 'both(negate(either(both((lowest(tensor1, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor1, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((lowest(tensor1, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor1, 3, 3, b, b, t2, t3, j_lo, j_hi))))), negate(both((t17 <= 0), (0 <= t16))))'),
+                    ),
+                ),
+            ),
+            (
+                ('block_mask',),
+                _hooks.Hook(
+                    reals=(),
+                    ints=('block_group', 'block'),
+                    tensors=(_hooks.HookTensor(name='block_mask', is_real=False, axes=('b', '', '', '')),),
+                    score=None,
+                    score_grad=None,
+                    scatters=(),
+                    keep=_hooks.Program(
+                        steps=(
+                            ('t0', 'at(tensor0, b, floordiv(h, int0), floordiv(i, int1), floordiv(j, int1))'),
+                        ),
+                        results=('negate((t0 == 0))',),
+                    ),
+                    bounds=_hooks.Program(
+                        steps=(
+                            ('t0', 'floordiv(h_lo, int0)'),
+                            ('t1', 'floordiv(h_hi, int0)'),
+                            ('t2', 'minimum(t0, t1)'),
+                            ('t3', 'maximum(t0, t1)'),
+                            ('t4', 'floordiv(i_lo, int1)'),
+                            ('t5', 'floordiv(i_hi, int1)'),
+                            ('t6', 'minimum(t4, t5)'),
+                            ('t7', 'maximum(t4, t5)'),
+                            ('t8', 'floordiv(j_lo, int1)'),
+                            ('t9', 'floordiv(j_hi, int1)'),
+                            ('t10', 'minimum(t8, t9)'),
+                            ('t11', 'maximum(t8, t9)'),
+                            ('t12', 'highest(tensor0, b, b, t2, t3, t6, t7, t10, t11)'),
+                            ('t13', 'lowest(tensor0, b, b, t2, t3, t6, t7, t10, t11)'),
+                        ),
+                        results=('negate(both((t12 <= 0), (0 <= t13)))', 'negate(both((t13 <= 0), (0 <= t12)))'),
+                    ),
+                ),
+            ),
+            (
+                ('ranges',),
+                _hooks.Hook(
+                    reals=(),
+                    ints=('group',),
+                    tensors=(_hooks.HookTensor(name='ranges', is_real=False, axes=('', 'b', '', 'j')),),
+                    score=None,
+                    score_grad=None,
+                    scatters=(),
+                    keep=_hooks.Program(
+                        steps=(
+                            ('t0', 'floordiv(h, int0)'),
+                            ('t1', 'at(tensor0, 0, b, t0, j)'),
+                            ('t2', 'at(tensor0, 1, b, t0, j)'),
+                            ('t3', 'at(tensor0, 2, b, t0, j)'),
+                            ('t4', 'at(tensor0, 3, b, t0, j)'),
+                        ),
+                        results=('negate(either(both((t1 <= i), (i < t2)), both((t3 <= i), (i < t4))))',),
+                    ),
+                    bounds=_hooks.Program(
+                        steps=(
+                            ('t0', 'floordiv(h_lo, int0)'),
+                            ('t1', 'floordiv(h_hi, int0)'),
+                            ('t2', 'minimum(t0, t1)'),
+                            ('t3', 'maximum(t0, t1)'),
+                        ),
+                        results=('negate(either(both((highest(tensor0, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor0, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((highest(tensor0, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor0, 3, 3, b, b, t2, t3, j_lo, j_hi)))))', 'negate(either(both((lowest(tensor0, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor0, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((lowest(tensor0, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor0, 3, 3, b, b, t2, t3, j_lo, j_hi)))))'),
+                    ),
+                ),
+            ),
+        ),
+    ),
+    returns_list=True,
+    samples=(
+        {'query': [1, 140, 2, 8], 'key': [1, 140, 1, 8], 'value': [1, 140, 1, 8], 'causal': True, 'startend_row_indices': {'shape': [1, 1, 140, 1], 'high': 141, 'sorted': 2}, 'return_softmax_lse': True},
+        {'query': [2, 30, 4, 8], 'key': [2, 70, 2, 8], 'value': [2, 70, 2, 8], 'dropout': 0.2, 'startend_row_indices': {'shape': [2, 2, 70, 4], 'high': 31, 'sorted': 3}, 'return_seed_offset': True},
+        {'query': [1, 70, 2, 8], 'key': [1, 70, 2, 8], 'value': [1, 70, 2, 8], 'window_size': 9},
+        {'query': [1, 0, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8], 'causal': True, 'startend_row_indices': {'shape': [1, 1, 0, 1], 'high': 1}},
+        {'query': [1, 4, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'raises': 'ValueError', 'startend_row_indices': {'shape': [1, 1, 4, 1], 'high': 4}, 'match': 'must be 2 or 4'},
+    ),
+)
+
+
+@_registry.declares(_op_flashmask_attention)
+def flashmask_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    startend_row_indices: Tensor | None = None,
+    *,
+    dropout: float = 0.0,
+    causal: bool = False,
+    window_size: int | tuple[int | None, int | None] | None = None,
+    return_softmax_lse: bool = False,
+    return_seed_offset: bool = False,
+    fixed_seed_offset: Tensor | None = None,
+    rng_name: str = '',
+    training: bool = True,
+    name: str | None = None,
+    softmax_scale: float | None = None,
+    block_mask: Tensor | None = None,
+) -> Tensor | list[Tensor]:
+    """`flash_attention` with a mask given as row ranges for each key, in linear memory.
+
+    `startend_row_indices` is `[batch, 1 or key heads or heads, key length, n]`. For each key, its
+    entries `a, b, c, d` name the query rows that do not see it:
+
+    - causal, `n = 1`: from `a` on. Causal, `n = 2`: from `a` up to `b`.
+    - not causal, `n = 2`: from `a` on, and before `b`.
+    - not causal, `n = 4`: from `a` up to `b`, and from `c` up to `d`.
+
+    `window_size`, `w` or `(left, right)`, keeps keys `i - left` to `i + right` instead. `block_mask`
+    is `[batch, heads, query blocks, key blocks]` over blocks of 128, and 0 hides a block.
+
+    Returns `out`, or a list of `out` with the log-sum-exp and `(seed, offset)` as requested.
+    """
+    return _call(_op_flashmask_attention, [query, key, value, startend_row_indices, dropout, causal, window_size, return_softmax_lse, return_seed_offset, fixed_seed_offset, rng_name, training, name, softmax_scale, block_mask])

@@ -1,0 +1,289 @@
+"""One suite for every op: sample x target x backend x dtype."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from framework import random
+from framework.autodiff import gradient_metas, vjp
+from framework.devices import device_of
+from framework.dtypes import FLOAT32, FLOAT64, FLOATS, DType, Tensor
+from framework.infermeta.meta_tensor import MetaTensor
+from framework.introspection import explain, infer_meta
+from framework.planning import infer
+from framework.registry import Op, lookup
+from framework.selection import BACKENDS, NoBackendError, sdpa_kernel
+from framework.testing import samples
+from framework.testing.compare import TOLERANCE, assert_close
+from framework.testing.targets import CPU, Target, available_targets
+
+Kwargs = dict[str, Any]
+_STEP = 1e-6  # of the central differences
+_DIFFERENCE_TOLERANCE = 1e-6
+
+
+def _map_arrays(function: Callable[[Tensor], Any], kwargs: Kwargs) -> Kwargs:
+    return {k: function(v) if isinstance(v, np.ndarray) else v for k, v in kwargs.items()}
+
+
+def _listed(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _widen(array: Tensor) -> Tensor:
+    return array.astype(FLOAT64 if array.dtype in FLOATS else array.dtype)
+
+
+def _require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise AssertionError(complaint)
+
+
+def _strided(target: Target, array: Tensor) -> Tensor:
+    """The same values as a reversed, transposed, gapped view that starts 1 element in."""
+    if array.ndim == 0:
+        return target.to_device(array)
+    flipped = array[::-1].T
+    padded = np.zeros(tuple(2 * size + 1 for size in flipped.shape), array.dtype)
+    if array.dtype in FLOATS:
+        padded[...] = np.nan
+    inner = (slice(1, None, 2),) * array.ndim
+    padded[inner] = flipped
+    return target.to_device(padded)[inner].T[::-1]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One of an op's samples, on one target and backend, in one dtype."""
+
+    op: Op
+    sample: dict[str, Any]
+    label: str
+    target: Target = CPU
+    backend: str = "math"
+    dtype: DType = FLOAT64
+
+    def __str__(self) -> str:
+        return f"{self.op.name}-{self.label}-{self.target.name}-{self.backend}-{self.dtype}"
+
+    def kwargs(self) -> Kwargs:
+        return samples.build(self.op, self.sample, self.dtype)
+
+    def reference(self) -> "Case":
+        return Case(self.op, self.sample, self.label)
+
+    def to_host(self, arrays: Sequence[Tensor | None]) -> list[Tensor | None]:
+        return [None if array is None else self.target.to_host(array) for array in arrays]
+
+    def run(self, device_kwargs: Kwargs) -> list[Tensor | None]:
+        random.seed(0)
+        with sdpa_kernel(self.backend):
+            return _listed(self.op.function(**device_kwargs))
+
+    def forward(self, kwargs: Kwargs) -> list[Tensor]:
+        return self.to_host(self.run(_map_arrays(self.target.to_device, kwargs)))
+
+    def backward(self, device_kwargs: Kwargs, grads: Sequence[Tensor], **options: Any) -> Kwargs:
+        random.seed(0)
+        with sdpa_kernel(self.backend):
+            _, pullback = vjp(self.op.function, **device_kwargs)
+        found = pullback(tuple(grads), **options)
+        return dict(zip(found, self.to_host(list(found.values())), strict=True))
+
+    def compare(self, actual: Tensor, expected: Tensor, label: str, factor: float = 1) -> None:
+        _require((actual is None) == (expected is None), f"{label} is None on one side only")
+        if actual is not None and actual.dtype in FLOATS:
+            tolerance = max(TOLERANCE[self.dtype], TOLERANCE[actual.dtype]) * factor
+            assert_close(actual, expected, tolerance, label)
+        elif actual is not None:
+            _require(np.array_equal(actual, expected), f"{label} differs")
+
+    def expected(self) -> list[Tensor | None]:
+        return self.reference().forward(_map_arrays(_widen, self.kwargs()))
+
+    def has_gradients(self) -> bool:
+        try:
+            return bool(gradient_metas(self.op, infer(self.op, self.op.bind(**self.kwargs()))))
+        except ValueError:
+            return False
+
+    def output_grads(self) -> list[Tensor]:
+        """Random gradients for the first output, and for `lse` if it is returned."""
+        assert self.op.backward is not None
+        metas = infer(self.op, self.op.bind(**self.kwargs()))
+        returned = self.op.returned_positions([metas[arg.name] for arg in self.op.args])
+        names = [self.op.outputs[position].name for position in returned]
+        rng = np.random.default_rng(1)
+        return [
+            rng.standard_normal(metas[name].shape).astype(metas[name].dtype)
+            for name in names
+            if f"{name}_grad" in self.op.backward.args
+        ]
+
+    def check(self) -> None:
+        """Run every check that applies. Raises AssertionError at the first that fails."""
+        with self.target.context():
+            for check in (check_refused,) if "raises" in self.sample else CHECKS:
+                try:
+                    check(self)
+                except AssertionError as error:
+                    raise AssertionError(f"{self}: {check.__name__}: {error}") from error
+
+
+def check_forward(case: Case) -> None:
+    """Values agree with float64, outputs with infermeta, and inputs stay as they were."""
+    kwargs = case.kwargs()
+    inputs = _map_arrays(case.target.to_device, kwargs)
+    outputs = case.run(inputs)
+    metas = _listed(infer_meta(case.op.function, **_map_arrays(MetaTensor.of, kwargs)))
+    found = [None if output is None else MetaTensor.of(output) for output in outputs]
+    _require(found == metas, f"outputs are {found}, but infermeta says {metas}")
+    home = device_of(inputs[case.op.data_type])
+    _require(all(x is None or device_of(x) == home for x in outputs), "an output changed device")
+    for index, pair in enumerate(zip(case.to_host(outputs), case.expected(), strict=True)):
+        case.compare(*pair, f"output {index}")
+    written = {output.inplace for output in case.op.outputs}
+    for name, before in kwargs.items():
+        if isinstance(before, np.ndarray) and name not in written:
+            after = case.target.to_host(inputs[name])
+            _require(before.tobytes() == after.tobytes(), f"{name} was modified")
+
+
+def check_strided(case: Case) -> None:
+    """Awkward views give the same values."""
+    outputs = case.run(_map_arrays(lambda array: _strided(case.target, array), case.kwargs()))
+    for index, pair in enumerate(zip(case.to_host(outputs), case.expected(), strict=True)):
+        case.compare(*pair, f"output {index}")
+
+
+def check_unknown_sizes(case: Case) -> None:
+    """With any one axis unknown everywhere, infermeta still passes and says nothing false."""
+    known = _listed(infer_meta(case.op.function, **case.kwargs()))
+    for axis in range(5):
+
+        def hide(array: Tensor, axis: int = axis) -> MetaTensor:
+            return MetaTensor(
+                [-1 if n == axis else s for n, s in enumerate(array.shape)], array.dtype
+            )
+
+        vague = _listed(infer_meta(case.op.function, **_map_arrays(hide, case.kwargs())))
+        for guess, truth in zip(vague, known, strict=True):
+            sizes = zip(guess.shape, truth.shape, strict=True) if truth is not None else ()
+            _require(all(a in (b, None) for a, b in sizes), f"inferred {guess} for {truth}")
+
+
+def _check_by_differences(case: Case, grads: Sequence[Tensor], found: Kwargs) -> None:
+    kwargs, rng = _map_arrays(_widen, case.kwargs()), np.random.default_rng(2)
+    for name, gradient in found.items():
+        direction = rng.standard_normal(gradient.shape)
+        above, below = (
+            case.forward(kwargs | {name: kwargs[name] + step * direction})
+            for step in (_STEP, -_STEP)
+        )
+        slope = 0.0
+        for grad, high, low in zip(grads, above, below, strict=False):
+            finite = np.isfinite(high)
+            slope += float((grad[finite] * (high[finite] - low[finite])).sum()) / (2 * _STEP)
+        floor = max(float(np.linalg.norm(gradient)), 1.0)
+        label = f"{name}'s gradient, by finite differences"
+        assert_close((gradient * direction).sum(), slope, _DIFFERENCE_TOLERANCE, label, floor)
+
+
+def check_gradients(case: Case) -> None:
+    """Gradients agree with float64's, as those do with finite differences, and repeat exactly."""
+    if not case.has_gradients():
+        return
+    kwargs, grads, reference = case.kwargs(), case.output_grads(), case.reference()
+    expected = reference.backward(_map_arrays(_widen, kwargs), [_widen(grad) for grad in grads])
+    if case.dtype == FLOAT64 and case.target is CPU:
+        _check_by_differences(reference, grads, expected)
+
+    inputs = _map_arrays(case.target.to_device, kwargs)
+    device_grads = [case.target.to_device(grad) for grad in grads]
+    found = case.backward(inputs, device_grads)
+    awkward = case.backward(
+        _map_arrays(lambda array: _strided(case.target, array), kwargs),
+        [_strided(case.target, grad) for grad in grads],
+    )
+    for name, gradient in found.items():
+        _require(
+            MetaTensor.of(gradient) == MetaTensor.of(kwargs[name]), f"{name}'s gradient's meta"
+        )
+        case.compare(gradient, expected[name], f"{name}'s gradient", 2)
+        case.compare(awkward[name], expected[name], f"{name}'s gradient, from strided inputs", 2)
+    again = case.backward(inputs, device_grads)
+    _require(
+        all(again[n].tobytes() == found[n].tobytes() for n in found), "bits differ between runs"
+    )
+    for name in dict.fromkeys([*found][1:2] + [*found][-1:]):
+        alone = case.backward(inputs, device_grads, wrt=[name])
+        _require(list(alone) == [name], f"wrt=[{name!r}] gave {list(alone)}")
+        case.compare(alone[name], expected[name], f"{name}'s gradient, alone", 2)
+
+
+def check_refused(case: Case) -> None:
+    """A bad call raises the declared error, naming the op. Index values stay on the host."""
+    kwargs = case.kwargs()
+    for arg in case.op.args:
+        if arg.type == "Tensor" and isinstance(kwargs.get(arg.name), np.ndarray):
+            kwargs[arg.name] = case.target.to_device(kwargs[arg.name])
+    try:
+        case.op.function(**kwargs)
+    except (ValueError, TypeError) as error:
+        _require(type(error).__name__ == case.sample["raises"], f"raised {error!r}")
+        for text in (case.op.name, str(case.sample.get("match", ""))):
+            _require(text in str(error), f"{text!r} is not in {error!r}")
+    else:
+        raise AssertionError(f"expected {case.sample['raises']}, but the call ran")
+
+
+CHECKS = (check_forward, check_strided, check_unknown_sizes, check_gradients)
+
+
+def cases(
+    op: Callable[..., Any] | str | Op,
+    target: Target = CPU,
+    dtypes: Sequence[DType] = FLOATS,
+) -> Iterator[Case]:
+    """Each sample, in each dtype, on each distinct kernel that takes it."""
+    record = lookup(op)
+    for index, sample in enumerate(record.samples):
+        if "raises" in sample:
+            yield Case(record, sample, f"sample{index}", target, "math", FLOAT32)
+            continue
+        for dtype in map(np.dtype, dtypes):
+            by_kernel: dict[str, str] = {}
+            with target.context():
+                kwargs = _map_arrays(target.to_device, samples.build(record, sample, dtype))
+                for backend in BACKENDS:
+                    try:
+                        with sdpa_kernel(backend):
+                            kernel = explain(record.function, **kwargs).kernel.run
+                    except NoBackendError:
+                        continue
+                    by_kernel.setdefault(backend if record.kernels.calls_ops else kernel, backend)
+            for backend in by_kernel.values():
+                yield Case(record, sample, f"sample{index}", target, backend, dtype)
+
+
+def opcheck(
+    op: Callable[..., Any] | str,
+    targets: Sequence[Target] | None = None,
+    dtypes: Sequence[DType] = FLOATS,
+) -> int:
+    """Check `op` on its spec's samples, and return how many cases passed.
+
+    Raises AssertionError at the first failure. The reference is the op's `math` backend on the CPU
+    in float64. By default the targets are the CPU, and the GPU if there is one. Reseeds dropout.
+    """
+    chosen = available_targets() if targets is None else targets
+    found = [case for target in chosen for case in cases(op, target, dtypes)]
+    if all("raises" in case.sample for case in found):
+        raise AssertionError(
+            f"{lookup(op).name} has no sample that runs; add `samples` to its entry"
+        )
+    for case in found:
+        case.check()
+    return len(found)

@@ -1,0 +1,47 @@
+"""Turns an entry's samples into arguments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from framework.dtypes import BOOL, DType, Tensor
+from framework.registry import TENSOR_TYPES, Arg, Op
+
+_RECIPE_KEYS = ("shape", "values", "dtype", "scale", "hidden", "high", "sorted")
+
+
+def _tensor(arg: Arg, recipe: Any, dtype: DType, rng: np.random.Generator) -> Tensor:
+    if not isinstance(recipe, Mapping):
+        recipe = {"values" if arg.type == "IntArray" else "shape": recipe}
+    if not set(recipe) <= set(_RECIPE_KEYS) or not {"shape", "values"} & set(recipe):
+        raise ValueError(
+            f"the sample for {arg.name} needs shape or values, and takes {_RECIPE_KEYS}"
+        )
+    dtype = np.dtype(recipe.get("dtype", np.int32 if arg.type == "IntArray" else dtype))
+    if "values" in recipe:
+        return np.array(recipe["values"], dtype)
+    shape = tuple(recipe["shape"])
+    if dtype == BOOL:
+        return np.asarray(rng.random(shape) >= recipe.get("hidden", 0.3))
+    if dtype.kind in "iu":
+        values = rng.integers(0, recipe.get("high", 2), shape, dtype)
+        return np.sort(values, axis=recipe["sorted"]) if "sorted" in recipe else values
+    values = rng.standard_normal(shape) * float(recipe.get("scale", 1))
+    return np.where(rng.random(shape) < recipe.get("hidden", 0), -np.inf, values).astype(dtype)
+
+
+def build(op: Op, sample: Mapping[str, Any], dtype: DType, seed: int = 0) -> dict[str, Any]:
+    """Keyword arguments, with NumPy arrays. A float tensor has `dtype` by default."""
+    rng = np.random.default_rng(seed)
+    kwargs = {}
+    for arg in op.args:
+        if arg.name not in sample:
+            continue
+        value = sample[arg.name]
+        if arg.type in TENSOR_TYPES and value is not None and not isinstance(value, int):
+            value = _tensor(arg, value, dtype, rng)
+        elif arg.type == "float" and isinstance(value, str):
+            value = float(value)  # YAML 1.1 reads 1e-5 as text
+        kwargs[arg.name] = value
+    return kwargs

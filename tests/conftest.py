@@ -1,0 +1,26 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from framework.testing import CPU, GPU, available_targets
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["cpu", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def target(request):
+    """Each place that kernels run, with its context entered."""
+    if request.param == "gpu" and GPU not in available_targets():
+        pytest.skip("no GPU")
+    if request.param == "emulator":
+        from tests.emulator import EMULATOR as chosen
+    else:
+        chosen = CPU if request.param == "cpu" else GPU
+    with chosen.context():
+        yield chosen
