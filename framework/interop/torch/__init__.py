@@ -1,0 +1,1 @@
+"""PyTorch tensors: views, autograd and `torch.compile`."""
