@@ -551,3 +551,269 @@
   output : *qkv_grads
   infer_meta : {func : gradient.like_inputs}
   kernel : *attention_grad
+
+- op : sparse_attention
+  args : (Tensor query, Tensor key, Tensor value, IntArray sparse_csr_offset,
+          IntArray sparse_csr_columns, Tensor key_padding_mask = None, Tensor attn_mask = None,
+          str name = None)
+  output : Tensor(out), Tensor(softmax_state)
+  intermediate : softmax_state
+  infer_meta : {func : sparse.attention}
+  kernel :
+    lower : sparse.lower
+    func :
+      - {device : [cpu, cuda], backend : math, run : math.sparse.forward}
+  backward : sparse_attention_grad
+  doc : |
+    Attention over the entries of a CSR pattern, heads first: `[batch, heads, length, head size]`.
+
+    Time and memory follow the stored entries, except on the `math` backend. The scale is
+    `head size ** -0.5`. `framework.patterns` builds the two index arrays.
+
+    - `sparse_csr_offset`: `[batch, heads, query length + 1]` row pointers, which start at 0.
+    - `sparse_csr_columns`: `[batch, heads, entries]`. A row may be empty, unsorted or of any length,
+      and a repeated column counts each time. Columns past the last offset are not read. In both
+      arrays, a batch or heads of 1 broadcasts.
+    - `key_padding_mask`: `[batch, key length]`. Hidden keys may hold anything.
+    - `attn_mask`: `[query length, key length]`.
+
+    Both masks are bool or float, and are not added: 0 hides and a positive value keeps. A negative
+    value is refused on the CPU, and gives NaN on the GPU. A row that sees no key is zero.
+  samples :
+    - {query : [2, 2, 5, 20], key : [2, 2, 9, 20], value : [2, 2, 9, 7],
+       sparse_csr_offset : [[[0, 3, 3, 40, 41, 110], [0, 0, 32, 64, 97, 100]]],
+       sparse_csr_columns : {shape : [2, 2, 110], high : 9},
+       key_padding_mask : {shape : [2, 9], dtype : bool},
+       attn_mask : {shape : [5, 9], dtype : bool}}
+    - {query : [2, 4, 4, 64], key : [2, 2, 4, 64], value : [2, 2, 4, 64],
+       sparse_csr_offset : {values : [[[0, 2, 5, 6, 9]]], dtype : uint8},
+       sparse_csr_columns : {values : [[[1, 0, 3, 3, 1, 2, 0, 2, 3, -1, 99]]], dtype : int64},
+       key_padding_mask : {values : [[1, 1, 0.5, 0], [0, 2, 1, 1]]}}
+    - {query : [1, 1, 2, 136], key : [1, 1, 6, 136], value : [1, 1, 6, 264],
+       sparse_csr_offset : [[[0, 4, 7]]], sparse_csr_columns : [[[5, 1, 0, 2, 4, 1, 5]]]}
+    - {query : [1, 1, 2, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8],
+       sparse_csr_offset : [[[0, 0, 0]]], sparse_csr_columns : [[[]]]}
+    - {query : [0, 1, 2, 8], key : [0, 1, 2, 8], value : [0, 1, 2, 8],
+       sparse_csr_offset : [[[0, 1, 2]]], sparse_csr_columns : [[[0, 1]]]}
+    - {query : [1, 1, 0, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8],
+       sparse_csr_offset : [[[0]]], sparse_csr_columns : [[[]]]}
+    - {query : [1, 1, 2, 8], key : [1, 1, 0, 8], value : [1, 1, 0, 8],
+       sparse_csr_offset : [[[0, 0, 0]]], sparse_csr_columns : [[[7]]]}
+    - {query : [1, 1, 2, 0], key : [1, 1, 2, 0], value : [1, 1, 2, 8],
+       sparse_csr_offset : [[[0, 2, 3]]], sparse_csr_columns : [[[0, 1, 1]]]}
+    - {query : [1, 1, 2, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8], raises : ValueError,
+       sparse_csr_offset : [[[0, 1]]], sparse_csr_columns : [[[0, 1]]], match : query length + 1}
+    - {query : [1, 1, 2, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8], raises : ValueError,
+       sparse_csr_offset : [[[0, 2, 1]]], sparse_csr_columns : [[[0, 1]]], match : never decrease}
+    - {query : [1, 1, 2, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8], raises : ValueError,
+       sparse_csr_offset : [[[0, 1, 3]]], sparse_csr_columns : [[[0, 1]]], match : from 0 to 2}
+    - {query : [1, 1, 2, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8], raises : ValueError,
+       sparse_csr_offset : [[[0, 1, 2]]], sparse_csr_columns : [[[0, 2]]],
+       match : sparse_csr_columns must be from 0 to 1}
+    - {query : [1, 3, 2, 8], key : [1, 3, 2, 8], value : [1, 3, 2, 8], raises : ValueError,
+       sparse_csr_offset : [[[0, 1, 2]]], sparse_csr_columns : [[[0, 1], [0, 1]]],
+       match : 1 or 3 heads}
+    - {query : [1, 1, 2, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8], raises : TypeError,
+       sparse_csr_offset : [[[0, 1, 2]]], sparse_csr_columns : [[[0, 1]]],
+       attn_mask : {shape : [2, 2], dtype : int32}, match : astype(bool)}
+
+- backward_op : sparse_attention_grad
+  forward : sparse_attention
+  output : *qkv_grads
+  infer_meta : {func : gradient.like_inputs}
+  kernel :
+    func :
+      - {device : [cpu, cuda], backend : math, run : math.sparse.backward}
+
+- op : fused_bias_dropout_residual_layer_norm
+  args : (Tensor x, Tensor residual, Tensor bias = None, Tensor ln_scale = None,
+          Tensor ln_bias = None, float dropout_rate = 0.5, float ln_epsilon = 1e-5,
+          bool training = true, str mode = "upscale_in_train", str name = None)
+  output : Tensor(out), Tensor(seed_offset)
+  intermediate : seed_offset
+  infer_meta : {func : fused.bias_dropout_residual_layer_norm}
+  kernel :
+    lower : fused.lowering.bias_dropout_residual_layer_norm
+    func :
+      - {device : [cpu, cuda], backend : math, run : math.step.forward}
+  backward : fused_bias_dropout_residual_layer_norm_grad
+  doc : |
+    Compute `layer_norm(residual + dropout(x + bias))` over the last axis.
+
+    - `bias`, `ln_scale`, `ln_bias`: `[features]`, of any float dtype.
+    - `mode`: `"upscale_in_train"` divides what dropout keeps by `1 - rate`.
+      `"downscale_in_infer"` leaves it, and multiplies by `1 - rate` when not `training`.
+
+    By default half of the elements are dropped: pass `training=False` for inference.
+  samples :
+    - {x : [2, 35, 43], residual : [2, 35, 43], bias : [43], ln_scale : [43], ln_bias : [43]}
+    - {x : [3, 1100], residual : [3, 1100], ln_scale : {shape : [1100], dtype : float32},
+       dropout_rate : 0.25, training : false, mode : downscale_in_infer, ln_epsilon : 0.5}
+    - {x : [16], residual : [16], bias : [16], dropout_rate : 1.0}
+    - {x : [0, 3, 8], residual : [0, 3, 8], bias : [8], ln_scale : [8]}
+    - {x : [2, 0], residual : [2, 0], ln_bias : [0]}
+    - {x : [2, 8], residual : [1, 8], raises : ValueError, match : residual must be}
+    - {x : [0, 8], residual : [0, 8], bias : [7], raises : ValueError, match : bias must be}
+    - {x : [2, 8], residual : [2, 8], mode : downgrade_in_infer, raises : ValueError,
+       match : mode must be}
+    - {x : [2, 8], residual : [2, 8], ln_epsilon : -1.0, raises : ValueError, match : ln_epsilon}
+
+- backward_op : fused_bias_dropout_residual_layer_norm_grad
+  forward : fused_bias_dropout_residual_layer_norm
+  output : Tensor(x_grad), Tensor(residual_grad), Tensor(bias_grad), Tensor(ln_scale_grad),
+           Tensor(ln_bias_grad)
+  optional : bias_grad, ln_scale_grad, ln_bias_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel :
+    func :
+      - {device : [cpu, cuda], backend : math, run : math.step.backward}
+
+- op : fused_feedforward
+  args : (Tensor x, Tensor linear1_weight, Tensor linear2_weight, Tensor linear1_bias = None,
+          Tensor linear2_bias = None, Tensor ln1_scale = None, Tensor ln1_bias = None,
+          Tensor ln2_scale = None, Tensor ln2_bias = None, float dropout1_rate = 0.5,
+          float dropout2_rate = 0.5, str activation = "relu", float ln1_epsilon = 1e-5,
+          float ln2_epsilon = 1e-5, bool pre_layer_norm = false, bool training = true,
+          str mode = "upscale_in_train", int ring_id = -1, bool add_residual = true,
+          str name = None)
+  output : Tensor(out), Tensor(hidden), Tensor(projected), Tensor(seed_offset)
+  intermediate : hidden, projected, seed_offset
+  infer_meta : {func : fused.feedforward}
+  kernel :
+    lower : fused.lowering.feedforward
+    func :
+      - {device : [cpu, cuda], backend : math, run : math.block.forward}
+  backward : fused_feedforward_grad
+  doc : |
+    A transformer's feed-forward block on `[..., features]`.
+
+    Computes `x + dropout2(dropout1(activation(h @ W1 + b1)) @ W2 + b2)`. With `pre_layer_norm`, `h`
+    is `x` under the `ln1` norm. Otherwise `h` is `x`, and the `ln2` norm is applied to the result.
+
+    - `linear1_weight`, `linear2_weight`: `[features, hidden]` and `[hidden, features]`, in the
+      dtype of `x`. Biases and norm parameters may be of any float dtype.
+    - `activation`: `"relu"`, or `"gelu"` in its exact form.
+    - `training`, `mode`: as in `fused_bias_dropout_residual_layer_norm`.
+    - `ring_id`: the process group whose ranks each hold a slice of `hidden`, or -1.
+    - `add_residual`: False leaves out the leading `x +`.
+  samples :
+    - {x : [2, 19, 20], linear1_weight : {shape : [20, 43], scale : 0.2}, linear1_bias : [43],
+       linear2_weight : {shape : [43, 20], scale : 0.2}, linear2_bias : [20], ln1_scale : [20],
+       ln2_scale : [20], ln2_bias : [20], activation : gelu, dropout1_rate : 0.2}
+    - {x : [5, 16], linear1_weight : [16, 9], linear2_weight : [9, 16], pre_layer_norm : true,
+       ln1_scale : {shape : [16], dtype : float32}, ln1_bias : {shape : [16], dtype : float32},
+       activation : gelu, training : false, mode : downscale_in_infer}
+    - {x : [1, 2, 3, 8], linear1_weight : [8, 33], linear2_weight : [33, 8], add_residual : false,
+       mode : downscale_in_infer}
+    - {x : [2, 8], linear1_weight : [8, 0], linear2_weight : [0, 8], linear1_bias : [0],
+       linear2_bias : [8]}
+    - {x : [0, 3, 8], linear1_weight : [8, 4], linear2_weight : [4, 8], linear1_bias : [4]}
+    - {x : [2, 8], linear1_weight : [4, 8], linear2_weight : [8, 4], raises : ValueError,
+       match : linear1_weight must be}
+    - {x : [2, 8], linear1_weight : [8, 4], linear2_weight : [4, 8], activation : tanh,
+       raises : ValueError, match : activation must be}
+    - {x : [2, 8], linear1_weight : [8, 4], linear2_weight : [4, 8], dropout2_rate : 1.5,
+       raises : ValueError, match : dropout2_rate}
+    - {x : [2, 8], linear1_weight : {shape : [8, 4], dtype : float64}, linear2_weight : [4, 8],
+       raises : TypeError, match : one dtype}
+    - {x : [2, 8], linear1_weight : [8, 4], linear2_weight : [4, 8], ring_id : 99,
+       raises : ValueError, match : ring_id}
+
+- backward_op : fused_feedforward_grad
+  forward : fused_feedforward
+  output : Tensor(x_grad), Tensor(linear1_weight_grad), Tensor(linear2_weight_grad),
+           Tensor(linear1_bias_grad), Tensor(linear2_bias_grad), Tensor(ln1_scale_grad),
+           Tensor(ln1_bias_grad), Tensor(ln2_scale_grad), Tensor(ln2_bias_grad)
+  optional : linear1_weight_grad, linear2_weight_grad, linear1_bias_grad, linear2_bias_grad,
+             ln1_scale_grad, ln1_bias_grad, ln2_scale_grad, ln2_bias_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel :
+    func : &block_grad
+      - {device : [cpu, cuda], backend : math, run : math.block.backward}
+
+- op : fused_multi_head_attention
+  args : (Tensor x, Tensor qkv_weight, Tensor linear_weight, bool pre_layer_norm = false,
+          Tensor pre_ln_scale = None, Tensor pre_ln_bias = None, Tensor ln_scale = None,
+          Tensor ln_bias = None, float pre_ln_epsilon = 1e-5, Tensor qkv_bias = None,
+          Tensor linear_bias = None, Tensor cache_kv = None, Tensor attn_mask = None,
+          float dropout_rate = 0.5, float attn_dropout_rate = 0.5, float ln_epsilon = 1e-5,
+          bool training = true, str mode = "upscale_in_train", int ring_id = -1,
+          bool add_residual = true, int num_heads = -1, bool transpose_qkv_wb = false,
+          str name = None)
+  output : Tensor(out), Tensor(cache_kv_out), Tensor(qkv), Tensor(context), Tensor(softmax_state),
+           Tensor(projected), Tensor(seed_offset)
+  intermediate : qkv, context, softmax_state, projected, seed_offset
+  returned_when : {cache_kv_out : cache_kv}
+  infer_meta : {func : fused.multi_head_attention}
+  kernel :
+    lower : fused.lowering.multi_head_attention
+    head_size : qkv
+    calls_ops : true
+    func :
+      - {device : [cpu, cuda], backend : math, run : math.block.forward}
+  backward : fused_multi_head_attention_grad
+  doc : |
+    A transformer's self-attention block on `[batch, length, features]`.
+
+    Computes `x + dropout(attention(h @ Wqkv + qkv_bias) @ linear_weight + linear_bias)`. With
+    `pre_layer_norm`, `h` is `x` under the `pre_ln` norm. Otherwise `h` is `x`, and the `ln` norm is
+    applied to the result.
+
+    - `qkv_weight`, `qkv_bias`: `[3, heads, head size, features]` and `[3, heads, head size]`. With
+      `transpose_qkv_wb`, `[features, 3 * features]` and `[3 * features]`, split by `num_heads`.
+    - `linear_weight`: `[heads * head size, features]`. Weights have the dtype of `x`; biases and
+      norm parameters may be of any float dtype.
+    - `cache_kv`: `[2, batch, heads, cached length, head size]`, earlier keys and values.
+    - `attn_mask`: broadcasts to `[batch, heads, length, cached length + length]`. Float: added.
+      Bool or integer: nonzero keeps. Nothing is causal unless the mask says so.
+    - `training`, `mode`: as in `fused_bias_dropout_residual_layer_norm`, for both dropouts.
+    - `ring_id`: the process group whose ranks each hold some of the heads, or -1. Only with a group
+      may `heads * head size` differ from `features`.
+    - `add_residual`: False leaves out the leading `x +`.
+
+    Returns `out`, or with `cache_kv`, `(out, a new cache that ends with this call's tokens)`.
+  samples :
+    - {x : [2, 19, 24], qkv_weight : {shape : [3, 2, 12, 24], scale : 0.2}, qkv_bias : [3, 2, 12],
+       linear_weight : {shape : [24, 24], scale : 0.2}, linear_bias : [24], pre_ln_scale : [24],
+       ln_scale : [24], ln_bias : [24], attn_mask : {shape : [2, 1, 19, 19], hidden : 0.2},
+       attn_dropout_rate : 0.2, num_heads : 2}
+    - {x : [2, 3, 16], qkv_weight : {shape : [16, 48], scale : 0.2}, qkv_bias : [48],
+       linear_weight : [16, 16], transpose_qkv_wb : true, num_heads : 2, pre_layer_norm : true,
+       pre_ln_scale : {shape : [16], dtype : float32}, cache_kv : [2, 2, 2, 40, 8],
+       attn_mask : {shape : [2, 1, 1, 43], dtype : int64, high : 4}, training : false,
+       mode : downscale_in_infer}
+    - {x : [1, 5, 9], qkv_weight : {shape : [3, 1, 9, 9], scale : 0.3}, linear_weight : [9, 9],
+       cache_kv : [2, 1, 1, 0, 9], add_residual : false, mode : downscale_in_infer,
+       dropout_rate : 0.1, attn_dropout_rate : 0.1}
+    - {x : [1, 0, 8], qkv_weight : [3, 2, 4, 8], linear_weight : [8, 8], qkv_bias : [3, 2, 4],
+       ln_scale : [8], cache_kv : [2, 1, 2, 3, 4]}
+    - {x : [0, 3, 8], qkv_weight : [3, 2, 4, 8], linear_weight : [8, 8]}
+    - {x : [1, 3, 0], qkv_weight : [3, 0, 4, 0], linear_weight : [0, 0]}
+    - {x : [3, 8], qkv_weight : [3, 2, 4, 8], linear_weight : [8, 8], raises : ValueError,
+       match : x must be}
+    - {x : [0, 3, 8], qkv_weight : [3, 2, 3, 8], linear_weight : [6, 8], raises : ValueError,
+       match : must add up}
+    - {x : [1, 3, 8], qkv_weight : [8, 24], linear_weight : [8, 8], transpose_qkv_wb : true,
+       num_heads : 3, raises : ValueError, match : num_heads must divide}
+    - {x : [1, 3, 8], qkv_weight : [8, 24], linear_weight : [8, 8], transpose_qkv_wb : true,
+       raises : ValueError, match : needs num_heads}
+    - {x : [1, 3, 8], qkv_weight : [3, 2, 4, 8], linear_weight : [8, 8], linear_bias : [7],
+       raises : ValueError, match : linear_bias must be}
+    - {x : [1, 3, 8], qkv_weight : [3, 2, 4, 8], linear_weight : [8, 8],
+       cache_kv : [2, 1, 2, 5, 4], attn_mask : [3, 3], raises : ValueError, match : attn_mask must}
+    - {x : [1, 3, 8], qkv_weight : [3, 1, 4, 8], linear_weight : [4, 8], ring_id : 99,
+       raises : ValueError, match : ring_id}
+
+- backward_op : fused_multi_head_attention_grad
+  forward : fused_multi_head_attention
+  output : Tensor(x_grad), Tensor(qkv_weight_grad), Tensor(linear_weight_grad),
+           Tensor(pre_ln_scale_grad), Tensor(pre_ln_bias_grad), Tensor(ln_scale_grad),
+           Tensor(ln_bias_grad), Tensor(qkv_bias_grad), Tensor(linear_bias_grad),
+           Tensor(cache_kv_grad), Tensor(attn_mask_grad)
+  optional : qkv_weight_grad, linear_weight_grad, pre_ln_scale_grad, pre_ln_bias_grad,
+             ln_scale_grad, ln_bias_grad, qkv_bias_grad, linear_bias_grad, cache_kv_grad,
+             attn_mask_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel :
+    calls_ops : true
+    func : *block_grad

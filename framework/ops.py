@@ -13,9 +13,13 @@ __all__ = [
     'flash_attn_unpadded',
     'flash_attn_varlen_qkvpacked',
     'flashmask_attention',
+    'fused_bias_dropout_residual_layer_norm',
+    'fused_feedforward',
+    'fused_multi_head_attention',
     'memory_efficient_attention',
     'merge_attention',
     'scaled_dot_product_attention',
+    'sparse_attention',
     'variable_length_memory_efficient_attention',
     'write_kv_cache',
 ]
@@ -1618,3 +1622,478 @@ def flashmask_attention(
     Returns `out`, or a list of `out` with the log-sum-exp and `(seed, offset)` as requested.
     """
     return _call(_op_flashmask_attention, [query, key, value, startend_row_indices, dropout, causal, window_size, return_softmax_lse, return_seed_offset, fixed_seed_offset, rng_name, training, name, softmax_scale, block_mask])
+
+
+_op_sparse_attention = _registry.Op(
+    name='sparse_attention',
+    args=(
+        _registry.Arg(name='query', type='Tensor'),
+        _registry.Arg(name='key', type='Tensor'),
+        _registry.Arg(name='value', type='Tensor'),
+        _registry.Arg(name='sparse_csr_offset', type='IntArray'),
+        _registry.Arg(name='sparse_csr_columns', type='IntArray'),
+        _registry.Arg(name='key_padding_mask', type='Tensor', optional=True),
+        _registry.Arg(name='attn_mask', type='Tensor', optional=True),
+        _registry.Arg(name='name', type='str', optional=True),
+    ),
+    outputs=(_registry.Output(name='out'), _registry.Output(name='softmax_state', intermediate=True)),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.sparse:attention',
+        params=('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.math.sparse:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask'),
+        lower='framework.kernels.sparse:lower',
+    ),
+    data_type='query',
+    backward=_registry.Backward(
+        name='sparse_attention_grad',
+        args=('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask', 'name', 'out', 'softmax_state', 'out_grad'),
+        outputs=(
+            _registry.Output(name='query_grad'),
+            _registry.Output(name='key_grad'),
+            _registry.Output(name='value_grad'),
+        ),
+        infer_meta=_registry.Function(
+            path='framework.infermeta.gradient:like_inputs',
+            params=('query', 'key', 'value'),
+        ),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.math.sparse:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+        ),
+    ),
+    samples=(
+        {'query': [2, 2, 5, 20], 'key': [2, 2, 9, 20], 'value': [2, 2, 9, 7], 'sparse_csr_offset': [[[0, 3, 3, 40, 41, 110], [0, 0, 32, 64, 97, 100]]], 'sparse_csr_columns': {'shape': [2, 2, 110], 'high': 9}, 'key_padding_mask': {'shape': [2, 9], 'dtype': 'bool'}, 'attn_mask': {'shape': [5, 9], 'dtype': 'bool'}},
+        {'query': [2, 4, 4, 64], 'key': [2, 2, 4, 64], 'value': [2, 2, 4, 64], 'sparse_csr_offset': {'values': [[[0, 2, 5, 6, 9]]], 'dtype': 'uint8'}, 'sparse_csr_columns': {'values': [[[1, 0, 3, 3, 1, 2, 0, 2, 3, -1, 99]]], 'dtype': 'int64'}, 'key_padding_mask': {'values': [[1, 1, 0.5, 0], [0, 2, 1, 1]]}},
+        {'query': [1, 1, 2, 136], 'key': [1, 1, 6, 136], 'value': [1, 1, 6, 264], 'sparse_csr_offset': [[[0, 4, 7]]], 'sparse_csr_columns': [[[5, 1, 0, 2, 4, 1, 5]]]},
+        {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'sparse_csr_offset': [[[0, 0, 0]]], 'sparse_csr_columns': [[[]]]},
+        {'query': [0, 1, 2, 8], 'key': [0, 1, 2, 8], 'value': [0, 1, 2, 8], 'sparse_csr_offset': [[[0, 1, 2]]], 'sparse_csr_columns': [[[0, 1]]]},
+        {'query': [1, 1, 0, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'sparse_csr_offset': [[[0]]], 'sparse_csr_columns': [[[]]]},
+        {'query': [1, 1, 2, 8], 'key': [1, 1, 0, 8], 'value': [1, 1, 0, 8], 'sparse_csr_offset': [[[0, 0, 0]]], 'sparse_csr_columns': [[[7]]]},
+        {'query': [1, 1, 2, 0], 'key': [1, 1, 2, 0], 'value': [1, 1, 2, 8], 'sparse_csr_offset': [[[0, 2, 3]]], 'sparse_csr_columns': [[[0, 1, 1]]]},
+        {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'ValueError', 'sparse_csr_offset': [[[0, 1]]], 'sparse_csr_columns': [[[0, 1]]], 'match': 'query length + 1'},
+        {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'ValueError', 'sparse_csr_offset': [[[0, 2, 1]]], 'sparse_csr_columns': [[[0, 1]]], 'match': 'never decrease'},
+        {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'ValueError', 'sparse_csr_offset': [[[0, 1, 3]]], 'sparse_csr_columns': [[[0, 1]]], 'match': 'from 0 to 2'},
+        {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'ValueError', 'sparse_csr_offset': [[[0, 1, 2]]], 'sparse_csr_columns': [[[0, 2]]], 'match': 'sparse_csr_columns must be from 0 to 1'},
+        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'raises': 'ValueError', 'sparse_csr_offset': [[[0, 1, 2]]], 'sparse_csr_columns': [[[0, 1], [0, 1]]], 'match': '1 or 3 heads'},
+        {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'TypeError', 'sparse_csr_offset': [[[0, 1, 2]]], 'sparse_csr_columns': [[[0, 1]]], 'attn_mask': {'shape': [2, 2], 'dtype': 'int32'}, 'match': 'astype(bool)'},
+    ),
+)
+
+
+@_registry.declares(_op_sparse_attention)
+def sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sparse_csr_offset: Tensor,
+    sparse_csr_columns: Tensor,
+    key_padding_mask: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Attention over the entries of a CSR pattern, heads first: `[batch, heads, length, head size]`.
+
+    Time and memory follow the stored entries, except on the `math` backend. The scale is
+    `head size ** -0.5`. `framework.patterns` builds the two index arrays.
+
+    - `sparse_csr_offset`: `[batch, heads, query length + 1]` row pointers, which start at 0.
+    - `sparse_csr_columns`: `[batch, heads, entries]`. A row may be empty, unsorted or of any length,
+      and a repeated column counts each time. Columns past the last offset are not read. In both
+      arrays, a batch or heads of 1 broadcasts.
+    - `key_padding_mask`: `[batch, key length]`. Hidden keys may hold anything.
+    - `attn_mask`: `[query length, key length]`.
+
+    Both masks are bool or float, and are not added: 0 hides and a positive value keeps. A negative
+    value is refused on the CPU, and gives NaN on the GPU. A row that sees no key is zero.
+    """
+    return _call(_op_sparse_attention, [query, key, value, sparse_csr_offset, sparse_csr_columns, key_padding_mask, attn_mask, name])
+
+
+_op_fused_bias_dropout_residual_layer_norm = _registry.Op(
+    name='fused_bias_dropout_residual_layer_norm',
+    args=(
+        _registry.Arg(name='x', type='Tensor'),
+        _registry.Arg(name='residual', type='Tensor'),
+        _registry.Arg(name='bias', type='Tensor', optional=True),
+        _registry.Arg(name='ln_scale', type='Tensor', optional=True),
+        _registry.Arg(name='ln_bias', type='Tensor', optional=True),
+        _registry.Arg(name='dropout_rate', type='float'),
+        _registry.Arg(name='ln_epsilon', type='float'),
+        _registry.Arg(name='training', type='bool'),
+        _registry.Arg(name='mode', type='str'),
+        _registry.Arg(name='name', type='str', optional=True),
+    ),
+    outputs=(_registry.Output(name='out'), _registry.Output(name='seed_offset', intermediate=True)),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.fused:bias_dropout_residual_layer_norm',
+        params=('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.math.step:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode'),
+        lower='framework.kernels.fused.lowering:bias_dropout_residual_layer_norm',
+    ),
+    data_type='x',
+    backward=_registry.Backward(
+        name='fused_bias_dropout_residual_layer_norm_grad',
+        args=('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode', 'name', 'out', 'seed_offset', 'out_grad'),
+        outputs=(
+            _registry.Output(name='x_grad'),
+            _registry.Output(name='residual_grad'),
+            _registry.Output(name='bias_grad', optional=True, zeroed=True),
+            _registry.Output(name='ln_scale_grad', optional=True, zeroed=True),
+            _registry.Output(name='ln_bias_grad', optional=True, zeroed=True),
+        ),
+        infer_meta=_registry.Function(
+            path='framework.infermeta.gradient:like_inputs',
+            params=('x', 'residual', 'bias', 'ln_scale', 'ln_bias'),
+        ),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.math.step:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+        ),
+    ),
+    samples=(
+        {'x': [2, 35, 43], 'residual': [2, 35, 43], 'bias': [43], 'ln_scale': [43], 'ln_bias': [43]},
+        {'x': [3, 1100], 'residual': [3, 1100], 'ln_scale': {'shape': [1100], 'dtype': 'float32'}, 'dropout_rate': 0.25, 'training': False, 'mode': 'downscale_in_infer', 'ln_epsilon': 0.5},
+        {'x': [16], 'residual': [16], 'bias': [16], 'dropout_rate': 1.0},
+        {'x': [0, 3, 8], 'residual': [0, 3, 8], 'bias': [8], 'ln_scale': [8]},
+        {'x': [2, 0], 'residual': [2, 0], 'ln_bias': [0]},
+        {'x': [2, 8], 'residual': [1, 8], 'raises': 'ValueError', 'match': 'residual must be'},
+        {'x': [0, 8], 'residual': [0, 8], 'bias': [7], 'raises': 'ValueError', 'match': 'bias must be'},
+        {'x': [2, 8], 'residual': [2, 8], 'mode': 'downgrade_in_infer', 'raises': 'ValueError', 'match': 'mode must be'},
+        {'x': [2, 8], 'residual': [2, 8], 'ln_epsilon': -1.0, 'raises': 'ValueError', 'match': 'ln_epsilon'},
+    ),
+)
+
+
+@_registry.declares(_op_fused_bias_dropout_residual_layer_norm)
+def fused_bias_dropout_residual_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    bias: Tensor | None = None,
+    ln_scale: Tensor | None = None,
+    ln_bias: Tensor | None = None,
+    dropout_rate: float = 0.5,
+    ln_epsilon: float = 1e-05,
+    training: bool = True,
+    mode: str = 'upscale_in_train',
+    name: str | None = None,
+) -> Tensor:
+    """Compute `layer_norm(residual + dropout(x + bias))` over the last axis.
+
+    - `bias`, `ln_scale`, `ln_bias`: `[features]`, of any float dtype.
+    - `mode`: `\"upscale_in_train\"` divides what dropout keeps by `1 - rate`.
+      `\"downscale_in_infer\"` leaves it, and multiplies by `1 - rate` when not `training`.
+
+    By default half of the elements are dropped: pass `training=False` for inference.
+    """
+    return _call(_op_fused_bias_dropout_residual_layer_norm, [x, residual, bias, ln_scale, ln_bias, dropout_rate, ln_epsilon, training, mode, name])
+
+
+_op_fused_feedforward = _registry.Op(
+    name='fused_feedforward',
+    args=(
+        _registry.Arg(name='x', type='Tensor'),
+        _registry.Arg(name='linear1_weight', type='Tensor'),
+        _registry.Arg(name='linear2_weight', type='Tensor'),
+        _registry.Arg(name='linear1_bias', type='Tensor', optional=True),
+        _registry.Arg(name='linear2_bias', type='Tensor', optional=True),
+        _registry.Arg(name='ln1_scale', type='Tensor', optional=True),
+        _registry.Arg(name='ln1_bias', type='Tensor', optional=True),
+        _registry.Arg(name='ln2_scale', type='Tensor', optional=True),
+        _registry.Arg(name='ln2_bias', type='Tensor', optional=True),
+        _registry.Arg(name='dropout1_rate', type='float'),
+        _registry.Arg(name='dropout2_rate', type='float'),
+        _registry.Arg(name='activation', type='str'),
+        _registry.Arg(name='ln1_epsilon', type='float'),
+        _registry.Arg(name='ln2_epsilon', type='float'),
+        _registry.Arg(name='pre_layer_norm', type='bool'),
+        _registry.Arg(name='training', type='bool'),
+        _registry.Arg(name='mode', type='str'),
+        _registry.Arg(name='ring_id', type='int'),
+        _registry.Arg(name='add_residual', type='bool'),
+        _registry.Arg(name='name', type='str', optional=True),
+    ),
+    outputs=(
+        _registry.Output(name='out'),
+        _registry.Output(name='hidden', intermediate=True),
+        _registry.Output(name='projected', intermediate=True),
+        _registry.Output(name='seed_offset', intermediate=True),
+    ),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.fused:feedforward',
+        params=('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.math.block:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual'),
+        lower='framework.kernels.fused.lowering:feedforward',
+    ),
+    data_type='x',
+    backward=_registry.Backward(
+        name='fused_feedforward_grad',
+        args=('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual', 'name', 'out', 'hidden', 'projected', 'seed_offset', 'out_grad'),
+        outputs=(
+            _registry.Output(name='x_grad'),
+            _registry.Output(name='linear1_weight_grad', optional=True, zeroed=True),
+            _registry.Output(name='linear2_weight_grad', optional=True, zeroed=True),
+            _registry.Output(name='linear1_bias_grad', optional=True, zeroed=True),
+            _registry.Output(name='linear2_bias_grad', optional=True, zeroed=True),
+            _registry.Output(name='ln1_scale_grad', optional=True, zeroed=True),
+            _registry.Output(name='ln1_bias_grad', optional=True, zeroed=True),
+            _registry.Output(name='ln2_scale_grad', optional=True, zeroed=True),
+            _registry.Output(name='ln2_bias_grad', optional=True, zeroed=True),
+        ),
+        infer_meta=_registry.Function(
+            path='framework.infermeta.gradient:like_inputs',
+            params=('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias'),
+        ),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.math.block:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+        ),
+    ),
+    samples=(
+        {'x': [2, 19, 20], 'linear1_weight': {'shape': [20, 43], 'scale': 0.2}, 'linear1_bias': [43], 'linear2_weight': {'shape': [43, 20], 'scale': 0.2}, 'linear2_bias': [20], 'ln1_scale': [20], 'ln2_scale': [20], 'ln2_bias': [20], 'activation': 'gelu', 'dropout1_rate': 0.2},
+        {'x': [5, 16], 'linear1_weight': [16, 9], 'linear2_weight': [9, 16], 'pre_layer_norm': True, 'ln1_scale': {'shape': [16], 'dtype': 'float32'}, 'ln1_bias': {'shape': [16], 'dtype': 'float32'}, 'activation': 'gelu', 'training': False, 'mode': 'downscale_in_infer'},
+        {'x': [1, 2, 3, 8], 'linear1_weight': [8, 33], 'linear2_weight': [33, 8], 'add_residual': False, 'mode': 'downscale_in_infer'},
+        {'x': [2, 8], 'linear1_weight': [8, 0], 'linear2_weight': [0, 8], 'linear1_bias': [0], 'linear2_bias': [8]},
+        {'x': [0, 3, 8], 'linear1_weight': [8, 4], 'linear2_weight': [4, 8], 'linear1_bias': [4]},
+        {'x': [2, 8], 'linear1_weight': [4, 8], 'linear2_weight': [8, 4], 'raises': 'ValueError', 'match': 'linear1_weight must be'},
+        {'x': [2, 8], 'linear1_weight': [8, 4], 'linear2_weight': [4, 8], 'activation': 'tanh', 'raises': 'ValueError', 'match': 'activation must be'},
+        {'x': [2, 8], 'linear1_weight': [8, 4], 'linear2_weight': [4, 8], 'dropout2_rate': 1.5, 'raises': 'ValueError', 'match': 'dropout2_rate'},
+        {'x': [2, 8], 'linear1_weight': {'shape': [8, 4], 'dtype': 'float64'}, 'linear2_weight': [4, 8], 'raises': 'TypeError', 'match': 'one dtype'},
+        {'x': [2, 8], 'linear1_weight': [8, 4], 'linear2_weight': [4, 8], 'ring_id': 99, 'raises': 'ValueError', 'match': 'ring_id'},
+    ),
+)
+
+
+@_registry.declares(_op_fused_feedforward)
+def fused_feedforward(
+    x: Tensor,
+    linear1_weight: Tensor,
+    linear2_weight: Tensor,
+    linear1_bias: Tensor | None = None,
+    linear2_bias: Tensor | None = None,
+    ln1_scale: Tensor | None = None,
+    ln1_bias: Tensor | None = None,
+    ln2_scale: Tensor | None = None,
+    ln2_bias: Tensor | None = None,
+    dropout1_rate: float = 0.5,
+    dropout2_rate: float = 0.5,
+    activation: str = 'relu',
+    ln1_epsilon: float = 1e-05,
+    ln2_epsilon: float = 1e-05,
+    pre_layer_norm: bool = False,
+    training: bool = True,
+    mode: str = 'upscale_in_train',
+    ring_id: int = -1,
+    add_residual: bool = True,
+    name: str | None = None,
+) -> Tensor:
+    """A transformer's feed-forward block on `[..., features]`.
+
+    Computes `x + dropout2(dropout1(activation(h @ W1 + b1)) @ W2 + b2)`. With `pre_layer_norm`, `h`
+    is `x` under the `ln1` norm. Otherwise `h` is `x`, and the `ln2` norm is applied to the result.
+
+    - `linear1_weight`, `linear2_weight`: `[features, hidden]` and `[hidden, features]`, in the
+      dtype of `x`. Biases and norm parameters may be of any float dtype.
+    - `activation`: `\"relu\"`, or `\"gelu\"` in its exact form.
+    - `training`, `mode`: as in `fused_bias_dropout_residual_layer_norm`.
+    - `ring_id`: the process group whose ranks each hold a slice of `hidden`, or -1.
+    - `add_residual`: False leaves out the leading `x +`.
+    """
+    return _call(_op_fused_feedforward, [x, linear1_weight, linear2_weight, linear1_bias, linear2_bias, ln1_scale, ln1_bias, ln2_scale, ln2_bias, dropout1_rate, dropout2_rate, activation, ln1_epsilon, ln2_epsilon, pre_layer_norm, training, mode, ring_id, add_residual, name])
+
+
+_op_fused_multi_head_attention = _registry.Op(
+    name='fused_multi_head_attention',
+    args=(
+        _registry.Arg(name='x', type='Tensor'),
+        _registry.Arg(name='qkv_weight', type='Tensor'),
+        _registry.Arg(name='linear_weight', type='Tensor'),
+        _registry.Arg(name='pre_layer_norm', type='bool'),
+        _registry.Arg(name='pre_ln_scale', type='Tensor', optional=True),
+        _registry.Arg(name='pre_ln_bias', type='Tensor', optional=True),
+        _registry.Arg(name='ln_scale', type='Tensor', optional=True),
+        _registry.Arg(name='ln_bias', type='Tensor', optional=True),
+        _registry.Arg(name='pre_ln_epsilon', type='float'),
+        _registry.Arg(name='qkv_bias', type='Tensor', optional=True),
+        _registry.Arg(name='linear_bias', type='Tensor', optional=True),
+        _registry.Arg(name='cache_kv', type='Tensor', optional=True),
+        _registry.Arg(name='attn_mask', type='Tensor', optional=True),
+        _registry.Arg(name='dropout_rate', type='float'),
+        _registry.Arg(name='attn_dropout_rate', type='float'),
+        _registry.Arg(name='ln_epsilon', type='float'),
+        _registry.Arg(name='training', type='bool'),
+        _registry.Arg(name='mode', type='str'),
+        _registry.Arg(name='ring_id', type='int'),
+        _registry.Arg(name='add_residual', type='bool'),
+        _registry.Arg(name='num_heads', type='int'),
+        _registry.Arg(name='transpose_qkv_wb', type='bool'),
+        _registry.Arg(name='name', type='str', optional=True),
+    ),
+    outputs=(
+        _registry.Output(name='out'),
+        _registry.Output(name='cache_kv_out', when='cache_kv'),
+        _registry.Output(name='qkv', intermediate=True),
+        _registry.Output(name='context', intermediate=True),
+        _registry.Output(name='softmax_state', intermediate=True),
+        _registry.Output(name='projected', intermediate=True),
+        _registry.Output(name='seed_offset', intermediate=True),
+    ),
+    infer_meta=_registry.Function(
+        path='framework.infermeta.fused:multi_head_attention',
+        params=('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb'),
+    ),
+    kernels=_registry.Kernels(
+        choices=(
+            _registry.Kernel(
+                run='framework.kernels.math.block:forward',
+                devices=('cpu', 'cuda'),
+                backends=('math',),
+            ),
+        ),
+        params=('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb'),
+        lower='framework.kernels.fused.lowering:multi_head_attention',
+        calls_ops=True,
+    ),
+    data_type='x',
+    head_size=('qkv',),
+    backward=_registry.Backward(
+        name='fused_multi_head_attention_grad',
+        args=('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb', 'name', 'out', 'cache_kv_out', 'qkv', 'context', 'softmax_state', 'projected', 'seed_offset', 'out_grad'),
+        outputs=(
+            _registry.Output(name='x_grad'),
+            _registry.Output(name='qkv_weight_grad', optional=True, zeroed=True),
+            _registry.Output(name='linear_weight_grad', optional=True, zeroed=True),
+            _registry.Output(name='pre_ln_scale_grad', optional=True, zeroed=True),
+            _registry.Output(name='pre_ln_bias_grad', optional=True, zeroed=True),
+            _registry.Output(name='ln_scale_grad', optional=True, zeroed=True),
+            _registry.Output(name='ln_bias_grad', optional=True, zeroed=True),
+            _registry.Output(name='qkv_bias_grad', optional=True, zeroed=True),
+            _registry.Output(name='linear_bias_grad', optional=True, zeroed=True),
+            _registry.Output(name='cache_kv_grad', optional=True, zeroed=True),
+            _registry.Output(name='attn_mask_grad', optional=True, zeroed=True),
+        ),
+        infer_meta=_registry.Function(
+            path='framework.infermeta.gradient:like_inputs',
+            params=('x', 'qkv_weight', 'linear_weight', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask'),
+        ),
+        kernels=_registry.Kernels(
+            choices=(
+                _registry.Kernel(
+                    run='framework.kernels.math.block:backward',
+                    devices=('cpu', 'cuda'),
+                    backends=('math',),
+                ),
+            ),
+            params=(),
+            calls_ops=True,
+        ),
+    ),
+    samples=(
+        {'x': [2, 19, 24], 'qkv_weight': {'shape': [3, 2, 12, 24], 'scale': 0.2}, 'qkv_bias': [3, 2, 12], 'linear_weight': {'shape': [24, 24], 'scale': 0.2}, 'linear_bias': [24], 'pre_ln_scale': [24], 'ln_scale': [24], 'ln_bias': [24], 'attn_mask': {'shape': [2, 1, 19, 19], 'hidden': 0.2}, 'attn_dropout_rate': 0.2, 'num_heads': 2},
+        {'x': [2, 3, 16], 'qkv_weight': {'shape': [16, 48], 'scale': 0.2}, 'qkv_bias': [48], 'linear_weight': [16, 16], 'transpose_qkv_wb': True, 'num_heads': 2, 'pre_layer_norm': True, 'pre_ln_scale': {'shape': [16], 'dtype': 'float32'}, 'cache_kv': [2, 2, 2, 40, 8], 'attn_mask': {'shape': [2, 1, 1, 43], 'dtype': 'int64', 'high': 4}, 'training': False, 'mode': 'downscale_in_infer'},
+        {'x': [1, 5, 9], 'qkv_weight': {'shape': [3, 1, 9, 9], 'scale': 0.3}, 'linear_weight': [9, 9], 'cache_kv': [2, 1, 1, 0, 9], 'add_residual': False, 'mode': 'downscale_in_infer', 'dropout_rate': 0.1, 'attn_dropout_rate': 0.1},
+        {'x': [1, 0, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8], 'qkv_bias': [3, 2, 4], 'ln_scale': [8], 'cache_kv': [2, 1, 2, 3, 4]},
+        {'x': [0, 3, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8]},
+        {'x': [1, 3, 0], 'qkv_weight': [3, 0, 4, 0], 'linear_weight': [0, 0]},
+        {'x': [3, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8], 'raises': 'ValueError', 'match': 'x must be'},
+        {'x': [0, 3, 8], 'qkv_weight': [3, 2, 3, 8], 'linear_weight': [6, 8], 'raises': 'ValueError', 'match': 'must add up'},
+        {'x': [1, 3, 8], 'qkv_weight': [8, 24], 'linear_weight': [8, 8], 'transpose_qkv_wb': True, 'num_heads': 3, 'raises': 'ValueError', 'match': 'num_heads must divide'},
+        {'x': [1, 3, 8], 'qkv_weight': [8, 24], 'linear_weight': [8, 8], 'transpose_qkv_wb': True, 'raises': 'ValueError', 'match': 'needs num_heads'},
+        {'x': [1, 3, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8], 'linear_bias': [7], 'raises': 'ValueError', 'match': 'linear_bias must be'},
+        {'x': [1, 3, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8], 'cache_kv': [2, 1, 2, 5, 4], 'attn_mask': [3, 3], 'raises': 'ValueError', 'match': 'attn_mask must'},
+        {'x': [1, 3, 8], 'qkv_weight': [3, 1, 4, 8], 'linear_weight': [4, 8], 'ring_id': 99, 'raises': 'ValueError', 'match': 'ring_id'},
+    ),
+)
+
+
+@_registry.declares(_op_fused_multi_head_attention)
+def fused_multi_head_attention(
+    x: Tensor,
+    qkv_weight: Tensor,
+    linear_weight: Tensor,
+    pre_layer_norm: bool = False,
+    pre_ln_scale: Tensor | None = None,
+    pre_ln_bias: Tensor | None = None,
+    ln_scale: Tensor | None = None,
+    ln_bias: Tensor | None = None,
+    pre_ln_epsilon: float = 1e-05,
+    qkv_bias: Tensor | None = None,
+    linear_bias: Tensor | None = None,
+    cache_kv: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    dropout_rate: float = 0.5,
+    attn_dropout_rate: float = 0.5,
+    ln_epsilon: float = 1e-05,
+    training: bool = True,
+    mode: str = 'upscale_in_train',
+    ring_id: int = -1,
+    add_residual: bool = True,
+    num_heads: int = -1,
+    transpose_qkv_wb: bool = False,
+    name: str | None = None,
+) -> Tensor | tuple[Tensor, ...]:
+    """A transformer's self-attention block on `[batch, length, features]`.
+
+    Computes `x + dropout(attention(h @ Wqkv + qkv_bias) @ linear_weight + linear_bias)`. With
+    `pre_layer_norm`, `h` is `x` under the `pre_ln` norm. Otherwise `h` is `x`, and the `ln` norm is
+    applied to the result.
+
+    - `qkv_weight`, `qkv_bias`: `[3, heads, head size, features]` and `[3, heads, head size]`. With
+      `transpose_qkv_wb`, `[features, 3 * features]` and `[3 * features]`, split by `num_heads`.
+    - `linear_weight`: `[heads * head size, features]`. Weights have the dtype of `x`; biases and
+      norm parameters may be of any float dtype.
+    - `cache_kv`: `[2, batch, heads, cached length, head size]`, earlier keys and values.
+    - `attn_mask`: broadcasts to `[batch, heads, length, cached length + length]`. Float: added.
+      Bool or integer: nonzero keeps. Nothing is causal unless the mask says so.
+    - `training`, `mode`: as in `fused_bias_dropout_residual_layer_norm`, for both dropouts.
+    - `ring_id`: the process group whose ranks each hold some of the heads, or -1. Only with a group
+      may `heads * head size` differ from `features`.
+    - `add_residual`: False leaves out the leading `x +`.
+
+    Returns `out`, or with `cache_kv`, `(out, a new cache that ends with this call's tokens)`.
+    """
+    return _call(_op_fused_multi_head_attention, [x, qkv_weight, linear_weight, pre_layer_norm, pre_ln_scale, pre_ln_bias, ln_scale, ln_bias, pre_ln_epsilon, qkv_bias, linear_bias, cache_kv, attn_mask, dropout_rate, attn_dropout_rate, ln_epsilon, training, mode, ring_id, add_residual, num_heads, transpose_qkv_wb, name])
