@@ -1,0 +1,109 @@
+"""Gives the address of a compiled kernel, from the disk cache if it is there.
+
+The cache holds object code, so a warm start loads LLVM but never imports Numba.
+"""
+
+import functools
+import hashlib
+import importlib
+import os
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from framework.dtypes import FLOAT32, DType
+from framework.kernels.cache import cached
+from framework.kernels.hooks import Hook
+
+ENTRY = "kernel"
+
+
+class Processor(NamedTuple):
+    name: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def vector_bytes(self) -> int:
+        return (
+            64 if self.has("avx512dq") and self.has("avx512bw") else 32 if self.has("avx") else 16
+        )
+
+
+class Build(NamedTuple):
+    """What a kernel is specialised on. Kernels read it through `native.build`."""
+
+    dtype: DType = FLOAT32
+    hook: Hook | None = None
+    flags: tuple[str, ...] = ()
+
+
+def _llvm() -> Any:
+    return importlib.import_module("llvmlite.binding")
+
+
+@functools.cache
+def processor() -> Processor:
+    """This machine's, or with FRAMEWORK_CPU=avx2 a plain AVX2 one."""
+    host = Processor(_llvm().get_host_cpu_name(), _llvm().get_host_cpu_features().flatten())
+    choice = os.environ.get("FRAMEWORK_CPU", "native")
+    if choice == "avx2" and host.has("avx2"):
+        return Processor("haswell", "+avx,+avx2,+fma,+f16c")
+    if choice != "native":
+        raise ValueError(f"FRAMEWORK_CPU must be native, or avx2 if the CPU has it; got {choice!r}")
+    return host
+
+
+def target_machine() -> Any:
+    llvm = _llvm()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    name, features = processor()
+    return target.create_target_machine(name, features, opt=3, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _sources_digest() -> str:
+    here = Path(__file__).parent
+    files = sorted([*here.rglob("*.py"), here.parent / "dropout.py", here.parents[1] / "dtypes.py"])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _compile(path: str, job: type | None, build: Build) -> bytes:
+    linker = importlib.import_module("framework.kernels.cpu.native.linker")
+    return linker.object_code(path, job, build)
+
+
+def _load(path: str, job: type | None, build: Build) -> int:
+    llvm = _llvm()
+    key = repr((path, build, processor(), llvm.llvm_version_info, llvm.get_process_triple()))
+    code = cached(key + _sources_digest(), lambda: _compile(path, job, build))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    entry = engine.get_function_address(ENTRY)
+    engine.detach()  # never freed: a worker may still be in this code while the process exits
+    return entry
+
+
+_entries: dict[tuple[str, Build], int] = {}
+_lock = threading.RLock()
+# A child forked in mid-compile would inherit LLVM's and Numba's locks held by no one.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+def kernel(path: str, job: type | None, build: Build) -> int:
+    """The C function `void (void *)` for `module:function`, a `@native` function under `native/`.
+
+    With a job class, the function is `task(job, index, scratch)`, and `pool.launch` runs it once
+    for each index. With None, it is called once, on the pointer as `Ints`.
+    """
+    if (entry := _entries.get((path, build))) is None:
+        with _lock:
+            entry = _entries[path, build] = _entries.get((path, build)) or _load(path, job, build)
+    return entry

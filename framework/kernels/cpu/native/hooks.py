@@ -1,0 +1,2 @@
+def compile_hook(hook):
+    return None

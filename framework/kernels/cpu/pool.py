@@ -1,0 +1,202 @@
+"""Runs a kernel's tasks on several threads. It is safe from many threads and after fork.
+
+Tasks are claimed from a counter, so any number of threads, down to the caller alone, finishes a
+job, and what a task computes never depends on who runs it.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from framework.kernels.cpu import compiler, limits
+from framework.kernels.cpu.records import CANCELLED, JOB_OFFSET, Launch, aligned_bytes, packer
+
+# `work` is counted in floating-point operations, or what would take as long.
+WORK_PER_THREAD = 6e5  # below this, handing over costs more than it saves
+LONG_WORK = 2e10  # above this, the main thread stays free to take Ctrl-C
+_KEPT_SCRATCH = 64 << 20
+
+# The board's cells, as native/workers.py uses them. Each worker adds a pair (asleep, lock).
+SEATS, FINISHED, FUNCTION, ARGUMENT, HELPERS, ACQUIRE, RELEASE, WORKERS, FIRST_WORKER = range(9)
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_entries: dict[int, Callable[[int], None]] = {}
+
+
+def _callable(entry: int) -> Callable[[int], None]:
+    return _entries.get(entry) or _entries.setdefault(entry, _Entry(entry))
+
+
+class OpenMpTeam(NamedTuple):
+    """A host framework's threads. They spin between its ops, so ours would fight them."""
+
+    library: ctypes.CDLL  # resolves GOMP_parallel
+    threads: int
+
+
+host_team: ContextVar[OpenMpTeam | None] = ContextVar("host_team", default=None)
+
+
+class _Workers:
+    """Threads that live in native code: they spin briefly after a job, then sleep on a lock."""
+
+    def __init__(self, forked: bool = False) -> None:
+        self.forked = forked  # OpenMP teams do not survive a fork
+        self.lock = threading.Lock()
+        self.count = 0
+        self.board = np.zeros(FIRST_WORKER + 2 * limits.MAX_THREADS, np.int64)
+        self.cells, self.address = self.board.data, self.board.ctypes.data
+        self.lead: Callable[[int], None] | None = None
+
+    def _grow(self, count: int) -> None:
+        serve, self.lead = (
+            _callable(compiler.kernel(f"workers:{name}", None, compiler.Build()))
+            for name in ("serve", "lead")
+        )
+        api = ctypes.pythonapi
+        for cell, name in ((ACQUIRE, "PyThread_acquire_lock"), (RELEASE, "PyThread_release_lock")):
+            self.cells[cell] = ctypes.cast(api[name], ctypes.c_void_p).value or 0
+        new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", api))
+        while self.count < count:
+            self.cells[FIRST_WORKER + 2 * self.count + 1] = new_lock()
+            # The thread holds the board as an array, so that it outlives this module.
+            threading.Thread(target=serve, args=(self.board.ctypes,), daemon=True).start()
+            self.count += 1
+
+    def run(self, entry: int, argument: int, threads: int) -> None:
+        with self.lock:
+            if self.count < threads - 1:
+                self._grow(threads - 1)
+            cells = self.cells
+            cells[FUNCTION], cells[ARGUMENT], cells[HELPERS] = entry, argument, threads - 1
+            self.lead(self.address)  # type: ignore[misc]
+
+
+class _Caller(threading.local):
+    """A calling thread's job and scratch memory, kept between calls."""
+
+    def __init__(self) -> None:
+        self.buffer = bytearray(1024)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
+        self.scratch: Any = None
+        self.scratch_address = self.scratch_size = 0
+        self.in_task = False
+
+
+_workers, _caller = _Workers(), _Caller()
+_HEADER = packer(Launch)
+
+
+def _after_fork() -> None:
+    global _workers
+    _workers = _Workers(forked=True)
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def thread_count(work: float) -> int:
+    """How many threads are worth using for this much work."""
+    if work < 2 * WORK_PER_THREAD or _caller.in_task:
+        return 1
+    team, most = host_team.get(), limits.get_num_threads()
+    return min(most if team is None else min(most, team.threads), int(work / WORK_PER_THREAD))
+
+
+def _run(entry: int, argument: int, threads: int) -> None:
+    if threads == 1:
+        _callable(entry)(argument)
+    elif (team := host_team.get()) is not None and not _workers.forked:
+        # A smaller team would make the runtime end threads that the host then starts again.
+        size = team.threads if 2 * threads > team.threads else threads
+        team.library.GOMP_parallel(ctypes.c_void_p(entry), ctypes.c_void_p(argument), size, 0)
+    else:
+        _workers.run(entry, argument, threads)
+
+
+def _run_interruptibly(entry: int, caller: _Caller, threads: int) -> None:
+    """Wait in Python, where signals are handled, and cancel the job if one raises."""
+    finished, argument, failures = threading.Event(), caller.address, []
+
+    def lead() -> None:
+        try:
+            _run(entry, argument, threads)
+        except BaseException as error:
+            failures.append(error)
+        finally:
+            finished.set()
+
+    leader = threading.Thread(target=lead, daemon=True)
+    try:
+        leader.start()
+        while not finished.wait(0.05):  # a signal may land on another thread
+            pass
+    except BaseException:
+        memoryview(caller.buffer).cast("q")[CANCELLED] = 1
+        while leader.ident is not None and not finished.is_set():
+            # The kernel's arrays must outlive it, so a second Ctrl-C cannot end this wait.
+            with contextlib.suppress(BaseException):
+                finished.wait()
+        raise
+    if failures:
+        raise failures[0]
+
+
+def launch(
+    entry: int,
+    job: type,
+    fields: Sequence[Any],
+    tasks: int,
+    work: float,
+    scratch_bytes: int = 0,
+) -> None:
+    """Run a `compiler.kernel` on `tasks` tasks. Each thread gets `scratch_bytes` of its own."""
+    caller = _caller
+    threads = 1 if tasks <= 1 else min(thread_count(work), tasks)
+    scratch_bytes = -(-scratch_bytes // 4096) * 4096
+    size = scratch_bytes * threads
+    if size > caller.scratch_size:
+        scratch, scratch_address = aligned_bytes(size)
+        if size <= _KEPT_SCRATCH:
+            caller.scratch, caller.scratch_address = scratch, scratch_address
+            caller.scratch_size = size
+    else:
+        scratch_address = caller.scratch_address
+    _HEADER.pack_into(caller.buffer, 0, 0, threads, 0, tasks, scratch_address, scratch_bytes)
+    packer(job).pack_into(caller.buffer, JOB_OFFSET, *fields)
+    if work > LONG_WORK and threading.current_thread() is threading.main_thread():
+        _run_interruptibly(entry, caller, threads)
+    else:
+        _run(entry, caller.address, threads)
+
+
+def run_python(function: Callable[[int], None], tasks: int, work: float) -> None:
+    """Call `function(index)` for each task on the kernels' threads. It should release the GIL."""
+    threads = min(thread_count(work), tasks)
+    if threads <= 1:
+        for index in range(tasks):
+            function(index)
+        return
+    indices, failures = itertools.count(), []
+
+    def claim_tasks(_: int) -> None:
+        try:
+            _caller.in_task = True
+            while not failures and (index := next(indices)) < tasks:
+                function(index)
+        except BaseException as error:
+            failures.append(error)
+        finally:
+            _caller.in_task = False
+
+    callback = _Entry(claim_tasks)
+    _run(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, threads)
+    if failures:
+        raise failures[0]
