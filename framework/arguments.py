@@ -10,6 +10,7 @@ import numpy as np
 
 from framework.devices import is_native
 from framework.dtypes import INT64, Tensor
+from framework.interop import library_of
 from framework.registry import Arg, Op
 
 
@@ -31,6 +32,14 @@ def _describe(value: object) -> str:
     return f"{type(value).__name__} {value!r:.60}"
 
 
+def mixed_kinds(name: str, value: object, others: str) -> TypeError:
+    if (library := library_of(value)) is not None:
+        kind = library.kind
+    else:
+        kind = "a NumPy array" if isinstance(value, np.ndarray) else "a CuPy array"
+    return TypeError(f"{name} is {kind}, but {others}; expected one kind of tensor")
+
+
 def admit_tensor(arg: Arg, value: Any) -> Tensor:
     """`value` as a plain NumPy or CuPy array, without a copy."""
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
@@ -43,6 +52,8 @@ def admit_tensor(arg: Arg, value: Any) -> Tensor:
         except ValueError:
             raise ValueError(f"{arg.name} has rows of different lengths; pad them") from None
         return array if array.size else array.astype(INT64)
+    if hasattr(value, "__dlpack__"):
+        raise mixed_kinds(arg.name, value, "the call is on NumPy or CuPy arrays")
     expected = "an integer array or list" if arg.type == "IntArray" else "an array"
     raise TypeError(f"{arg.name} must be {expected}, got {_describe(value)}")
 

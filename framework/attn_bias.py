@@ -10,6 +10,7 @@ import numpy as np
 
 from framework.devices import device_of
 from framework.dtypes import Tensor
+from framework.interop import library_of
 
 
 class Parts(NamedTuple):
@@ -42,6 +43,8 @@ class AttentionBias:
             reach = count if not causal else 0 if diagonal is None else int(diagonal[block])
             seen = np.tri(end - first, count, reach, dtype=bool)
             mask[..., first:end, start : start + count] = np.where(seen, 0, -np.inf)
+        if (library := library_of(tensor)) is not None:
+            tensor = library.to_array(tensor)
         return mask if tensor is None else (mask + np.asarray(tensor)).astype(dtype)
 
 
@@ -97,6 +100,8 @@ class SeqLenInfo:
 def _concatenated(tensors: Sequence[Tensor]) -> tuple[list[int], Tensor]:
     lengths = [x.shape[1] for x in tensors for _ in range(x.shape[0])]
     flat = [x.reshape([1, x.shape[0] * x.shape[1], *x.shape[2:]]) for x in tensors]
+    if (library := library_of(flat[0])) is not None:
+        return lengths, library.concatenate(flat, axis=1)
     return lengths, device_of(flat[0]).xp.concatenate(flat, axis=1)
 
 
@@ -118,7 +123,7 @@ class BlockDiagonalMask(AttentionBias):
 
     @classmethod
     def from_tensor_list(cls, tensors: Sequence[Tensor]) -> tuple[Self, Tensor]:
-        """The mask and the concatenation of `[batch, length, ...]` NumPy or CuPy arrays."""
+        """The mask and the concatenation of `[batch, length, ...]` tensors."""
         lengths, joined = _concatenated(tensors)
         mask = cls.from_seqlens(lengths)
         mask.batch_sizes = [x.shape[0] for x in tensors]

@@ -7,6 +7,7 @@ from framework.arguments import admit_tensor, naming
 from framework.devices import device_of
 from framework.dispatch import Execution, execute
 from framework.dtypes import FLOATS, Tensor
+from framework.interop import library_of
 from framework.kernels.hooks import NO_GRADIENT
 from framework.planning import kernel_function, name_outputs
 from framework.registry import Arg, Backward, Op, lookup, resolve
@@ -23,6 +24,21 @@ def _backward_of(op: Op) -> Backward:
     return op.backward
 
 
+def gradient_names(op: Op) -> set[str]:
+    """The arguments that can have a gradient."""
+    return {output.name.removesuffix("_grad") for output in _backward_of(op).outputs}
+
+
+def has_gradient(op: Op, output: str) -> bool:
+    """Whether backward takes a gradient for this output."""
+    return op.backward is not None and f"{output}_grad" in op.backward.args
+
+
+def is_read_by_backward(op: Op, output: str) -> bool:
+    """Whether `gradients` needs this output's data. If not, it may be None in the `Execution`."""
+    return op.backward is not None and (op.kernels.lower is not None or output in op.backward.args)
+
+
 def gradient_metas(op: Op, metas: Mapping[str, Any]) -> dict[str, Any]:
     """The shape and dtype of each gradient that this call has, by argument name."""
     backward = _backward_of(op)
@@ -34,9 +50,9 @@ def gradient_metas(op: Op, metas: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _output_grad(execution: Execution, name: str, grad: Any) -> Tensor:
-    op, plan, values = execution
-    output = values[op.position[name]]
-    if output is None:
+    op, plan, _ = execution
+    output = plan.metas[name]
+    if plan.recipes[op.position[name] - len(op.args)] is None:
         raise ValueError(f"got a gradient for {name}, which this call did not return")
     grad = admit_tensor(Arg(f"the gradient of {name}", "Tensor"), grad)
     if device_of(grad) != plan.device or grad.dtype not in FLOATS:
@@ -71,7 +87,7 @@ def gradients(
     execution: Execution, output_grads: Mapping[str, Any], wrt: Collection[str] | None = None
 ) -> dict[str, Tensor]:
     """The gradients named in `wrt`, from those of the outputs, which are keyed by output name."""
-    op, plan, values = execution
+    op, plan, _ = execution
     backward, xp = _backward_of(op), plan.device.xp
     metas = gradient_metas(op, plan.metas)
     wanted = list(metas) if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
@@ -89,7 +105,7 @@ def gradients(
     with plan.device.current():
         first = op.outputs[plan.returned[0]].name
         if f"{first}_grad" not in grads:
-            grads[f"{first}_grad"] = xp.zeros_like(values[op.position[first]])
+            grads[f"{first}_grad"] = xp.zeros(plan.metas[first].shape, plan.metas[first].dtype)
         for output in backward.outputs:
             name = output.name.removesuffix("_grad")
             grads[output.name] = None
@@ -106,7 +122,7 @@ def by_output(op: Op, grad: Any) -> dict[str, Any]:
     """A pullback's `grad`, which is one array or a tuple in the outputs' order, by output name."""
     names = [output.name for output in op.outputs if not output.intermediate]
     given = list(grad) if isinstance(grad, tuple | list) else [grad]
-    accepted = [name for name in names if f"{name}_grad" in _backward_of(op).args]
+    accepted = [name for name in names if has_gradient(op, name)]
     pairs = {name: each for name, each in zip(names, given, strict=False) if each is not None}
     if len(given) > len(names) or not pairs or not set(pairs) <= set(accepted):
         raise ValueError(f"{op.name}: grad must be an array for each of {accepted}, in that order")
@@ -119,10 +135,20 @@ def vjp(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> tuple[Any
     `pullback(grad, wrt=None)` returns a dict by argument name. `grad` is the gradient of the first
     output, or `(grad_out, grad_lse)` where the op returns `lse`. `wrt` names the gradients to
     compute, by default all. Inputs and outputs are kept, not copied: do not change them first.
+    PyTorch and Paddle tensors come back outside their own autograd.
     """
     record = lookup(op)
     _backward_of(record)
-    execution = execute(record, record.bind(*args, **kwargs), for_backward=True)
+    values = record.bind(*args, **kwargs)
+    if (library := library_of(values[record.position[record.data_type]])) is not None:
+        plan, outputs = library.forward(record, values, for_backward=True)
+
+        def library_pullback(grad: Any, wrt: Collection[str] | None = None) -> dict[str, Tensor]:
+            backend, grads = plan.selection.backend, by_output(record, grad)
+            return library.backward(record, [*values, *outputs], backend, grads, wrt)
+
+        return record.result(outputs, plan.returned), library_pullback
+    execution = execute(record, values, for_backward=True)
 
     def pullback(grad: Any, wrt: Collection[str] | None = None) -> dict[str, Tensor]:
         return gradients(execution, by_output(record, grad), wrt)

@@ -8,6 +8,7 @@ from framework import random
 from framework.arguments import admit_tensor, named
 from framework.devices import CPU, device_of
 from framework.dtypes import Tensor
+from framework.interop import library_of
 from framework.planning import Plan, make_plan
 from framework.registry import FIXED_SEED_ARG, Op
 from framework.selection import enabled
@@ -66,7 +67,6 @@ def _is_plain(value: object) -> bool:
 
 
 def _launch(op: Op, plan: Plan, values: list[Any], seed_offset: Tensor | None) -> None:
-    """Append the outputs to `values`, and fill them."""
     for recipe in plan.recipes:
         if type(recipe) is tuple:
             values.append(recipe[0](recipe[1], recipe[2]))
@@ -87,7 +87,8 @@ def _launch(op: Op, plan: Plan, values: list[Any], seed_offset: Tensor | None) -
         plan.run(*operands)
 
 
-def _run(op: Op, plan: Plan, values: list[Any], seed_offset: Tensor | None = None) -> None:
+def run(op: Op, plan: Plan, values: list[Any], seed_offset: Tensor | None = None) -> None:
+    """Append the outputs to `values`, which `prepare` has checked, and fill them."""
     try:
         if plan.device is CPU:
             _launch(op, plan, values, seed_offset)
@@ -113,15 +114,18 @@ def execute(
     """
     values = list(args)
     plan = prepare(op, values, enabled.get() if backend is None else (backend,), for_backward)
-    _run(op, plan, values, seed_offset)
+    run(op, plan, values, seed_offset)
     return Execution(op, plan, values)
 
 
 def call(op: Op, args: list[Any]) -> Any:
     """What every generated function forwards to."""
+    lead = args[op.position[op.data_type]]
+    if type(lead) is not np.ndarray and (library := library_of(lead)) is not None:
+        return library.call(op, args)
     if op.unpack is not None:
         args = op.unpacked(args)
     count = len(args)
     plan = prepare(op, args, enabled.get(), False)
-    _run(op, plan, args)
+    run(op, plan, args)
     return op.result(args[count:], plan.returned)

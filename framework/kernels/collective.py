@@ -1,12 +1,10 @@
 """The sum across processes behind `ring_id`, on `torch.distributed`."""
 
 import sys
-from contextlib import nullcontext
 from typing import Any
 
-from framework.devices import CPU, device_of
+from framework.devices import device_of
 from framework.dtypes import ACCUMULATOR, Tensor
-from framework.registry import resolve
 
 # Process groups by `ring_id`. 0 is always the default group, and is not listed.
 groups: dict[int, Any] = {}
@@ -36,20 +34,15 @@ def check_ring(ring_id: int) -> None:
 
 def all_reduce(array: Tensor, ring_id: int) -> None:
     """Replace a NumPy or CuPy `array` with its sum over the processes of `ring_id`."""
-    group, torch, device = _group(ring_id), sys.modules["torch"], device_of(array)
+    group = _group(ring_id)
+    import torch
+
+    from framework.interop.torch.cuda import torch_follows_cupy
+    from framework.interop.torch.views import to_tensor
+
     # Transports take contiguous memory, and would round a half type after each addition.
     total = array.astype(ACCUMULATOR[array.dtype], order="C", copy=False)
-    # NCCL orders itself against PyTorch's current stream, so that must be CuPy's.
-    with (
-        nullcontext()
-        if device is CPU
-        else torch.cuda.stream(
-            torch.cuda.get_stream_from_external(
-                device.xp.cuda.get_current_stream(device.ordinal).ptr, device.ordinal
-            )
-        )
-    ):
-        tensor = resolve("framework.interop.torch.views:to_tensor")(total)
-        torch.distributed.all_reduce(tensor, group=group)
+    with torch_follows_cupy(device_of(array)):
+        torch.distributed.all_reduce(to_tensor(total), group=group)
     if total is not array:
         array[...] = total.astype(array.dtype, copy=False)

@@ -1,13 +1,62 @@
 """PyTorch tensors as NumPy or CuPy arrays, and back, on the same memory."""
 
+import importlib
+from typing import Any
+
 import numpy as np
 import torch
 
-from framework.dtypes import BFLOAT16, Tensor
+from framework.dtypes import BFLOAT16, DType, Tensor
+
+_NAMES = (
+    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64"),
+)
+NUMPY_DTYPES: dict[torch.dtype, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES}
+TORCH_DTYPES = {dtype: torch_dtype for torch_dtype, dtype in NUMPY_DTYPES.items()}
+
+
+def numpy_dtype(tensor: torch.Tensor) -> DType:
+    if tensor.dtype not in NUMPY_DTYPES:
+        raise TypeError(f"has dtype {tensor.dtype}, which no op takes")
+    return NUMPY_DTYPES[tensor.dtype]
+
+
+class _Exporter:
+    """DLPack without `Tensor.__dlpack__`, which is slow and refuses tensors that want gradients.
+
+    `Tensor.numpy` is no alternative: it stops the storage from ever being resized, as FSDP does.
+    """
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, dl_device: Any = None, copy: Any = None, max_version: Any = None) -> Any:
+        return torch._C._to_dlpack_versioned(self.tensor)
+
+
+def to_array(tensor: torch.Tensor) -> Tensor:
+    """Nothing is synchronised: use a CuPy array on PyTorch's current stream."""
+    dtype = numpy_dtype(tensor)
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError("must be a dense tensor, got a sparse or nested one")
+    if tensor.is_neg():  # a sign that PyTorch has not yet applied to the memory
+        tensor = tensor.resolve_neg()
+    if tensor.is_cpu:
+        # NumPy's DLPack has no bfloat16, so its bits travel as int16.
+        if dtype is BFLOAT16:
+            return to_array(tensor.view(torch.int16)).view(BFLOAT16)
+        return np.from_dlpack(_Exporter(tensor))  # type: ignore[arg-type]
+    if tensor.is_cuda:
+        return importlib.import_module("cupy").from_dlpack(_Exporter(tensor).__dlpack__())
+    raise TypeError(f"must be on the CPU or a CUDA device, got {tensor.device}")
 
 
 def to_tensor(array: Tensor) -> torch.Tensor:
-    # NumPy exports no bfloat16, so its bits travel as int16.
+    if not isinstance(array, np.ndarray):
+        return torch.from_dlpack(array)
     if array.dtype == BFLOAT16:
-        return to_tensor(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array) if type(array) is np.ndarray else torch.from_dlpack(array)
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -1,0 +1,59 @@
+"""Which arguments an autocast region converts. Infermeta decides, so no op has to say."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from framework.dtypes import FLOAT64, FLOATS, DType, Tensor
+from framework.infermeta.meta_tensor import MetaTensor
+from framework.interop.library import Library
+from framework.planning import infer
+from framework.registry import Op
+
+_tied: dict[tuple[Any, ...], list[int]] = {}
+
+
+def _must_match(op: Op, metas: list[Any], candidates: list[int], dtype: DType) -> list[int]:
+    """The candidates that infermeta refuses in their own dtype once the others have `dtype`."""
+    converted = list(metas)
+    for position in candidates:
+        converted[position] = MetaTensor(metas[position].shape, dtype)
+    infer(op, converted)
+
+    def is_refused(position: int) -> bool:
+        try:
+            infer(op, [*converted[:position], metas[position], *converted[position + 1 :]])
+        except TypeError:
+            return True
+        return False
+
+    return [p for p in candidates if op.args[p].name == op.data_type or is_refused(p)]
+
+
+def autocast(
+    library: Library,
+    op: Op,
+    args: Sequence[Any],
+    dtype: DType,
+    cast: Callable[[Tensor, DType], Tensor],
+) -> list[Any]:
+    """`args` with the op's data, and what must share its dtype, as `dtype`.
+
+    Masks, norm parameters and float64 stay as they are. A tensor that is written sets the dtype.
+    """
+    metas = library.converted(op, args, library.meta)
+    lead = metas[op.position[op.data_type]].dtype
+    if lead not in FLOATS or lead == FLOAT64:
+        return list(args)
+    written = [op.position[output.inplace] for output in op.outputs if output.inplace]
+    if op.position[op.data_type] in written:
+        dtype = lead
+    dtypes = {p: metas[p].dtype for p in op.tensor_positions if isinstance(metas[p], MetaTensor)}
+    key = (op, dtype, *dtypes.items())
+    if key not in _tied:
+        candidates = [
+            position
+            for position, given in dtypes.items()
+            if given in FLOATS and given not in (dtype, FLOAT64) and position not in written
+        ]
+        _tied[key] = _must_match(op, metas, candidates, dtype)
+    return [cast(x, dtype) if position in _tied[key] else x for position, x in enumerate(args)]

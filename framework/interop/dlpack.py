@@ -1,0 +1,56 @@
+"""Any other array that exports DLPack, such as JAX's. Gradients come from `vjp` alone."""
+
+import functools
+import importlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from framework import random
+from framework.dtypes import BFLOAT16, Tensor
+from framework.interop.library import Library
+
+_HOST_DEVICES = (1, 3)  # DLPack's codes: CPU, pinned
+_CUDA_DEVICES = (2, 13)  # CUDA, managed
+
+
+class DLPackLibrary(Library):
+    def __init__(self, tensor_type: type) -> None:
+        self.tensor_type = tensor_type
+        self.kind = f"a DLPack array of type {tensor_type.__name__}"
+
+    def to_array(self, tensor: Tensor) -> Tensor:
+        try:
+            code = int(tensor.__dlpack_device__()[0])
+            if code in _CUDA_DEVICES:
+                return importlib.import_module("cupy").from_dlpack(tensor)
+            if code in _HOST_DEVICES:
+                # NumPy imports no bfloat16 through DLPack.
+                is_bfloat16 = getattr(tensor, "dtype", None) == BFLOAT16
+                return np.asarray(tensor) if is_bfloat16 else np.from_dlpack(tensor)
+        except (AttributeError, BufferError, RuntimeError) as error:
+            raise TypeError(f"cannot be read through DLPack: {error}") from error
+        raise TypeError(f"must be on the CPU or a CUDA device, got DLPack device type {code}")
+
+    def from_array(self, array: Tensor, like: Tensor) -> Tensor:
+        if not hasattr(like, "__array_namespace__"):
+            return array
+        namespace = like.__array_namespace__()
+        if isinstance(array, np.ndarray) and array.dtype == BFLOAT16:
+            return namespace.asarray(array, device=like.device)
+        return namespace.from_dlpack(array)
+
+    def draw_seed(self, like: Tensor) -> Tensor:
+        # JAX narrows int64 by default, and a returned seed must still give the same mask.
+        return np.array(random.next_state()) % 2**31
+
+    def mark_written(self, tensor: Tensor) -> None:
+        # CuPy ignores DLPack's read-only flag. On the host, the op itself checks it.
+        if int(tensor.__dlpack_device__()[0]) in _CUDA_DEVICES:
+            raise TypeError(f"cannot write into {self.kind}; pass cupy.from_dlpack(array)")
+
+    def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return tensors[0].__array_namespace__().concat(tensors, axis=axis)
+
+
+library_for = functools.cache(DLPackLibrary)

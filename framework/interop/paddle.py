@@ -1,0 +1,94 @@
+"""Paddle tensors in dynamic mode: views, autograd and AMP."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from framework.dtypes import BFLOAT16, FLOAT16, Tensor
+from framework.interop.autocast import autocast
+from framework.interop.library import Library, Result
+from framework.interop.tape import NO_SECOND_DERIVATIVE, Tape, refuse_inplace, tensor_positions
+from framework.registry import Op
+
+
+class _Recorded(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, tape: Tape, *tensors: Tensor) -> tuple[Tensor, ...]:
+        returned, constant, saved = tape.forward(tensors)
+        ctx.tape, ctx.wanted = tape, [not tensor.stop_gradient for tensor in tensors]
+        ctx.versions = [tensor.inplace_version for tensor in saved]
+        ctx.mark_non_differentiable(*constant)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        return tuple(returned)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, name = ctx.saved_tensor(), ctx.tape.op.name
+        # Paddle checks the tensors that its own ops save, but not those of a PyLayer.
+        if any(x.inplace_version > then for x, then in zip(saved, ctx.versions, strict=True)):
+            raise RuntimeError(f"{name}: a tensor that backward needs was modified in place")
+        if paddle.is_grad_enabled():
+            raise RuntimeError(NO_SECOND_DERIVATIVE.format(name) + "; leave create_graph False")
+        return tuple(ctx.tape.backward(saved, grads, ctx.wanted))
+
+
+class PaddleLibrary(Library):
+    kind = "a Paddle tensor"
+    tensor_type = paddle.Tensor
+
+    def to_array(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_dense() or tensor.is_dist():
+            raise TypeError("must be a dense tensor on one device")
+        tensor = tensor.detach()
+        if tensor.place.is_gpu_place():
+            return importlib.import_module("cupy").from_dlpack(paddle.to_dlpack(tensor))
+        if not tensor.place.is_cpu_place():
+            raise TypeError(f"must be on the CPU or a CUDA device, got {tensor.place}")
+        # NumPy imports no bfloat16, so its bits travel as int16.
+        if tensor.dtype == paddle.bfloat16:
+            return np.from_dlpack(tensor.view("int16")).view(BFLOAT16)
+        return np.from_dlpack(tensor)
+
+    def from_array(self, array: Tensor, like: Tensor) -> Tensor:
+        if array.dtype == BFLOAT16:
+            return self.from_array(array.view(np.int16), like).view("bfloat16").detach()
+        return paddle.from_dlpack(array)
+
+    def draw_seed(self, like: Tensor) -> Tensor:
+        with paddle.device.device_guard(like.place):
+            return self.to_array(paddle.randint(0, 2**31 - 1, [2], dtype="int64"))
+
+    def mark_written(self, tensor: Tensor) -> None:
+        tensor._bump_inplace_version()
+
+    def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return paddle.concat(tensors, axis)
+
+    def run(self, like: Tensor, function: Callable[..., Result], *args: Any) -> Result:
+        if not like.place.is_gpu_place():
+            return function(*args)
+        cuda = importlib.import_module("cupy").cuda
+        stream = paddle.device.current_stream(like.place)
+        with cuda.Device(like.place.gpu_device_id()), cuda.Stream.from_external(stream):
+            return function(*args)
+
+    def call(self, op: Op, args: list[Any]) -> Any:
+        args = op.unpacked(args)
+        if paddle.is_autocast_enabled():
+            dtype = BFLOAT16 if "bfloat16" in str(paddle.get_autocast_dtype()) else FLOAT16
+            args = autocast(self, op, args, dtype, lambda x, dtype: x.astype(dtype.name))
+        tensors = [args[position] for position in tensor_positions(self, op, args)]
+        if not paddle.is_grad_enabled() or all(tensor.stop_gradient for tensor in tensors):
+            plan, outputs = self.forward(op, args)
+            return op.result(outputs, plan.returned)
+        refuse_inplace(op)
+        tape = Tape(self, op, args)
+        returned = _Recorded.apply(tape, *tensors)
+        return tape.result(returned if isinstance(returned, tuple | list) else [returned])
+
+
+PADDLE = PaddleLibrary()

@@ -1,0 +1,39 @@
+"""The part of a call that `torch.compile` traces as Python. The rest is one node of its graph."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from framework.interop.torch import custom_ops
+from framework.registry import OPS, Op, resolve
+
+
+@torch.compiler.assume_constant_result
+def _located(path: str) -> tuple[str, str]:
+    """The module and name of a function. This runs while tracing, so it may import."""
+    function = resolve(path)
+    return function.__module__, function.__name__
+
+
+@torch.compiler.allow_in_graph
+def _node(key: str, *args: Any) -> Any:
+    # This runs on fake tensors, untraced, so it can register the custom op on first use.
+    return custom_ops.custom_op(OPS[key]).call(args)
+
+
+def call(op: Op, args: list[Any]) -> Any:
+    if op.unpack is not None:
+        module, name = _located(op.unpack.func)
+        position = op.position[op.unpack.arg]
+        args[position], *parts = getattr(sys.modules[module], name)(args[position])
+        args += parts
+    for position in op.tensor_positions:
+        if isinstance(args[position], range):
+            args[position] = list(args[position])
+        elif isinstance(args[position], np.ndarray):
+            if op.args[position].type != "IntArray":
+                raise TypeError(f"{op.name}: {op.args[position].name} must be a PyTorch tensor")
+            args[position] = torch.as_tensor(args[position])
+    return _node(f"{op.function.__module__}.{op.name}", *args)

@@ -1,0 +1,74 @@
+"""Every op's samples as calls on another library's tensors, with NumPy's answers to compare."""
+
+import numpy as np
+import pytest
+
+import framework
+from framework import registry
+from framework.autodiff import gradient_metas, has_gradient
+from framework.dtypes import FLOAT32
+from framework.planning import infer
+from framework.registry import FIXED_SEED_ARG, SEED_OUTPUT
+from framework.testing import samples
+
+every_op = pytest.mark.parametrize("op", registry.built_in(), ids=lambda op: op.name)
+
+
+def listed(result):
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def converted(kwargs, convert):
+    return {k: convert(v) if isinstance(v, np.ndarray) else v for k, v in kwargs.items()}
+
+
+def good_calls(op, dtype=FLOAT32):
+    return [samples.build(op, sample, dtype) for sample in op.samples if "raises" not in sample]
+
+
+def bad_calls(op):
+    for sample in op.samples:
+        if "raises" in sample:
+            error = {"ValueError": ValueError, "TypeError": TypeError}[sample["raises"]]
+            yield samples.build(op, sample, FLOAT32), error, str(sample.get("match", ""))
+
+
+class Expected:
+    """A call on NumPy arrays, with the given random state, and its gradients."""
+
+    def __init__(self, op, kwargs, seed_offset):
+        args = op.bind(**converted(kwargs, np.copy))
+        execution = framework.dispatch.execute(op, args, for_backward=True, seed_offset=seed_offset)
+        self.result, self.outputs = execution.result, listed(execution.result)
+        names = [op.outputs[index].name for index in execution.plan.returned]
+        rng = np.random.default_rng(1)
+        self.output_grads = {
+            index: rng.standard_normal(output.shape).astype(output.dtype)
+            for index, (name, output) in enumerate(zip(names, self.outputs, strict=True))
+            if has_gradient(op, name)
+        }
+        by_name = {names[index]: grad for index, grad in self.output_grads.items()}
+        wanted = differentiable(op, kwargs)
+        self.grads = framework.autodiff.gradients(execution, by_name) if wanted else {}
+
+
+def differentiable(op, kwargs):
+    try:
+        return list(gradient_metas(op, infer(op, op.bind(**kwargs))))
+    except ValueError:
+        return []
+
+
+def is_random(op, kwargs):
+    metas = infer(op, op.bind(**kwargs))
+    return metas.get(SEED_OUTPUT) is not None and kwargs.get(FIXED_SEED_ARG) is None
+
+
+def assert_same(found, expected, to_numpy, kind):
+    """The same kernels ran on the same bits, so nothing may differ."""
+    assert (found is None) == (expected is None)
+    if found is not None:
+        assert isinstance(found, kind)
+        array = to_numpy(found)
+        assert (array.shape, array.dtype) == (expected.shape, expected.dtype)
+        assert array.tobytes() == expected.tobytes()
