@@ -1,0 +1,1 @@
+"""CUDA kernels, compiled by NVRTC on first use and launched through CuPy."""

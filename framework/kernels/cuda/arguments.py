@@ -1,0 +1,84 @@
+"""Arrays and numbers as the 8-byte words of a kernel's argument. `arrays.cuh` reads them."""
+
+import struct
+
+import numpy as np
+
+from framework.devices import Device
+from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, Tensor
+from framework.kernels.cuda.runtime import is_capturing
+
+Words = tuple[int, ...]
+
+_FRACTION_BITS = {BFLOAT16: 7, FLOAT16: 10, FLOAT32: 23, FLOAT64: 52}
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+
+# CuPy does not tell us when a graph dies, and its pool would hand this memory to someone else.
+_used_by_graphs: list[Tensor] = []
+
+
+class Temporaries:
+    """Device arrays that one call makes for its kernels. Hold it until they are launched."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._arrays: list[Tensor] = []
+
+    def hold(self, array: Tensor) -> Tensor:
+        (_used_by_graphs if is_capturing(self.device) else self._arrays).append(array)
+        return array
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Tensor:
+        return self.hold(self.device.xp.empty(shape, dtype))
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DType) -> Tensor:
+        return self.hold(self.device.xp.zeros(shape, dtype))
+
+    def on_device(self, array: Tensor | None) -> Tensor | None:
+        """An index array, copied over if it is on the host."""
+        if isinstance(array, np.ndarray):
+            return self.hold(self.device.xp.asarray(array))
+        return array
+
+
+def strided(array: Tensor | None, rank: int) -> Words:
+    """A `Strided<rank>`."""
+    if array is None:
+        return (0,) * (rank + 1)
+    pairs = zip(array.shape, array.strides, strict=True)
+    return (array.data.ptr, *[0 if size == 1 else stride for size, stride in pairs])
+
+
+def indices(array: Tensor | None, rank: int = 1) -> Words:
+    """An `Indices<rank>`."""
+    if array is None:
+        return (0,) * (rank + 2)
+    return (*strided(array, rank), -array.itemsize if array.dtype.kind == "i" else array.itemsize)
+
+
+def floats(array: Tensor | None, rank: int = 1) -> Words:
+    """A `Floats<rank>`."""
+    return (*strided(array, rank), 0 if array is None else _FRACTION_BITS[array.dtype])
+
+
+def divisor(value: int) -> Words:
+    """A `Divisor`. Rounding the multiplier up errs by too little to change a 31-bit quotient."""
+    shift = 31 + (value - 1).bit_length()
+    return value, -(-(1 << shift) // value), shift
+
+
+def real(value: float, dtype: DType) -> int:
+    """An `alignas(8) float` or a `double`."""
+    if dtype == FLOAT64:
+        return int.from_bytes(struct.pack("<d", value), "little", signed=True)
+    if abs(value) >= _FLOAT32_OVERFLOW:  # which `struct` would refuse to round to infinity
+        value *= float("inf")
+    return int.from_bytes(struct.pack("<f", value), "little")
+
+
+def in_chunks(words: Words, array: Tensor) -> bool:
+    """Whether `array`, whose `Strided` is `words`, has rows made of aligned 16-byte chunks."""
+    bits = array.shape[-1] * array.itemsize
+    for word in words[:-1]:
+        bits |= word
+    return bits % 16 == 0 and words[-1] == array.itemsize

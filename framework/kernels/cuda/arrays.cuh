@@ -1,0 +1,77 @@
+// Arrays as arguments.py passes them. Each member of an argument fills one 8-byte word.
+#pragma once
+#include "numbers.cuh"
+
+template <int kRank>
+struct Strided {
+  char* data;  // null for an absent array
+  i64 strides[kRank];  // in bytes; 0 along an axis of size 1, which therefore broadcasts
+
+  // The element at these indices, with 0 for any that are left out.
+  template <class T, class... Index>
+  INLINE T* at(Index... indices) const {
+    static_assert(sizeof...(Index) <= kRank);
+    char* address = data;
+    int axis = 0;
+    ((address += i64(indices) * strides[axis++]), ...);
+    return reinterpret_cast<T*>(address);
+  }
+};
+
+// An array of any integer dtype, for values that are read too seldom to specialise on.
+template <int kRank>
+struct Indices {
+  Strided<kRank> array;
+  alignas(8) int width;  // bytes per element, negated for a signed dtype
+
+  INLINE bool given() const { return array.data != nullptr; }
+
+  template <class... Index>
+  INLINE i64 operator()(Index... indices) const {
+    const void* address = array.template at<char>(indices...);
+    if (width == -4) return *static_cast<const int*>(address);
+    if (width == 4) return *static_cast<const unsigned*>(address);
+    if (width == -2) return *static_cast<const short*>(address);
+    if (width == 2) return *static_cast<const unsigned short*>(address);
+    if (width == -1) return *static_cast<const signed char*>(address);
+    if (width == 1) return *static_cast<const unsigned char*>(address);
+    return *static_cast<const i64*>(address);
+  }
+};
+
+// An array of any float dtype, likewise.
+template <int kRank>
+struct Floats {
+  Strided<kRank> array;
+  alignas(8) int fraction_bits;  // tells the four dtypes apart
+
+  INLINE bool given() const { return array.data != nullptr; }
+
+  template <class Real, class... Index>
+  INLINE Real read(Index... indices) const {
+    const void* address = array.template at<char>(indices...);
+    if (fraction_bits == 7) return widen(*static_cast<const BFloat16*>(address));
+    if (fraction_bits == 10) return widen(*static_cast<const Half*>(address));
+    if (fraction_bits == 23) return *static_cast<const float*>(address);
+    return Real(*static_cast<const double*>(address));
+  }
+
+  template <class Real, class... Index>
+  INLINE void write(Real x, Index... indices) const {
+    void* address = array.template at<char>(indices...);
+    if (fraction_bits == 7) *static_cast<BFloat16*>(address) = narrow<BFloat16>(x);
+    if (fraction_bits == 10) *static_cast<Half*>(address) = narrow<Half>(x);
+    if (fraction_bits == 23) *static_cast<float*>(address) = float(x);
+    if (fraction_bits == 52) *static_cast<double*>(address) = x;
+  }
+};
+
+// Divides a non-negative int by a multiplication and a shift.
+struct Divisor {
+  alignas(8) int value;
+  alignas(8) unsigned multiplier;
+  alignas(8) int shift;
+
+  INLINE int quotient(int x) const { return int(u64(unsigned(x)) * multiplier >> shift); }
+  INLINE int remainder(int x) const { return x - quotient(x) * value; }
+};

@@ -1,0 +1,117 @@
+// Every instruction that CUDA C++ has no name for. No other file holds inline PTX.
+#pragma once
+
+struct Half {
+  unsigned short bits;
+};
+struct BFloat16 {
+  unsigned short bits;
+};
+
+// The block's dynamic shared memory.
+__device__ __forceinline__ char* shared_memory() {
+  extern __shared__ __align__(128) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ float half_to_float(Half x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+// Two floats rounded to nearest even, in one register. The last argument only selects the type.
+__device__ __forceinline__ unsigned pack_pair(float low, float high, Half) {
+  unsigned pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+  asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(pair)
+      : "f"(low), "f"(high));
+#endif
+  return pair;
+}
+
+__device__ __forceinline__ unsigned pack_pair(float low, float high, BFloat16) {
+#if __CUDA_ARCH__ >= 800
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  auto rounded = [](float x) {
+    unsigned bits = __float_as_uint(x);
+    return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
+#endif
+}
+
+// 2^x within 2 units in the last place, with subnormal results flushed to zero.
+__device__ __forceinline__ float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+// Starts a copy of 16 aligned bytes to shared memory. Unless `wanted`, it reads nothing and
+// writes zeros.
+__device__ __forceinline__ void copy_async(void* shared, const void* global, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(wanted ? 16 : 0)
+               : "memory");
+#else
+  *static_cast<uint4*>(shared) = wanted ? *static_cast<const uint4*>(global) : uint4{};
+#endif
+}
+
+// Waits for this thread's copies. Other threads may read them after the next barrier.
+__device__ __forceinline__ void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Four 8 x 8 matrices of 16-bit elements. Lane 8m + r points at row r of matrix m. Lane 4r + c
+// receives elements 2c and 2c + 1 of row r of each matrix, or of its transpose.
+template <bool kTransposed>
+__device__ __forceinline__ void load_matrices(unsigned (&m)[4], const void* row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+// C (16 x 8) += A (16 x 16) B (16 x 8), across a warp. With r = lane / 4 and c = 2 (lane % 4):
+// `a` holds the pairs at A[r][c], A[r + 8][c], A[r][c + 8] and A[r + 8][c + 8]; `b0` and `b1` hold
+// those at B^T[r][c] and B^T[r][c + 8]; `upper` and `lower` point at C[r][c] and C[r + 8][c].
+__device__ __forceinline__ void mma(float* upper, float* lower, const unsigned (&a)[4], unsigned b0,
+                                    unsigned b1, Half) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+__device__ __forceinline__ void mma(float* upper, float* lower, const unsigned (&a)[4], unsigned b0,
+                                    unsigned b1, BFloat16) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}

@@ -1,0 +1,29 @@
+import sys
+
+import pytest
+
+from framework.testing import GPU, available_targets
+from tests.emulator import EMULATOR
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def cuda(request):
+    """Each place that the CUDA kernels run, with its context entered."""
+    if request.param == "gpu" and GPU not in available_targets():
+        pytest.skip("no GPU")
+    target = GPU if request.param == "gpu" else EMULATOR
+    with target.context():
+        yield target
+
+
+@pytest.fixture
+def xp(cuda):
+    """The array module of `cuda`."""
+    return sys.modules["cupy"]
+
+
+@pytest.fixture
+def emulated():
+    """The stand-in for CuPy."""
+    with EMULATOR.context() as module:
+        yield module

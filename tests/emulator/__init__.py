@@ -1,0 +1,12 @@
+"""Runs the CUDA kernels on the host, through their real launch code. See docs/cuda.md."""
+
+from framework.testing import Target
+from tests.emulator import arrays
+from tests.emulator.driver import EmulatorError, no_host_sync
+from tests.emulator.module import emulating
+
+EMULATOR = Target(
+    name="emulator", to_device=arrays.array, to_host=arrays.to_host, context=emulating
+)
+
+__all__ = ["EMULATOR", "EmulatorError", "no_host_sync"]

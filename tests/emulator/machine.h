@@ -1,0 +1,44 @@
+// What a kernel built for the host asks of the emulated GPU. machine.cpp answers.
+#pragma once
+
+struct dim3 {
+  unsigned x, y, z;
+};
+
+namespace emulator {
+
+enum class Place { kThread, kBlock, kBlockSize, kGridSize };
+
+// Constant for the life of a thread, which lets g++ drop repeated calls.
+[[gnu::const]] dim3 place(Place which);
+[[gnu::const]] char* shared_memory();
+
+[[gnu::const]] float from_half(unsigned short bits);
+[[gnu::const]] unsigned short to_half(float x);
+[[gnu::const]] unsigned short to_bfloat16(float x);
+
+void sync_block();
+void sync_warp(unsigned lanes);
+unsigned long long shuffle(unsigned lanes, unsigned long long bits, int source);
+unsigned ballot(unsigned lanes, bool vote);
+
+// Checks the address, and returns it for the caller to update unobserved.
+void* atomic(void* address, int size);
+void copy_async(void* shared, const void* global, bool wanted);
+void wait_for_copies();
+
+// Passed by value, so that the kernel's own arrays stay private to it and need no checks.
+using Registers = unsigned __attribute__((vector_size(16)));
+using Accumulators = float __attribute__((vector_size(16)));
+Registers load_matrices(const void* row, bool transposed);
+Accumulators mma(Accumulators c, Registers a, unsigned b0, unsigned b1, bool bfloat16);
+
+// One `__global__` function of a built library.
+struct Entry {
+  void (*call)(void** arguments);
+  const char *image_begin, *image_end;  // the library's constants and `__device__` variables
+  int argument_count;
+  int argument_sizes[32];
+};
+
+}  // namespace emulator

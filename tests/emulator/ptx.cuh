@@ -1,0 +1,43 @@
+// Stands in for framework/kernels/cuda/ptx.cuh, which says what each function does.
+#pragma once
+
+struct Half {
+  unsigned short bits;
+};
+struct BFloat16 {
+  unsigned short bits;
+};
+
+using emulator::copy_async;
+using emulator::shared_memory;
+using emulator::wait_for_copies;
+
+inline float half_to_float(Half x) { return emulator::from_half(x.bits); }
+
+inline unsigned pack_pair(float low, float high, Half) {
+  return emulator::to_half(low) | unsigned(emulator::to_half(high)) << 16;
+}
+
+inline unsigned pack_pair(float low, float high, BFloat16) {
+  return emulator::to_bfloat16(low) | unsigned(emulator::to_bfloat16(high)) << 16;
+}
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+
+template <bool kTransposed>
+__forceinline__ void load_matrices(unsigned (&m)[4], const void* row) {
+  const emulator::Registers loaded = emulator::load_matrices(row, kTransposed);
+  m[0] = loaded[0], m[1] = loaded[1], m[2] = loaded[2], m[3] = loaded[3];
+}
+
+__forceinline__ bool is_bfloat16(Half) { return false; }
+__forceinline__ bool is_bfloat16(BFloat16) { return true; }
+
+template <class Element>
+__forceinline__ void mma(float* upper, float* lower, const unsigned (&a)[4], unsigned b0,
+                         unsigned b1, Element type) {
+  const emulator::Accumulators c = {upper[0], upper[1], lower[0], lower[1]};
+  const emulator::Registers left = {a[0], a[1], a[2], a[3]};
+  const emulator::Accumulators d = emulator::mma(c, left, b0, b1, is_bfloat16(type));
+  upper[0] = d[0], upper[1] = d[1], lower[0] = d[2], lower[1] = d[3];
+}
