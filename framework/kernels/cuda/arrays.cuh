@@ -7,14 +7,19 @@ struct Strided {
   char* data;  // null for an absent array
   i64 strides[kRank];  // in bytes; 0 along an axis of size 1, which therefore broadcasts
 
-  // The element at these indices, with 0 for any that are left out.
+  // Any indices that are left out are 0.
+  template <class... Index>
+  INLINE i64 offset(Index... indices) const {
+    static_assert(sizeof...(Index) <= kRank);
+    i64 total = 0;
+    int axis = 0;
+    ((total += i64(indices) * strides[axis++]), ...);
+    return total;
+  }
+
   template <class T, class... Index>
   INLINE T* at(Index... indices) const {
-    static_assert(sizeof...(Index) <= kRank);
-    char* address = data;
-    int axis = 0;
-    ((address += i64(indices) * strides[axis++]), ...);
-    return reinterpret_cast<T*>(address);
+    return reinterpret_cast<T*>(data + offset(indices...));
   }
 };
 

@@ -3,6 +3,7 @@
 #include "ptx.cuh"
 
 #define INLINE __device__ __forceinline__
+#define VISIT __attribute__((always_inline))  // for a lambda that touches registers
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 

@@ -64,7 +64,7 @@ def _read(name: str) -> str:
 def _definition(name: str, value: DType | bool | int) -> str:
     if isinstance(value, np.dtype):
         return f"using {name} = {_C_TYPES[value]};"
-    return f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
+    return f"[[maybe_unused]] constexpr {type(value).__name__} {name} = {str(value).lower()};"
 
 
 def compile_unit(nvrtc: Any, unit: Unit, architecture: str, *options: str) -> tuple[bytes, str]:

@@ -1,0 +1,48 @@
+// A block's kRows x kWidth matrix in registers. Each warp has kWarpRows whole rows of it.
+#pragma once
+#include "numbers.cuh"
+
+constexpr int kThreads = 32 * kWarps;
+constexpr int kRows = kWarps * kWarpRows;
+constexpr int kLanesPerRow = kTensorCores ? 4 : 8;
+constexpr int kRowStep = 32 / kLanesPerRow;
+constexpr int kThreadRows = kWarpRows / kRowStep;
+
+// How many elements the plain cores read from shared memory at once.
+constexpr int kVector = 16 / sizeof(Real);
+
+INLINE int fragment_row(int r) {
+  return warp_index() * kWarpRows + lane_index() / kLanesPerRow + r * kRowStep;
+}
+
+// The lanes of a row take turns, each holding kRun adjacent columns.
+template <int kWidth, int kRunLength>
+struct Fragment {
+  static constexpr int kRun = kRunLength, kThreadColumns = kWidth / kLanesPerRow;
+
+  Real at[kThreadRows][kThreadColumns] = {};
+
+  static INLINE int column(int c) {
+    return (c / kRun * kLanesPerRow + lane_index() % kLanesPerRow) * kRun + c % kRun;
+  }
+
+  template <class Visit>
+  static INLINE void for_each(Visit visit) {
+    UNROLL for (int r = 0; r < kThreadRows; ++r) {
+      UNROLL for (int c = 0; c < kThreadColumns; ++c) visit(r, c);
+    }
+  }
+
+  INLINE void scale_row(int r, Real factor) {
+    UNROLL for (int c = 0; c < kThreadColumns; ++c) at[r][c] *= factor;
+  }
+
+  INLINE void scale(Real factor) {
+    UNROLL for (int r = 0; r < kThreadRows; ++r) scale_row(r, factor);
+  }
+};
+
+using Scores = Fragment<kColumns, kTensorCores ? 2 : 1>;
+
+template <int kWidth>
+using Output = Fragment<kWidth, kTensorCores ? 2 : kVector>;

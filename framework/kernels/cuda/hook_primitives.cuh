@@ -1,0 +1,104 @@
+// The names that kernels/hooks.py promises to a hook's programs.
+#pragma once
+#include "numbers.cuh"
+
+// Inclusive ranges of query heads, queries and keys.
+struct Box {
+  int h_lo, h_hi, i_lo, i_hi, j_lo, j_hi;
+};
+
+// Whether some pair in a box may be visible, and whether all surely are, with no bias.
+struct Cover {
+  bool some, all;
+};
+
+namespace hook {
+
+template <class T, int kRank>
+struct Tensor {
+  const T* data;
+  i64 sizes[kRank + 1];  // one spare, for rank 0
+};
+
+template <class T>
+INLINE Real real(T x) { return Real(x); }
+INLINE Real infinity() { return infinite(); }
+INLINE Real exp(Real x) { return ::exp(x); }
+INLINE Real log(Real x) { return ::log(x); }
+INLINE Real sqrt(Real x) { return ::sqrt(x); }
+INLINE Real tanh(Real x) { return ::tanh(x); }
+INLINE Real floor(Real x) { return ::floor(x); }
+
+INLINE i64 trunc(Real x) {
+  constexpr Real kLimit = Real(1ll << 62);
+  return x != x ? 0 : i64(clamp(x, -kLimit, kLimit));
+}
+
+INLINE Real absolute(Real x) { return fabs(x); }
+template <class Integer>
+INLINE i64 absolute(Integer x) { return x < 0 ? -i64(x) : x; }
+
+// As in NumPy, a NaN on either side wins.
+template <class A, class B>
+INLINE auto minimum(A a, B b) { return a < b || a != a ? a : b; }
+template <class A, class B>
+INLINE auto maximum(A a, B b) { return a > b || a != a ? a : b; }
+
+template <class A, class B>
+INLINE auto where(bool condition, A a, B b) { return condition ? a : b; }
+INLINE bool both(bool a, bool b) { return a & b; }
+INLINE bool either(bool a, bool b) { return a | b; }
+INLINE bool negate(bool a) { return !a; }
+
+// Long division, kept out of line: programs are unrolled over a tile, and seldom need it.
+__device__ __noinline__ i64 wide_floordiv(i64 a, i64 b) {
+  if (b == 0) return 0;
+  if (b == -1) return i64(0 - u64(a));
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+INLINE i64 floordiv(i64 a, i64 b) {
+  if (u64(a | b) >> 32 == 0 && b != 0) return unsigned(a) / unsigned(b);
+  return wide_floordiv(a, b);
+}
+
+INLINE i64 mod(i64 a, i64 b) { return b == 0 ? 0 : i64(u64(a) - u64(floordiv(a, b)) * u64(b)); }
+
+template <class T, int kRank, class... Index>
+INLINE i64 flat_index(const Tensor<T, kRank>& tensor, Index... indices) {
+  i64 flat = 0;
+  int axis = 0;
+  ((flat = flat * tensor.sizes[axis] + clamp<i64>(indices, 0, tensor.sizes[axis] - 1), ++axis), ...);
+  return flat;
+}
+
+template <class T, int kRank, class... Index>
+INLINE T at(const Tensor<T, kRank>& tensor, Index... indices) {
+  return tensor.data[flat_index(tensor, indices...)];
+}
+
+template <bool kHighest>
+INLINE i64 extreme(const i64* data, const i64*, i64 flat) { return data[flat]; }
+
+template <bool kHighest, class... Rest>
+INLINE i64 extreme(const i64* data, const i64* sizes, i64 flat, i64 lo, i64 hi, Rest... rest) {
+  i64 best = kHighest ? i64(1ull << 63) : i64(~0ull >> 1);
+  const i64 last = clamp<i64>(hi, 0, *sizes - 1);
+  NO_UNROLL for (i64 n = clamp<i64>(lo, 0, *sizes - 1); n <= last; ++n) {
+    const i64 x = extreme<kHighest>(data, sizes + 1, flat * *sizes + n, rest...);
+    best = kHighest ? greater(best, x) : lesser(best, x);
+  }
+  return best;
+}
+
+template <int kRank, class... Corner>
+INLINE i64 lowest(const Tensor<i64, kRank>& tensor, Corner... corners) {
+  return extreme<false>(tensor.data, tensor.sizes, 0, corners...);
+}
+
+template <int kRank, class... Corner>
+INLINE i64 highest(const Tensor<i64, kRank>& tensor, Corner... corners) {
+  return extreme<true>(tensor.data, tensor.sizes, 0, corners...);
+}
+
+}  // namespace hook

@@ -1,0 +1,77 @@
+// dK = scale dS^T Q and dV = P^T dO for a tile of keys, summed over the heads that share it.
+// It is also the second pass of the exact sums.
+#include "key_block.cuh"
+#include "products.cuh"
+#include "score_grads.cuh"
+
+struct Shared {
+  Tile<Element, kRows, kKeyWidth> keys;
+  Tile<Element, kRows, kValueWidth> values;
+  Tile<Element, kColumns, kKeyWidth> queries;
+  Tile<Element, kColumns, kValueWidth> out_grads;
+  QueryRecord records[kColumns];
+};
+
+INLINE void fetch_records(QueryRecord* records, const Strided<3>& array, const HeadRows& rows) {
+  UNROLL for (int first = 0; first < 2 * kColumns; first += kThreads) {
+    const int chunk = first + threadIdx.x;
+    if (chunk >= 2 * kColumns) break;
+    const Row row = rows(array, chunk / 2);
+    copy_async(reinterpret_cast<uint4*>(records) + chunk, row.address + chunk % 2 * 16, row.exists);
+  }
+}
+
+INLINE void spoil_grad(const Matrix& grad, const Layout& layout, const Work& work) {
+  spoil<Element>(grad.array, grad.width, layout.keys, work.b, layout.batch, work.key_head, 1);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+key_value_grad(const __grid_constant__ BackwardParams g) {
+  const Problem& p = g.problem;
+  const Work work(p.layout, g.schedule);
+  const Sequence sequence(p.layout, work.b);
+  if (sequence.is_bad()) {
+    if (!work.is_first()) return;
+    return spoil_grad(g.key_grad, p.layout, work), spoil_grad(g.value_grad, p.layout, work);
+  }
+  const Visibility visibility(p, sequence);
+  const KeyBlock block(visibility, work);
+  if (block.is_past_the_end()) return;
+
+  Shared& shared = tiles_as<Shared>();
+  Operand keys(shared.keys, p.key, block.rows_to_read());
+  Operand values(shared.values, p.value, block.rows_to_read());
+  Operand queries(shared.queries, p.query, block.query_rows(0));
+  Operand out_grads(shared.out_grads, g.out_grad, block.query_rows(0));
+  keys.fetch(block.rows_to_read()), values.fetch(block.rows_to_read());
+  Walk walk(block, block.query_tiles());
+  Step step = walk.next();
+  if (step) queries.fetch(block.query_rows(step.tile));
+
+  auto record_of = [&](int, int c) VISIT -> const QueryRecord& {
+    return shared.records[Scores::column(c)];
+  };
+  Output<kKeySlab> key_total;
+  Output<kValueSlab> value_total;
+
+  while (step) {
+    await_loads();
+    out_grads.fetch(block.query_rows(step.tile));
+    fetch_records(shared.records, g.records, block.query_rows(step.tile));
+    Scores scores = dot_rows(keys, queries);
+    await_loads();
+    Scores grads = dot_rows(values, out_grads);
+    Collector<Adder<Real>> adders{g, work.slab == 0};
+    differentiate(scores, grads, visibility, block.pairs(step), step.is_full, record_of, adders);
+    adders.finish();
+    add_weighted_rows<kKeySlab>(key_total, grads, queries, work.slab);
+    step = walk.next();
+    __syncthreads();
+    if (step) queries.fetch(block.query_rows(step.tile));
+    add_weighted_rows<kValueSlab>(value_total, scores, out_grads, work.slab);
+  }
+
+  key_total.scale(p.scale);
+  store<Element, kKeySlab>(key_total, g.key_grad, block.rows_to_write(), work.slab);
+  store<Element, kValueSlab>(value_total, g.value_grad, block.rows_to_write(), work.slab);
+}

@@ -1,0 +1,29 @@
+// Summarises a mask tensor, a warp to a cell, so that tiles can be judged without reading it.
+#include "arrays.cuh"
+#include "mask.cuh"
+
+struct MaskCellsParams {
+  Strided<4> mask;
+  unsigned char* cells;
+  i64 count, heads, rows, columns;
+};
+
+extern "C" __global__ void summarise_mask(const MaskCellsParams p) {
+  const i64 cell = i64(blockIdx.x) * (blockDim.x / 32) + warp_index();
+  if (cell >= p.count) return;
+  const int down = ceil_div(p.rows, kCellSize), across = ceil_div(p.columns, kCellSize);
+  const i64 plane = cell / across / down;
+  const int top = cell / across % down * kCellSize;
+  // Past an edge, the last row or column is read again, which changes nothing.
+  const int j = lesser<int>(cell % across * kCellSize + lane_index(), p.columns - 1);
+  const char* column = p.mask.at<char>(plane / p.heads, plane % p.heads, 0, j);
+  bool shows = false, alters = false;
+  UNROLL for (int row = 0; row < kCellSize; ++row) {
+    const char* element = column + lesser<int>(top + row, p.rows - 1) * p.mask.strides[2];
+    const Real bias = bias_of(*reinterpret_cast<const Mask*>(element));
+    shows |= bias != -infinite();
+    alters |= bias != 0;
+  }
+  shows = __any_sync(kAllLanes, shows), alters = __any_sync(kAllLanes, alters);
+  if (lane_index() == 0) p.cells[cell] = shows * kCellShows | alters * kCellAlters;
+}

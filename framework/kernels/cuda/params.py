@@ -1,0 +1,150 @@
+"""A Problem as the words of the structs in `params.cuh` and `problem.cuh`."""
+
+import math
+
+import numpy as np
+
+from framework.dtypes import ACCUMULATOR, DType, Tensor
+from framework.kernels.cuda import hooks
+from framework.kernels.cuda.arguments import (
+    Temporaries,
+    Words,
+    divisor,
+    floats,
+    in_chunks,
+    indices,
+    real,
+    strided,
+)
+from framework.kernels.cuda.runtime import Unit, limits, load, pack
+from framework.kernels.problem import Problem, Rows
+
+_OPEN = 2**62  # a window side that hides nothing
+_MOST_OFFSET = 2**60
+_MOST_GROUP_ROWS = 2**31 - 1024  # a key head's queries, and a tile more, are counted in 32 bits
+_CELL_SIZE = 32
+_NO_MATRIX, _NO_ROWS = (0,) * 7, (0,) * 6
+_NO_MASK, _NO_PAGING, _NO_DROPOUT = (0,) * 11, (0,) * 7, (0,) * 2
+
+
+def matrix(array: Tensor | None) -> Words:
+    if array is None or array.size == 0:
+        return _NO_MATRIX
+    words = strided(array, 4)
+    return (*words, array.shape[3], in_chunks(words, array))
+
+
+def rows_first(array: Tensor | None, rank: int = 4) -> Words:
+    """A `[B, H, S, ...]` array as a `Strided<rank>` over `[B, S, H, ...]`."""
+    data, batch, head, row, *rest = strided(array, rank)
+    return (data, batch, row, head, *rest, 0)[: rank + 1]
+
+
+def _side(rows: Rows | None, stored: int, temporaries: Temporaries) -> Words:
+    if rows is None:
+        return (*_NO_ROWS, stored, stored)
+    lengths, starts = temporaries.on_device(rows.lengths), temporaries.on_device(rows.starts)
+    return (*indices(lengths), *indices(starts), rows.longest, stored)
+
+
+def layout(problem: Problem, temporaries: Temporaries) -> Words:
+    batch, query_length, _ = problem.sizes
+    _, stored_keys, key_heads, _ = problem.key.shape
+    group = problem.query.shape[2] // key_heads
+    if query_length * group > _MOST_GROUP_ROWS:
+        raise ValueError(
+            f"on a GPU, a key head serves at most {_MOST_GROUP_ROWS} queries of a sequence, "
+            f"got {query_length} in each of {group} heads"
+        )
+    if problem.block_table is not None:
+        stored_keys *= problem.block_table.shape[1]
+    return (
+        *_side(problem.queries, problem.query.shape[1], temporaries),
+        *_side(problem.keys, stored_keys, temporaries),
+        *(batch, key_heads, *divisor(group)),
+    )
+
+
+def _window(problem: Problem, temporaries: Temporaries) -> Words:
+    offset, left, right = problem.offset, problem.left, problem.right
+    sides = (_OPEN if left is None else left, _OPEN if right is None else right)
+    if offset is None or isinstance(offset, int | np.integer):
+        fixed = max(-_MOST_OFFSET, min(int(offset or 0), _MOST_OFFSET))
+        return (*indices(None), fixed, offset is None, *sides)
+    return (*indices(temporaries.on_device(offset)), 0, False, *sides)
+
+
+def mask_cells_unit(mask: DType, dtype: DType) -> Unit:
+    return Unit("mask_cells.cu", (("Mask", mask), ("Real", ACCUMULATOR[dtype])))
+
+
+def _mask(problem: Problem, temporaries: Temporaries) -> Words:
+    """Also launches the kernel that summarises the mask."""
+    mask, (batch, query_length, key_length) = problem.mask, problem.sizes
+    if mask is None or not (query_length and key_length):
+        return _NO_MASK
+    values = strided(mask, 4)
+    extents = zip(
+        values[1:], (batch, problem.query.shape[2], query_length, key_length), strict=True
+    )
+    entries, heads, rows, columns = (size if stride else 1 for stride, size in extents)
+    shape = (entries, heads, -(-rows // _CELL_SIZE), -(-columns // _CELL_SIZE))
+    cells, count = strided(temporaries.empty(shape, np.dtype(np.uint8)), 4), math.prod(shape)
+    unit = mask_cells_unit(mask.dtype, problem.query.dtype)
+    load(temporaries.device, unit, "summarise_mask", 128).launch(
+        -(-count // 4), pack((*values, cells[0], count, heads, rows, columns))
+    )
+    return (*values, *cells, problem.pads_keys)
+
+
+def _paging(problem: Problem, temporaries: Temporaries) -> Words:
+    if problem.block_table is None:
+        return _NO_PAGING
+    pages, page_size = problem.key.shape[:2]
+    table = strided(temporaries.on_device(problem.block_table), 2)
+    return (*table, *divisor(page_size or 1), pages)
+
+
+def dropout(problem: Problem) -> Words:
+    if problem.dropout is None:
+        return _NO_DROPOUT
+    return problem.dropout.seed_offset.data.ptr, problem.dropout.threshold
+
+
+def tile_problem(problem: Problem, layout_words: Words, temporaries: Temporaries) -> Words:
+    """The struct `Problem`."""
+    dtype = ACCUMULATOR[problem.query.dtype]
+    return (
+        *layout_words,
+        *(*matrix(problem.query), *matrix(problem.key), *matrix(problem.value)),
+        *_window(problem, temporaries),
+        *_mask(problem, temporaries),
+        *_paging(problem, temporaries),
+        *dropout(problem),
+        0 if problem.dropout is None else real(problem.dropout.gain, dtype),
+        real(problem.scale, dtype),
+        *hooks.arguments(problem.hook, dtype, temporaries),
+    )
+
+
+def results(problem: Problem) -> Words:
+    return (
+        *matrix(problem.out),
+        *(*rows_first(problem.state), *rows_first(problem.lse)),
+        *floats(problem.sinks),
+    )
+
+
+def schedule(
+    problem: Problem, temporaries: Temporaries, tiles: int, slabs: int, splits: int, rows_read: int
+) -> tuple[int, Words]:
+    """The number of blocks, and a `Schedule`. The tiles of a key head read `rows_read` rows."""
+    key_heads = problem.sizes[0] * problem.key.shape[2]
+    row_bytes = (problem.key.shape[3] + problem.value.shape[3]) * problem.key.itemsize
+    fitting = limits(temporaries.device).l2_bytes // 2 // max(rows_read * row_bytes, 1)
+    return key_heads * tiles * slabs * splits, (
+        tiles,
+        slabs,
+        splits,
+        max(1, min(fitting, key_heads)),
+    )

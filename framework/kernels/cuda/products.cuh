@@ -1,0 +1,73 @@
+// Products of rows from global memory, on whichever cores the kernel is built for.
+//
+// Usually a tile holds whole rows, and is fetched one product ahead of its use. Rows that are too
+// wide for that are streamed: each product loads them itself, a tile's width at a time.
+#pragma once
+#include "plain_cores.cuh"
+#include "tensor_cores.cuh"
+
+template <class Shared>
+INLINE Shared& tiles_as() {
+  static_assert(sizeof(Shared) + (kTensorCores ? 0 : sizeof(plain_cores::Exchange)) <= kSharedBytes);
+  return shared_as<Shared>();
+}
+
+template <class A, class B>
+INLINE void add_dots(Scores& scores, const A& a, const B& b) {
+  if constexpr (kTensorCores) {
+    tensor_cores::dot_rows(scores, a, b);
+  } else {
+    plain_cores::dot_rows(scores, a, b);
+  }
+}
+
+template <class TileType, class Rows>
+struct Operand {
+  TileType& tile;
+  const Matrix& matrix;
+  Rows rows;
+
+  INLINE Operand(TileType& tile, const Matrix& matrix, Rows rows)
+      : tile(tile), matrix(matrix), rows(rows) {}
+
+  INLINE void start_load(int first_column) const { tile.start_load(matrix, rows, first_column); }
+
+  // Every warp must be done with the tile, and `await_loads` must come before its next use.
+  INLINE void fetch(Rows next) {
+    rows = next;
+    if constexpr (!kStreamed) start_load(0);
+  }
+};
+
+// A B^T
+template <class A, class B>
+INLINE Scores dot_rows(const A& a, const B& b) {
+  Scores scores;
+  if constexpr (kStreamed) {
+    NO_UNROLL for (int column = 0; column < a.matrix.width; column += a.tile.kWidth) {
+      __syncthreads();
+      a.start_load(column), b.start_load(column);
+      await_loads();
+      add_dots(scores, a.tile, b.tile);
+    }
+  } else {
+    add_dots(scores, a.tile, b.tile);
+  }
+  return scores;
+}
+
+// out += weights B, for one slab of B's columns.
+template <int kSlab, class B>
+INLINE void add_weighted_rows(Output<kSlab>& out, const Scores& weights, const B& b, int slab) {
+  if constexpr (kStreamed) {
+    __syncthreads();
+    b.start_load(slab * kSlab);
+    await_loads();
+  }
+  const int first_column = kSlab == b.tile.kWidth ? 0 : slab * kSlab;
+  if constexpr (kTensorCores) {
+    tensor_cores::weigh_rows<kSlab>(out, weights, b.tile, first_column);
+  } else {
+    plain_cores::weigh_rows<kSlab>(out, weights, b.tile, first_column);
+  }
+}

@@ -1,0 +1,106 @@
+"""Every tile size, and the shared memory that it takes."""
+
+from typing import NamedTuple
+
+from framework.dtypes import ACCUMULATOR, FLOAT64, DType
+
+FORWARD, QUERY_GRAD, KEY_VALUE_GRAD = "forward", "query_grad", "key_value_grad"
+RECORD_BYTES = 32  # of a QueryRecord
+
+_TENSOR_CORE_WIDTHS = (32, 64, 96, 128, 192, 256)
+_PLAIN_CORE_WIDTHS = (32, 64, 128)
+
+# (rows per warp, columns), by the widest head size that they serve. The first pair is for plain
+# attention. The second leaves registers for a mask, a hook or dropout.
+_TENSOR_CORE_TILES = {
+    FORWARD: {64: ((32, 128), (32, 64)), 128: ((32, 64), (16, 64)), 256: ((16, 64), (16, 32))},
+    QUERY_GRAD: {64: ((32, 64), (16, 64)), 128: ((32, 32), (16, 32)), 256: ((16, 32), (16, 32))},
+    KEY_VALUE_GRAD: {
+        64: ((32, 32), (16, 32)),
+        128: ((16, 64), (16, 32)),
+        256: ((16, 32), (16, 32)),
+    },
+}
+_PLAIN_CORE_TILES = {
+    FORWARD: {64: ((32, 32), (16, 32)), 128: ((16, 32), (16, 32))},
+    QUERY_GRAD: {128: ((16, 32), (16, 32))},
+    KEY_VALUE_GRAD: {64: ((16, 32), (16, 32)), 128: ((16, 32), (8, 32))},
+}
+
+
+class Tiling(NamedTuple):
+    """A block keeps `warps * warp_rows` rows, and meets the other side `columns` at a time."""
+
+    warps: int
+    warp_rows: int
+    columns: int
+    key_width: int  # of a query or key tile
+    value_width: int
+    cuts: int  # how many blocks share a tile's output columns, when registers are too few
+    streamed: bool  # rows are wider than the tiles
+
+    @property
+    def rows(self) -> int:
+        return self.warps * self.warp_rows
+
+    def slabs(self, kernel: str, key_size: int, value_size: int) -> int:
+        """How many blocks it takes to cover the output's columns."""
+        if not self.streamed:
+            return self.cuts
+        keys, values = -(-key_size // self.key_width), -(-value_size // self.value_width)
+        return max(1, keys * (kernel != FORWARD), values * (kernel != QUERY_GRAD))
+
+    def shared_bytes(self, kernel: str, dtype: DType, tensor_cores: bool) -> int:
+        """The kernels check this figure as they compile."""
+        real_size = ACCUMULATOR[dtype].itemsize
+        key_row, value_row = (w * dtype.itemsize + 16 for w in (self.key_width, self.value_width))
+        total = (self.rows + self.columns) * key_row + self.columns * value_row
+        total += 0 if kernel == FORWARD else self.rows * value_row
+        total += self.columns * RECORD_BYTES if kernel == KEY_VALUE_GRAD else 0
+        total += 0 if tensor_cores else self.rows * (self.columns * real_size + 32)
+        partial_results = self.rows * (self.value_width * real_size + 16)
+        return max(total, partial_results) if kernel == FORWARD else total
+
+
+def width_for(size: int, tensor_cores: bool) -> int | None:
+    """The tile width that holds a head size, or None if there is none."""
+    widths = _TENSOR_CORE_WIDTHS if tensor_cores else _PLAIN_CORE_WIDTHS
+    return next((width for width in widths if width >= size), None)
+
+
+def row_class(rows: int, tensor_cores: bool) -> int | None:
+    """The smaller tile height that suits so few rows per key head, if any does."""
+    if tensor_cores:
+        return 16 if rows <= 16 else 64 if rows <= 64 else None
+    return 8 if rows <= 16 else None
+
+
+def choose(
+    kernel: str,
+    dtype: DType,
+    tensor_cores: bool,
+    widths: tuple[int | None, int | None],
+    has_extras: bool,
+    few_rows: int | None,
+    shared_limit: int,
+) -> Tiling:
+    key_width, value_width = (width or _PLAIN_CORE_WIDTHS[-1] for width in widths)
+    widest = max(key_width, value_width)
+    table = (_TENSOR_CORE_TILES if tensor_cores else _PLAIN_CORE_TILES)[kernel]
+    warp_rows, columns = next(pair for top, pair in table.items() if top >= widest)[has_extras]
+    warps = 4
+    if dtype == FLOAT64:  # each value takes two registers
+        warp_rows //= 2
+    if few_rows is not None:
+        # Such blocks only wait for memory. Many small ones keep the most loads in flight.
+        warp_rows = min(few_rows, 16)
+        warps = few_rows // warp_rows
+        columns = 32 if warps == 1 else min(columns, 64)
+    cuts = 2 if kernel == KEY_VALUE_GRAD and key_width + value_width > 256 else 1
+    tiling = Tiling(warps, warp_rows, columns, key_width, value_width, cuts, None in widths)
+    while tiling.shared_bytes(kernel, dtype, tensor_cores) > shared_limit and tiling.columns > 16:
+        if tiling.warps > 1:
+            tiling = tiling._replace(warps=tiling.warps // 2)
+        else:
+            tiling = tiling._replace(columns=tiling.columns // 2)
+    return tiling
