@@ -562,6 +562,8 @@
   kernel :
     lower : sparse.lower
     func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.sparse.forward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.sparse.forward}
       - {device : [cpu, cuda], backend : math, run : math.sparse.forward}
   backward : sparse_attention_grad
   doc : |
@@ -623,6 +625,8 @@
   infer_meta : {func : gradient.like_inputs}
   kernel :
     func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.sparse.backward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.sparse.backward}
       - {device : [cpu, cuda], backend : math, run : math.sparse.backward}
 
 - op : fused_bias_dropout_residual_layer_norm
@@ -635,6 +639,8 @@
   kernel :
     lower : fused.lowering.bias_dropout_residual_layer_norm
     func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.step.forward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.step.forward}
       - {device : [cpu, cuda], backend : math, run : math.step.forward}
   backward : fused_bias_dropout_residual_layer_norm_grad
   doc : |
@@ -666,6 +672,8 @@
   infer_meta : {func : gradient.like_inputs}
   kernel :
     func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.step.backward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.step.backward}
       - {device : [cpu, cuda], backend : math, run : math.step.backward}
 
 - op : fused_feedforward
@@ -682,6 +690,8 @@
   kernel :
     lower : fused.lowering.feedforward
     func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.block.forward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.block.forward}
       - {device : [cpu, cuda], backend : math, run : math.block.forward}
   backward : fused_feedforward_grad
   doc : |
@@ -729,6 +739,8 @@
   infer_meta : {func : gradient.like_inputs}
   kernel :
     func : &block_grad
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.block.backward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.block.backward}
       - {device : [cpu, cuda], backend : math, run : math.block.backward}
 
 - op : fused_multi_head_attention
@@ -750,6 +762,11 @@
     head_size : qkv
     calls_ops : true
     func :
+      - {device : cpu, backend : flash, run : cpu.block.forward, max_head_size : 256}
+      - {device : cpu, backend : mem_efficient, run : cpu.block.forward}
+      - {device : cuda, backend : flash, run : cuda.block.forward, dtypes : [float16, bfloat16],
+         max_head_size : 256, min_capability : 80}
+      - {device : cuda, backend : mem_efficient, run : cuda.block.forward}
       - {device : [cpu, cuda], backend : math, run : math.block.forward}
   backward : fused_multi_head_attention_grad
   doc : |

@@ -1480,9 +1480,12 @@ _op_flashmask_attention = _registry.Op(
                             ('t2', 'at(tensor1, 1, b, t0, j)'),
                             ('t3', 'at(tensor1, 2, b, t0, j)'),
                             ('t4', 'at(tensor1, 3, b, t0, j)'),
-                            ('t5', 'at(tensor0, b, floordiv(h, int1), floordiv(i, int2), floordiv(j, int2))'),
+                            ('t5', 'floordiv(h, int1)'),
+                            ('t6', 'floordiv(i, int2)'),
+                            ('t7', 'floordiv(j, int2)'),
+                            ('t8', 'at(tensor0, b, t5, t6, t7)'),
                         ),
-                        results=('both(negate(either(both((t1 <= i), (i < t2)), both((t3 <= i), (i < t4)))), negate((t5 == 0)))',),
+                        results=('both(negate(either(both((t1 <= i), (i < t2)), both((t3 <= i), (i < t4)))), negate((t8 == 0)))',),
                     ),
                     bounds=_hooks.Program(
                         steps=(
@@ -1520,9 +1523,12 @@ _op_flashmask_attention = _registry.Op(
                     scatters=(),
                     keep=_hooks.Program(
                         steps=(
-                            ('t0', 'at(tensor0, b, floordiv(h, int0), floordiv(i, int1), floordiv(j, int1))'),
+                            ('t0', 'floordiv(h, int0)'),
+                            ('t1', 'floordiv(i, int1)'),
+                            ('t2', 'floordiv(j, int1)'),
+                            ('t3', 'at(tensor0, b, t0, t1, t2)'),
                         ),
-                        results=('negate((t0 == 0))',),
+                        results=('negate((t3 == 0))',),
                     ),
                     bounds=_hooks.Program(
                         steps=(
@@ -1644,6 +1650,16 @@ _op_sparse_attention = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
+                run='framework.kernels.cpu.sparse:forward',
+                devices=('cpu',),
+                backends=('flash', 'mem_efficient'),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.sparse:forward',
+                devices=('cuda',),
+                backends=('flash', 'mem_efficient'),
+            ),
+            _registry.Kernel(
                 run='framework.kernels.math.sparse:forward',
                 devices=('cpu', 'cuda'),
                 backends=('math',),
@@ -1667,6 +1683,16 @@ _op_sparse_attention = _registry.Op(
         ),
         kernels=_registry.Kernels(
             choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.sparse:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.sparse:backward',
+                    devices=('cuda',),
+                    backends=('flash', 'mem_efficient'),
+                ),
                 _registry.Kernel(
                     run='framework.kernels.math.sparse:backward',
                     devices=('cpu', 'cuda'),
@@ -1746,6 +1772,16 @@ _op_fused_bias_dropout_residual_layer_norm = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
+                run='framework.kernels.cpu.step:forward',
+                devices=('cpu',),
+                backends=('flash', 'mem_efficient'),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.step:forward',
+                devices=('cuda',),
+                backends=('flash', 'mem_efficient'),
+            ),
+            _registry.Kernel(
                 run='framework.kernels.math.step:forward',
                 devices=('cpu', 'cuda'),
                 backends=('math',),
@@ -1771,6 +1807,16 @@ _op_fused_bias_dropout_residual_layer_norm = _registry.Op(
         ),
         kernels=_registry.Kernels(
             choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.step:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.step:backward',
+                    devices=('cuda',),
+                    backends=('flash', 'mem_efficient'),
+                ),
                 _registry.Kernel(
                     run='framework.kernels.math.step:backward',
                     devices=('cpu', 'cuda'),
@@ -1855,6 +1901,16 @@ _op_fused_feedforward = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
+                run='framework.kernels.cpu.block:forward',
+                devices=('cpu',),
+                backends=('flash', 'mem_efficient'),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.block:forward',
+                devices=('cuda',),
+                backends=('flash', 'mem_efficient'),
+            ),
+            _registry.Kernel(
                 run='framework.kernels.math.block:forward',
                 devices=('cpu', 'cuda'),
                 backends=('math',),
@@ -1884,6 +1940,16 @@ _op_fused_feedforward = _registry.Op(
         ),
         kernels=_registry.Kernels(
             choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.block:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.block:backward',
+                    devices=('cuda',),
+                    backends=('flash', 'mem_efficient'),
+                ),
                 _registry.Kernel(
                     run='framework.kernels.math.block:backward',
                     devices=('cpu', 'cuda'),
@@ -1989,6 +2055,30 @@ _op_fused_multi_head_attention = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
+                run='framework.kernels.cpu.block:forward',
+                devices=('cpu',),
+                backends=('flash',),
+                max_head_size=256,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cpu.block:forward',
+                devices=('cpu',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.block:forward',
+                devices=('cuda',),
+                backends=('flash',),
+                dtypes=('float16', 'bfloat16'),
+                max_head_size=256,
+                min_capability=80,
+            ),
+            _registry.Kernel(
+                run='framework.kernels.cuda.block:forward',
+                devices=('cuda',),
+                backends=('mem_efficient',),
+            ),
+            _registry.Kernel(
                 run='framework.kernels.math.block:forward',
                 devices=('cpu', 'cuda'),
                 backends=('math',),
@@ -2022,6 +2112,16 @@ _op_fused_multi_head_attention = _registry.Op(
         ),
         kernels=_registry.Kernels(
             choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.block:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
+                _registry.Kernel(
+                    run='framework.kernels.cuda.block:backward',
+                    devices=('cuda',),
+                    backends=('flash', 'mem_efficient'),
+                ),
                 _registry.Kernel(
                     run='framework.kernels.math.block:backward',
                     devices=('cpu', 'cuda'),
