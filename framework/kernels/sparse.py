@@ -31,6 +31,11 @@ class SparseProblem(NamedTuple):
     def scale(self) -> float:
         return (self.query.shape[3] or 1) ** -0.5
 
+    @property
+    def patterns(self) -> tuple[int, ...]:
+        """The batch size and the heads that the offsets and the columns have between them."""
+        return tuple(map(max, self.offsets.shape[:2], self.columns.shape[:2]))
+
 
 def _check_offsets(offsets: np.ndarray, entries: int) -> None:
     check_range("the first of sparse_csr_offset", offsets[..., 0], 0, 0, "row pointers start at 0")

@@ -161,7 +161,7 @@ class FusedMultiHeadAttention(_Block):
         attn_mask: Tensor | None = None,
         cache: Tensor | None = None,
     ) -> Any:
-        """Self-attention on `[batch, length, embed_dim]`. With a cache, gives `(out, new cache)`."""
+        """Attend within `[batch, length, embed_dim]`. With a cache, gives `(out, new cache)`."""
         return self._run(self._call(query, key, value, attn_mask, cache))
 
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from framework.devices import device_of
 from framework.dtypes import Tensor
 from framework.infermeta.fused import NO_RING
+from framework.kernels import collective
 from framework.kernels.dropout import Dropout
 from framework.kernels.fused.self_attention import SelfAttention
 from framework.kernels.fused.step import Norm, Step, Tools
-from framework.registry import resolve
 
 _SECOND_STREAM = 0x5851F42D4C957F2D  # flips bits of the seed, so a block's two masks are unrelated
 
@@ -72,7 +72,7 @@ class Block(NamedTuple):
 
     def _sum_over_ring(self, rows: Tensor) -> None:
         if self.ring_id != NO_RING:
-            resolve("framework.kernels.collective:all_reduce")(rows, self.ring_id)
+            collective.all_reduce(rows, self.ring_id)
 
     def forward(self, tools: Tools, backend: str) -> None:
         hidden, projected, keep = self.hidden, self.closing.x, self.hidden is not None

@@ -4,11 +4,11 @@ import math
 
 from framework.dtypes import Tensor
 from framework.infermeta.fused import NO_RING, UPSCALE
+from framework.kernels import collective
 from framework.kernels.dropout import Dropout
 from framework.kernels.fused.block import Activation, Block
 from framework.kernels.fused.self_attention import SelfAttention
 from framework.kernels.fused.step import GELU, IDENTITY, RELU, Norm, Step
-from framework.registry import resolve
 
 
 def _matrix(tensor: Tensor | None, column_axes: int = 1) -> Tensor:
@@ -30,7 +30,7 @@ def _dropping(
 
 def _known_ring(ring_id: int) -> int:
     if ring_id != NO_RING:
-        resolve("framework.kernels.collective:check_ring")(ring_id)
+        collective.check_ring(ring_id)
     return ring_id
 
 

@@ -1,5 +1,6 @@
 """Sparse attention as dense attention: a column stored `n` times has the bias `log(n)`."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,18 @@ from framework.kernels.problem import Problem
 from framework.kernels.sparse import SparseProblem
 
 
-def _tally(xp: Any, shape: tuple[int, ...], index: tuple[Tensor, ...], amounts: Tensor) -> Tensor:
-    """Sums of `amounts` by pattern and `index`. Integer sums do not depend on their order."""
-    totals = xp.zeros(shape, np.int32)
-    b, h = xp.arange(shape[0]).reshape(-1, 1, 1), xp.arange(shape[1]).reshape(-1, 1)
-    np.add.at(totals, (b, h, *index), amounts.astype(np.int32))
-    return totals
+def _tally(xp: Any, shape: tuple[int, ...], index: Tensor, amounts: Tensor) -> Tensor:
+    """Sums of `amounts` by pattern and flat `index`. Integer sums do not depend on their order."""
+    totals = xp.zeros(math.prod(shape), np.int32)
+    starts = xp.arange(0, totals.size, math.prod(shape[2:])).reshape(*shape[:2], 1)
+    np.add.at(totals, starts + index, amounts.astype(np.int32))
+    return totals.reshape(shape)
 
 
 def _counts(xp: Any, problem: SparseProblem) -> tuple[Tensor, Tensor]:
     """How often each row stores each key, and which rows are malformed. Nothing syncs."""
     offsets, columns = (xp.asarray(x).astype(INT64) for x in (problem.offsets, problem.columns))
-    patterns = np.broadcast_shapes(offsets.shape[:2], columns.shape[:2])
+    patterns = problem.patterns
     rows, keys, entries = problem.query.shape[2], problem.key.shape[2], columns.shape[2]
     start, end = offsets[..., :-1], offsets[..., 1:]
     row = xp.arange(rows)
@@ -31,14 +32,15 @@ def _counts(xp: Any, problem: SparseProblem) -> tuple[Tensor, Tensor]:
     def spread(per_row: Tensor) -> Tensor:
         """For each entry, the sum of `per_row` over the rows that hold it."""
         rises, falls = (
-            _tally(xp, (*patterns, entries + 1), (xp.clip(edge, 0, entries),), per_row * valid)
+            _tally(xp, (*patterns, entries + 1), xp.clip(edge, 0, entries), per_row * valid)
             for edge in (start, end)
         )
         return (rises - falls).cumsum(axis=2)[..., :-1]
 
     holders, owner = spread(xp.ones_like(row)), xp.clip(spread(row), 0, rows)
     column = xp.where((columns < 0) | (columns >= keys), keys, columns)
-    counts = _tally(xp, (*patterns, rows + 1, keys + 1), (owner, column), holders)[:, :, :-1]
+    cell = owner * (keys + 1) + column  # the last column collects those out of range
+    counts = _tally(xp, (*patterns, rows + 1, keys + 1), cell, holders)[:, :, :-1]
     overlapping = (holders > 1).any(axis=2, keepdims=True)
     return counts[..., :-1], ~valid | overlapping | (counts[..., -1] > 0)
 

@@ -33,7 +33,8 @@ class _Rows:
         real = self.real = ACCUMULATOR[step.x.dtype]
         self.step, self.kept = step, None
         if step.dropout is not None:
-            self.kept = kept(xp, step.dropout, (1, 1, *step.x.shape))[0, 0]
+            rows, columns = step.x.shape
+            self.kept = kept(xp, step.dropout, (1, 1, rows, columns))[0, 0]
         bias, self.scale, self.shift = (
             default if parameter is None else parameter.astype(real)
             for parameter, default in zip(step.parameters, (0, 1, 0), strict=True)

@@ -1,0 +1,18 @@
+"""Moves whole rows between a user's tensor and scratch memory."""
+
+from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native.language import inline
+from framework.kernels.cpu.native.memory import fetch, store
+from framework.kernels.cpu.records import Array, Reals
+
+
+@inline
+def row_of(matrix: Array, row: int) -> int:
+    return matrix.data + row * matrix.strides[0]
+
+
+@inline
+def read_row(target: Reals, address: int, stride: int, size: int) -> None:
+    """Widen a row, with zeros up to a whole vector."""
+    for at in range(0, size, build.LANES):
+        store(target + at, fetch(address + at * stride, stride, size - at))

@@ -1,0 +1,289 @@
+"""Attention over a CSR pattern. Features lie along the lanes, and keys are read where they are."""
+
+import math
+from typing import Any
+
+from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native.elementary import exp
+from framework.kernels.cpu.native.language import I8, I16, I32, I64, inline, native, primitive
+from framework.kernels.cpu.native.matmul import DOT_KEYS, dots, matmul
+from framework.kernels.cpu.native.memory import (
+    address_of,
+    fetch,
+    load,
+    locate,
+    put,
+    reals_at,
+    store,
+)
+from framework.kernels.cpu.native.packing import clear, put_row
+from framework.kernels.cpu.native.rows import read_row
+from framework.kernels.cpu.native.simd import (
+    first_lane,
+    fma,
+    lane_maximum,
+    lane_numbers,
+    lane_sum,
+    maximum,
+    real,
+    where,
+)
+from framework.kernels.cpu.native.structs import cancelled, given, viewer
+from framework.kernels.cpu.records import Array, Reals, Vec
+from framework.kernels.cpu.row_records import STRETCH, SparseJob, SparseWork
+
+Place = tuple[int, int, int]  # batch, head, row
+_as_work = viewer(SparseWork)
+
+
+def _loader(kind: Any) -> Any:
+    def emit(builder: Any, address: Any) -> Any:
+        bits = builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+        return bits if kind == I64 else builder.zext(bits, I64)
+
+    return primitive(emit)
+
+
+_load_8, _load_16, _load_32, _load_64 = map(_loader, (I8, I16, I32, I64))
+
+
+@inline
+def _unsigned(address: int, size: int) -> int:
+    """Indices have been checked, so this reads every integer dtype."""
+    if size == 4:
+        return _load_32(address)
+    if size == 8:
+        return _load_64(address)
+    return _load_8(address) if size == 1 else _load_16(address)
+
+
+@inline
+def _keeps(mask: Array, size: int, row: int, column: int) -> bool:
+    """Whether an element has a bit set other than its sign."""
+    if not given(mask):
+        return True
+    down = row * mask.strides[0] if mask.shape[0] > 1 else 0
+    across = column * mask.strides[1] if mask.shape[1] > 1 else 0
+    return _unsigned(mask.data + down + across, size) << (65 - 8 * size) != 0
+
+
+@inline
+def _open(job: SparseJob, scratch: int) -> SparseWork:
+    work = _as_work(scratch)
+    work.matrix_bytes = job.row * build.REAL_BYTES
+    return work
+
+
+@inline
+def _band(job: SparseJob, tensor: Array, task: int) -> tuple[int, int, int, int]:
+    """A task's batch entry and head of `tensor`, and the start and end of its rows."""
+    heads, rows = tensor.shape[1], tensor.shape[2]
+    bands = (rows + job.band - 1) // job.band
+    first = task % bands * job.band
+    return task // bands // heads, task // bands % heads, first, min(first + job.band, rows)
+
+
+@inline
+def _span(job: SparseJob, place: Place) -> tuple[int, int]:
+    b, h, row = place
+    start = _unsigned(locate(job.offsets, b, h, row), job.offset_bytes)
+    return start, _unsigned(locate(job.offsets, b, h, row + 1), job.offset_bytes)
+
+
+@inline
+def _read(target: Reals, tensor: Array, place: Place) -> None:
+    read_row(
+        target, locate(tensor, place[0], place[1], place[2]), tensor.strides[3], tensor.shape[3]
+    )
+
+
+@inline
+def _write(tensor: Array, place: Place, source: Reals, factor: float) -> None:
+    put_row(locate(tensor, place[0], place[1], place[2]), source, tensor.shape[3], factor)
+
+
+@native
+def _list_visible(job: SparseJob, work: SparseWork, place: Place, first: int, end: int) -> int:
+    """List the entries of a stretch that both masks keep, and count them."""
+    b, h, row = place
+    start, stride, count = locate(job.columns, b, h, 0), job.columns.strides[2], 0
+    is_masked = given(job.key_mask) or given(job.pair_mask)
+    for entry in range(first, min(first + STRETCH, end)):
+        column = _unsigned(start + entry * stride, job.column_bytes)
+        work.entries[count], work.columns[count] = entry, column
+        count += not is_masked or (
+            _keeps(job.key_mask, job.key_mask_bytes, b, column)
+            and _keeps(job.pair_mask, job.pair_mask_bytes, row, column)
+        )
+    return count
+
+
+@native
+def _find_rows(job: SparseJob, work: SparseWork, tensor: Array, place: Place, count: int) -> None:
+    """Address the listed keys or values, which are copied unless they are whole vectors."""
+    start = locate(tensor, place[0], place[1] // (job.query.shape[1] // tensor.shape[1]), 0)
+    size, row_stride, stride = tensor.shape[3], tensor.strides[2], tensor.strides[3]
+    addresses = work.addresses
+    for n in range(count):
+        addresses[n] = start + work.columns[n] * row_stride
+    if stride != build.STORED_BYTES or size % build.LANES:
+        for n in range(count):
+            copy = address_of(work.rest + n * job.row)
+            for at in range(0, size, build.LANES):
+                x = fetch(addresses[n] + at * stride, stride, size - at)
+                put(copy + at * build.STORED_BYTES, x, build.LANES)
+            addresses[n] = copy
+    for n in range(count, (count + DOT_KEYS - 1) & -DOT_KEYS):
+        addresses[n] = addresses[0]
+
+
+@native
+def _dots(
+    work: SparseWork, target: Reals, row: Reals, size: int, count: int, factor: float
+) -> None:
+    """`factor` times the product of `row` with each row that was last found."""
+    for first in range(0, count, DOT_KEYS):
+        dots(1, work.dots, (row, 0), work.addresses + first, size, factor)
+        for n in range(DOT_KEYS):
+            target[first + n] = work.dots[n * build.TILE]
+
+
+@inline
+def _add_rows(work: SparseWork, weights: Reals, size: int, count: int) -> None:
+    matmul((work.sums, 0), (weights, 0, 1), (work.addresses, 0), 1, size, count, 1.0, True)
+
+
+@inline
+def _scores_at(work: SparseWork, at: int, count: int) -> Vec:
+    return where(lane_numbers() < count - at, load(work.scores + at), -math.inf)
+
+
+@inline
+def _relative(score: Vec, top: Vec) -> Vec:
+    """A weight before its division by the total."""
+    return exp(score - where(top == -math.inf, 0, top))
+
+
+@native
+def _attend(job: SparseJob, work: SparseWork, place: Place) -> None:
+    size, value_size = job.key.shape[3], job.value.shape[3]
+    _read(work.query, job.query, place)
+    clear(work.sums, value_size)
+    top, totals = real(-math.inf), real(0)
+    start, end = _span(job, place)
+    for first in range(start, end, STRETCH):
+        count = _list_visible(job, work, place, first, end)
+        _find_rows(job, work, job.key, place, count)
+        _dots(work, work.scores, work.query, size, count, job.scale)
+        earlier = top
+        for at in range(0, count, build.LANES):
+            top = maximum(_scores_at(work, at, count), top)
+        top = real(lane_maximum(top))
+        if first > start:
+            decay = _relative(earlier, top)
+            totals *= decay
+            for at in range(0, value_size, build.LANES):
+                store(work.sums + at, load(work.sums + at) * decay)
+        for at in range(0, count, build.LANES):
+            weights = _relative(_scores_at(work, at, count), top)
+            store(work.scores + at, weights)
+            totals += weights
+        _find_rows(job, work, job.value, place, count)
+        _add_rows(work, work.scores, value_size, count)
+    total = lane_sum(totals)
+    _write(job.out, place, work.sums, 1.0 / total if total != 0 else 0.0)
+    if given(job.state):
+        state = reals_at(locate(job.state, place[0], place[1], place[2]))
+        state[0], state[1] = first_lane(top), total
+
+
+@native
+def forward(job: SparseJob, task: int, scratch: int) -> None:
+    work = _open(job, scratch)
+    b, h, first, end = _band(job, job.query, task)
+    for row in range(first, end):
+        _attend(job, work, (b, h, row))
+
+
+@native
+def _differentiate(job: SparseJob, work: SparseWork, place: Place) -> None:
+    """One query's gradient, and the factors that its entries contribute to the keys' gradients."""
+    size, value_size = job.key.shape[3], job.value.shape[3]
+    state = reals_at(locate(job.state, place[0], place[1], place[2]))
+    top, inverse_total = real(state[0]), 1.0 / state[1] if state[1] != 0 else 0.0
+    factors = reals_at(locate(job.factors, place[0], place[1], 0))
+    _read(work.query, job.query, place)
+    _read(work.out_grad, job.out_grad, place)
+    _read(work.sums, job.out, place)
+    delta = real(0)
+    for at in range(0, value_size, build.LANES):
+        delta = fma(load(work.out_grad + at), load(work.sums + at), delta)
+    delta = real(lane_sum(delta))
+    clear(work.sums, size)
+    start, end = _span(job, place)
+    for first in range(start, end, STRETCH):
+        count = _list_visible(job, work, place, first, end)
+        _find_rows(job, work, job.value, place, count)
+        _dots(work, work.products, work.out_grad, value_size, count, 1.0)
+        _find_rows(job, work, job.key, place, count)
+        _dots(work, work.scores, work.query, size, count, job.scale)
+        for at in range(0, count, build.LANES):
+            weights = _relative(_scores_at(work, at, count), top) * inverse_total
+            store(work.scores + at, weights)
+            store(work.products + at, weights * (load(work.products + at) - delta))
+        _add_rows(work, work.products, size, count)
+        for n in range(count):
+            pair = factors + 2 * work.entries[n]
+            pair[0], pair[1] = work.scores[n], work.products[n]
+    _write(job.query_grad, place, work.sums, job.scale)
+
+
+@native
+def query_grad(job: SparseJob, task: int, scratch: int) -> None:
+    work = _open(job, scratch)
+    b, h, first, end = _band(job, job.query, task)
+    for row in range(first, end):
+        _differentiate(job, work, (b, h, row))
+
+
+@inline
+def _add_multiple(target: Reals, factor: float, source: Reals, size: int) -> None:
+    for at in range(0, size, build.LANES):
+        store(target + at, fma(load(source + at), factor, load(target + at)))
+
+
+@native
+def _scatter(job: SparseJob, work: SparseWork, place: Place, first_key: int, keys: int) -> None:
+    """Add one query's share to the gradients of the keys in a band."""
+    start, end = _span(job, place)
+    columns, stride = locate(job.columns, place[0], place[1], 0), job.columns.strides[2]
+    factors = reals_at(locate(job.factors, place[0], place[1], 0))
+    _read(work.query, job.query, place)
+    _read(work.out_grad, job.out_grad, place)
+    for first in range(start, end, STRETCH):
+        count = 0
+        for entry in range(first, min(first + STRETCH, end)):
+            key = _unsigned(columns + entry * stride, job.column_bytes) - first_key
+            work.entries[count], work.columns[count] = entry, key
+            count += (key >= 0) & (key < keys) & (factors[2 * entry] != 0)
+        for n in range(count):
+            pair, sums = factors + 2 * work.entries[n], work.rest + 2 * work.columns[n] * job.row
+            _add_multiple(sums, pair[1], work.query, job.key.shape[3])
+            _add_multiple(sums + job.row, pair[0], work.out_grad, job.value.shape[3])
+
+
+@native
+def key_grad(job: SparseJob, task: int, scratch: int) -> None:
+    """A task owns a band of keys. Each key sums its queries in order, however the bands are cut."""
+    work, group = _open(job, scratch), job.query.shape[1] // job.key.shape[1]
+    b, key_head, first, end = _band(job, job.key, task)
+    clear(work.rest, 2 * (end - first) * job.row)
+    for h in range(key_head * group, (key_head + 1) * group):
+        for row in range(job.query.shape[2]):
+            if cancelled(job):
+                return
+            _scatter(job, work, (b, h, row), first, end - first)
+    for key in range(first, end):
+        sums = work.rest + 2 * (key - first) * job.row
+        _write(job.key_grad, (b, key_head, key), sums, job.scale)
+        _write(job.value_grad, (b, key_head, key), sums + job.row, 1.0)

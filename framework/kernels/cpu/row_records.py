@@ -1,0 +1,103 @@
+"""The jobs and scratch memory of sparse attention, the fused step and its products."""
+
+from typing import Annotated, NamedTuple
+
+from framework.kernels.cpu.attention_records import TILE_BYTES
+from framework.kernels.cpu.records import Array, Ints, Matrix, Reals
+
+STRETCH = 64  # the stored entries that a sparse row takes at a time
+MOST_LANES = 16  # a row padded to a multiple of this is whole vectors on any processor
+_LIST_BYTES = 8 * STRETCH
+
+
+class SparseJob(NamedTuple):
+    query: Array
+    key: Array
+    value: Array
+    out: Array
+    state: Array
+    offsets: Array
+    columns: Array
+    key_mask: Array
+    pair_mask: Array
+    offset_bytes: int
+    column_bytes: int
+    key_mask_bytes: int
+    pair_mask_bytes: int
+    scale: float
+    row: int  # the reals in a scratch row, which holds either head size
+    band: int  # the query rows, or for key gradients the keys, of one task
+    out_grad: Array
+    query_grad: Array
+    key_grad: Array
+    value_grad: Array
+    factors: Array  # [B, H, entries, 2], zeroed: each entry's weight and its score's gradient
+
+
+class SparseWork:
+    """After the matrices come STRETCH staged rows, or a band's key and value gradients."""
+
+    matrix_bytes: int
+    entries: Annotated[Ints, _LIST_BYTES]
+    columns: Annotated[Ints, _LIST_BYTES]
+    addresses: Annotated[Ints, _LIST_BYTES]
+    scores: Annotated[Reals, _LIST_BYTES]
+    products: Annotated[Reals, _LIST_BYTES]
+    dots: Annotated[Reals, 4 * TILE_BYTES]
+    query: Matrix
+    out_grad: Matrix
+    sums: Matrix
+    rest: Matrix
+
+
+class StepJob(NamedTuple):
+    x: Array
+    out: Array  # in backward, its gradient
+    residual: Array
+    bias: Array
+    scale: Array
+    shift: Array
+    bias_kind: int
+    scale_kind: int
+    shift_kind: int
+    activation: int
+    seed_offset: Array
+    threshold: int
+    gain: float
+    epsilon: float  # negative for no norm
+    band: int  # the rows of one task
+    x_grad: Array
+    residual_grad: Array
+    column_sums: Array  # [tasks, 3, padded columns], zeroed: for the bias, the scale and the shift
+
+
+class StepWork:
+    matrix_bytes: int
+    bias: Matrix
+    scale: Matrix
+    shift: Matrix
+    values: Matrix
+    slopes: Matrix
+
+
+class ProductJob(NamedTuple):
+    a: Array
+    b: Array
+    out: Array
+    band: int  # the columns of one task
+    a_row: int  # the reals in a scratch row of `a`
+
+
+class ProductWork:
+    matrix_bytes: int
+    addresses: Annotated[Ints, _LIST_BYTES]
+    dots: Annotated[Reals, 4 * TILE_BYTES]
+    a: Matrix
+    sums: Matrix
+
+
+class CastJob(NamedTuple):
+    stored: Array
+    reals: Array
+    widens: int  # copies `stored` to `reals` if set, and otherwise back
+    band: int

@@ -1,0 +1,66 @@
+"""Attention over a CSR pattern on the CPU."""
+
+import math
+
+import numpy as np
+
+from framework.dtypes import ACCUMULATOR, Tensor
+from framework.kernels.cpu import pool
+from framework.kernels.cpu.compiler import Build, kernel
+from framework.kernels.cpu.records import address, round_up, size_of
+from framework.kernels.cpu.row_records import MOST_LANES, STRETCH, SparseJob, SparseWork
+from framework.kernels.sparse import SparseProblem
+
+_TASK_WORK = 1e6
+_GATHER_COST = 8  # operations that take as long as reading one scattered element
+
+
+def _work(problem: SparseProblem) -> float:
+    batch, heads, rows, size = problem.query.shape
+    features = size + problem.value.shape[3] + MOST_LANES
+    return batch * heads * (problem.columns.shape[2] + 4 * rows) * features * _GATHER_COST
+
+
+def _launch(
+    function: str,
+    problem: SparseProblem,
+    tensor: Tensor,
+    band: int,
+    spare_rows: int,
+    *grads: Tensor,
+) -> None:
+    """Run a task for each `band` of rows in each head of `tensor`."""
+    query, key, value, *pattern, out, state = problem
+    row = round_up(max(query.shape[3], value.shape[3]), MOST_LANES)
+    fields = (
+        *map(address, (query, key, value, out, state, *pattern)),
+        *(0 if array is None else array.itemsize for array in pattern),
+        *(problem.scale, row, band, *map(address, grads or [None] * 5)),
+    )
+    row_bytes = row * ACCUMULATOR[query.dtype].itemsize
+    scratch_bytes = size_of(SparseWork, row_bytes) + spare_rows * row_bytes
+    tasks = math.prod(tensor.shape[:2]) * -(-tensor.shape[2] // band)
+    entry = kernel(f"sparse:{function}", SparseJob, Build(query.dtype, flags=("narrow",)))
+    pool.launch(entry, SparseJob, fields, tasks, _work(problem), scratch_bytes)
+
+
+def _by_query(function: str, problem: SparseProblem, *grads: Tensor) -> None:
+    """Tasks are small, as rows may differ widely in length."""
+    band = math.ceil(math.prod(problem.query.shape[:3]) * _TASK_WORK / _work(problem))
+    _launch(function, problem, problem.query, band, STRETCH, *grads)
+
+
+def forward(problem: SparseProblem) -> None:
+    _by_query("forward", problem)
+
+
+def backward(problem: SparseProblem, grads: SparseProblem) -> None:
+    (batch, key_heads, keys, _), query = problem.key.shape, problem.query
+    factors = np.zeros((*query.shape[:2], problem.columns.shape[2], 2), ACCUMULATOR[query.dtype])
+    arrays = grads.out, grads.query, grads.key, grads.value, factors
+    _by_query("query_grad", problem, *arrays)
+    if keys:
+        # Each band goes through the whole pattern, so cut only enough to share the heads evenly.
+        threads, units = pool.thread_count(_work(problem)), batch * key_heads
+        band = -(-keys // (1 if units >= 4 * threads else threads // math.gcd(units, threads)))
+        _launch("key_grad", problem, problem.key, band, 2 * band, *arrays)
