@@ -57,7 +57,7 @@ _INFIX |= {sympy.Add: "+", sympy.Mul: "*"}
 
 
 def to_program(*results: Expr) -> Program:
-    """Straight-line code in which tensor reads and repeated terms are named steps."""
+    """Straight-line code in which costly and repeated terms are steps, which kernels can hoist."""
     uses: Counter[Expr] = Counter()
     pending = list(results)
     while pending:
@@ -81,7 +81,7 @@ def to_program(*results: Expr) -> Program:
             text = f"({f' {_INFIX[expr.func]} '.join(parts)})"
         else:
             text = f"{expr.func.__name__}({', '.join(parts)})"
-        if uses[expr] > 1 or expr.func is at:
+        if uses[expr] > 1 or expr.func in (at, floordiv, mod):
             named[expr] = f"t{len(steps)}"
             steps.append((named[expr], text))
         return named.get(expr, text)

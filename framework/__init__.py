@@ -8,6 +8,8 @@ from framework.autodiff import vjp as vjp
 from framework.infermeta.meta_tensor import MetaTensor as MetaTensor
 from framework.introspection import explain as explain
 from framework.introspection import infer_meta as infer_meta
+from framework.kernels.cpu.limits import get_num_threads as get_num_threads
+from framework.kernels.cpu.limits import set_num_threads as set_num_threads
 from framework.ops import *  # noqa: F403
 from framework.random import seed as seed
 from framework.selection import SDPBackend as SDPBackend
@@ -16,6 +18,11 @@ from framework.selection import sdpa_kernel as sdpa_kernel
 
 __version__ = "0.1.0"
 _LAZY_MODULES = ("distributed", "nn", "patterns", "testing")
+
+
+def register_with_transformers() -> None:
+    """Make `attn_implementation="framework"` available to `transformers` models."""
+    importlib.import_module("framework.interop.transformers").register_with_transformers()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+import framework
 from framework.testing import CPU, GPU, available_targets
 
 settings.register_profile(
@@ -24,3 +25,10 @@ def target(request):
         chosen = CPU if request.param == "cpu" else GPU
     with chosen.context():
         yield chosen
+
+
+@pytest.fixture
+def restore_threads():
+    count = framework.get_num_threads()
+    yield
+    framework.set_num_threads(count)

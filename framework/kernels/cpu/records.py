@@ -100,3 +100,9 @@ class Launch(NamedTuple):
 
 CANCELLED = Launch._fields.index("cancelled")
 JOB_OFFSET = 2 * CACHE_LINE  # keeps the job off the line that threads contend for
+
+
+def pin(record: tuple[Any, ...]) -> tuple[Tensor, int]:
+    """A job record in memory, for another to point at: the buffer to keep alive, and its address."""
+    buffer = np.frombuffer(packer(type(record)).pack(*record), np.int64)
+    return buffer, buffer.ctypes.data

@@ -36,9 +36,7 @@ LOG2_E, LN_2, SQRT_2 = math.log2(math.e), math.log(2), math.sqrt(2)
 _SMALL = 0.35  # below this, tanh by way of exp would lose digits
 
 
-def _one_plus_x_times(
-    function: Callable[[Any], Any], end: float, degrees: dict[int, int]
-) -> Callable[..., Any]:
+def _one_plus_x_times(function: Callable[[Any], Any], end: float, degrees: dict[int, int]) -> Any:
     """A primitive for `1 + x * function(x)` on [0, end]. `degrees` go by the stored dtype's size."""
 
     @functools.cache
@@ -51,7 +49,7 @@ def _one_plus_x_times(
             x.type([c] * build.LANES) for c in coefficients(degrees[build.STORED_BYTES])
         )
         for coefficient in reversed(rest):
-            total = fma.source(builder, total, x, coefficient)  # type: ignore[attr-defined]
+            total = fma.source(builder, total, x, coefficient)
         return total
 
     return primitive(horner)
@@ -76,7 +74,7 @@ def _exp2_avx512(builder: Builder, x: Value) -> Value:
     every_lane, round_down, current_mode = ir.IntType(build.LANES)(-1), I32(9), I32(4)
     prefix, tail = "llvm.x86.avx512.mask", (x, every_lane, current_mode)
     fraction = call(builder, f"{prefix}.reduce.{kind}.512", x.type, x, round_down, *tail)
-    power = _exp2_fraction.source(builder, fraction)  # type: ignore[attr-defined]
+    power = _exp2_fraction.source(builder, fraction)
     return call(builder, f"{prefix}.scalef.{kind}.512", x.type, power, x, *tail)
 
 

@@ -62,7 +62,7 @@ def _register(key: Any, infer: Callable[..., Any], emit: Any, patterns: Sequence
         lower_builtin(key, *pattern)(emit)
 
 
-def _stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
+def _stand_in(function: Callable[..., Any]) -> Any:
     def stand_in(*args: Any) -> Any:
         raise TypeError(f"{function.__name__} runs only inside a compiled kernel")
 
@@ -107,7 +107,7 @@ def extend(key: Any, emit: Callable[..., Value | None], *patterns: tuple[type, .
     _register(key, infer, lower, patterns or [(types.VarArg(types.Any),)])
 
 
-def primitive(emit: Callable[..., Value | None]) -> Callable[..., Any]:
+def primitive(emit: Callable[..., Value | None]) -> Any:
     """A function for kernels to call. `emit` is its `.source`, which other primitives may call."""
     key = _stand_in(emit)
     extend(key, emit)

@@ -108,6 +108,9 @@ def optimised_module(path: str, job: type | None, chosen: Build) -> Any:
     function = pkgutil.resolve_name(f"{__package__}.{path}")
     if job is not None:
         build.hook = importlib.import_module(f"{__package__}.hooks").compile_hook(chosen.hook)
+        build.products = importlib.import_module(
+            f"{__package__}.{'narrow' if build.NARROW else 'wide'}"
+        )
     entry, library = _entry(function, job)
     module = llvm.parse_assembly(str(entry))
     _link(module, library, set())

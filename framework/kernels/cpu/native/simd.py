@@ -208,7 +208,12 @@ def _across(name: str) -> Callable[..., Value]:
 
 any_lane = primitive(_across("or"))
 all_lanes = primitive(_across("and"))
-lane_maximum = primitive(_across("fmax"))  # ignores NaN
+
+
+@primitive
+def lane_maximum(builder: Builder, x: Value) -> Value:
+    """Ignores NaN."""
+    return _across("fmax" if is_real(x) else "smax")(builder, x)
 
 
 def sums_of(builder: Builder, vectors: Sequence[Value]) -> Value:

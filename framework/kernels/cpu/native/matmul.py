@@ -1,0 +1,193 @@
+"""The register-tiled products. One micro-kernel serves every product of the wide kernels."""
+
+from collections.abc import Callable, Sequence
+
+from numba.core import cgutils
+
+from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native.language import (
+    I32,
+    I64,
+    Builder,
+    Value,
+    native,
+    primitive,
+    real_type,
+)
+from framework.kernels.cpu.native.memory import load_vector, read_whole, store_vector
+from framework.kernels.cpu.native.pairs import dot_pairs
+from framework.kernels.cpu.native.simd import fma, real, shuffle, spread, sums_of, vector_of
+from framework.kernels.cpu.records import Ints, Reals
+
+ROWS = 4
+VECTORS = 4 if build.AVX512 else 3  # ROWS x VECTORS sums, and their operands, fill the registers
+DOT_KEYS = 4 if build.AVX512 else 2
+
+
+def _summed(
+    builder: Builder,
+    steps: Value,
+    terms: Callable[[Value], Sequence[tuple[Value, Value]]],
+    count: int,
+) -> list[Value]:
+    """`count` sums, kept in registers, of the products that `terms(step)` lists."""
+    zero = vector_of(real_type())(None)
+    multiply_add = dot_pairs if build.PAIRED else fma.source
+    sums = [cgutils.alloca_once_value(builder, zero) for _ in range(count)]
+    with cgutils.for_range(builder, steps) as loop:
+        for total, (a, b) in zip(sums, terms(loop.index), strict=True):
+            builder.store(multiply_add(builder, a, b, builder.load(total)), total)
+    return [builder.load(total) for total in sums]
+
+
+def _for_each_size(
+    builder: Builder, size: Value, sizes: Sequence[int], emit: Callable[[int], None]
+) -> None:
+    """Specialise on a small run-time number. The last of `sizes` takes anything else."""
+    done, blocks = builder.append_basic_block(), [builder.append_basic_block() for _ in sizes]
+    switch = builder.switch(size, blocks[-1])
+    for constant, block in zip(sizes, blocks, strict=True):
+        if block is not blocks[-1]:
+            switch.add_case(I64(constant), block)
+        builder.position_at_end(block)
+        emit(constant)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def _offset(builder: Builder, pointer: Value, *terms: tuple[Value, Value | int]) -> Value:
+    for stride, count in terms:
+        pointer = builder.gep(
+            pointer, [builder.mul(stride, I64(count) if isinstance(count, int) else count)]
+        )
+    return pointer
+
+
+@primitive
+def _register_tile(
+    builder: Builder,
+    rows: Value,
+    vectors: Value,
+    c: list[Value],
+    a: list[Value],
+    b: list[Value],
+    depth: Value,
+    factor: Value,
+    add: Value,
+) -> None:
+    lanes = I64(build.LANES)
+    factor = real.source(builder, factor)
+
+    def b_vector(step: Value, vector: int) -> Value:
+        if not build.NARROW:
+            return load_vector(builder, _offset(builder, b[0], (b[1], step), (lanes, vector)))
+        row = builder.add(builder.load(builder.gep(b[0], [step])), b[1])
+        address = builder.add(row, I64(vector * build.LANES * build.STORED_BYTES))
+        return read_whole(builder, address, build.current.dtype)
+
+    def tile(height: int, width: int) -> None:
+        def terms(step: Value) -> list[tuple[Value, Value]]:
+            across = [b_vector(step, vector) for vector in range(width)]
+            down = [_offset(builder, a[0], (a[1], row), (a[2], step)) for row in range(height)]
+            return [
+                (x, y) for p in down for x in [spread(builder, builder.load(p))] for y in across
+            ]
+
+        sums = _summed(builder, depth, terms, height * width)
+        targets = [
+            _offset(builder, c[0], (c[1], row), (lanes, vector))
+            for row in range(height)
+            for vector in range(width)
+        ]
+        with builder.if_else(add) as branches:
+            for adds, branch in zip((True, False), branches, strict=True):
+                with branch:
+                    for total, target in zip(sums, targets, strict=True):
+                        if adds:
+                            total = fma.source(builder, total, factor, load_vector(builder, target))
+                        store_vector(
+                            builder, target, total if adds else builder.fmul(total, factor)
+                        )
+
+    def tiles_of_height(height: int) -> None:
+        _for_each_size(builder, vectors, range(1, VECTORS + 1), lambda width: tile(height, width))
+
+    _for_each_size(builder, rows, range(1 if build.NARROW else ROWS, ROWS + 1), tiles_of_height)
+
+
+@native
+def matmul(
+    c: tuple[Reals, int],
+    a: tuple[Reals, int, int],
+    b: tuple[Reals | Ints, int],
+    rows: int,
+    columns: int,
+    depth: int,
+    factor: float,
+    add: bool,
+) -> None:
+    """`C = factor * A B`, or `C +=` it. Columns lie along the lanes, and round up to a vector.
+
+    `c` is (start, row stride) and `a` (start, row stride, depth stride). In wide kernels `b` is
+    (start, depth stride), and rows round up to ROWS. In narrow ones it is (row addresses, 0) of a
+    user's tensor, whose elements are converted as they are loaded.
+    """
+    column = 0
+    while column < columns:
+        left = (columns - column + build.LANES - 1) // build.LANES
+        vectors = VECTORS - 1 if left == VECTORS + 1 else min(left, VECTORS)
+        panel = (
+            b[0] + (0 if build.NARROW else column),
+            column * build.STORED_BYTES if build.NARROW else b[1],
+        )
+        for row in range(0, rows, ROWS):
+            target, source = (c[0] + (row * c[1] + column), c[1]), (a[0] + row * a[1], a[1], a[2])
+            _register_tile(rows - row, vectors, target, source, panel, depth, factor, add)
+        column += vectors * build.LANES
+
+
+@primitive
+def dots(
+    builder: Builder,
+    rows: Value,
+    scores: Value,
+    queries: list[Value],
+    keys: Value,
+    size: Value,
+    factor: Value,
+) -> None:
+    """`scores[key][row] = factor * query . key`, for DOT_KEYS row addresses and up to ROWS rows.
+
+    Features lie along the lanes, so each product ends in a sum across them.
+    """
+    lanes, scale = I64(build.LANES), real.source(builder, factor)
+    steps = builder.sdiv(builder.add(size, I64(build.LANES - 1)), lanes)
+    starts = [builder.load(builder.gep(keys, [I64(key)])) for key in range(DOT_KEYS)]
+
+    def tile(height: int) -> None:
+        def terms(step: Value) -> list[tuple[Value, Value]]:
+            shift = builder.mul(step, I64(build.LANES * build.STORED_BYTES))
+            across = [
+                read_whole(builder, builder.add(start, shift), build.current.dtype)
+                for start in starts
+            ]
+            down = [
+                _offset(builder, queries[0], (queries[1], row), (lanes, step))
+                for row in range(height)
+            ]
+            down = [load_vector(builder, pointer) for pointer in down]
+            return [(key, query) for key in across for query in down]
+
+        sums = _summed(builder, steps, terms, DOT_KEYS * height)
+        for first in range(0, len(sums), build.LANES):
+            batch = sums[first : first + build.LANES]
+            padded = batch + batch[-1:] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
+            totals = builder.fmul(
+                sums_of(builder, padded), shuffle(builder, scale, scale, [0] * len(padded))
+            )
+            for lane in range(len(batch)):
+                key, row = divmod(first + lane, height)
+                target = builder.gep(scores, [I64(key * build.TILE + row)])
+                builder.store(builder.extract_element(totals, I32(lane)), target)
+
+    _for_each_size(builder, rows, range(1, ROWS + 1), tile)

@@ -1,0 +1,73 @@
+"""Forward's products for decoding, when a key head has too few query rows to fill a vector.
+
+Features lie along the lanes, and K and V are read in place, once. A tile holds the rows of several
+key heads, which walk each strip of keys together so that memory is read in order.
+"""
+
+from framework.kernels.cpu.attention_records import Job, Tile, Work
+from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native.addressing import query_rows
+from framework.kernels.cpu.native.language import inline, native
+from framework.kernels.cpu.native.matmul import DOT_KEYS, ROWS, dots, matmul
+from framework.kernels.cpu.native.memory import address_of, fetch, load, put, store
+from framework.kernels.cpu.native.packing import pack_features
+from framework.kernels.cpu.records import Array, Ints, Reals
+
+_STRIP = 8  # keys
+
+
+@inline
+def load_queries(job: Job, work: Work, tile: Tile) -> None:
+    rows, _, query = query_rows(work, tile, job.query)
+    pack_features(tile.queries, job.plan.row, (rows, tile.count, query))
+
+
+@native
+def _strip(job: Job, work: Work, tensor: Array, rows: Ints, count: int, head: int) -> Ints:
+    """The addresses of a head's rows, which are copied first unless they are whole vectors."""
+    size, stride, addresses = tensor.shape[3], tensor.strides[3], work.addresses
+    shift = head * tensor.strides[2]
+    for n in range(count):
+        addresses[n] = rows[n] + shift
+    if stride != build.STORED_BYTES or size % build.LANES:
+        for n in range(count):
+            copy = address_of(work.spare + n * job.plan.row)
+            for at in range(0, size, build.LANES):
+                x = fetch(addresses[n] + at * stride, stride, size - at)
+                put(copy + at * build.STORED_BYTES, x, build.LANES)
+            addresses[n] = copy
+    return addresses
+
+
+@native
+def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
+    row, rows = job.plan.row, tile.count // work.tile_heads
+    end = (work.key1 + 3) & -4
+    for first in range(work.key0, end, _STRIP):
+        count = min(_STRIP, end - first)
+        for head in range(work.tile_heads):
+            keys = _strip(job, work, job.key, work.key_rows + first, count, head)
+            for n in range(0, count, DOT_KEYS):
+                for member in range(0, rows, ROWS):
+                    lane = head * rows + member
+                    scores = work.scores + ((first + n) * build.TILE + lane)
+                    queries = tile.queries + lane * row, row
+                    dots(rows - member, scores, queries, keys + n, job.plan.size, job.scale)
+
+
+@native
+def add_values(job: Job, work: Work, tile: Tile) -> None:
+    row, rows = job.plan.row, tile.count // work.tile_heads
+    for first in range(work.key0, work.key1, _STRIP):
+        count = min(_STRIP, work.key1 - first)
+        for head in range(work.tile_heads):
+            values = _strip(job, work, job.value, work.value_rows + first, count, head)
+            sums = tile.sums + head * rows * row, row
+            weights = work.scores + (first * build.TILE + head * rows), 1, build.TILE
+            matmul(sums, weights, (values, 0), rows, job.plan.value_size, count, 1.0, True)
+
+
+@inline
+def sums_by_row(job: Job, tile: Tile, target: Reals) -> None:
+    for at in range(0, tile.count * job.plan.row, build.LANES):
+        store(target + at, load(tile.sums + at))

@@ -1,0 +1,121 @@
+"""Copies users' rows into the forms that `matmul` takes.
+
+Dtypes, strides, pages and tails end here: past this point every operand is dense. A product sums
+over `build.DEPTH` factors in each word, so each form says along which axis it pairs them.
+"""
+
+from framework.kernels.cpu.attention_records import Work
+from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native.language import inline, native
+from framework.kernels.cpu.native.memory import (
+    fetch,
+    fetch_reals,
+    load,
+    put,
+    store,
+    transpose_square,
+)
+from framework.kernels.cpu.native.pairs import pair_across, pair_neighbours
+from framework.kernels.cpu.records import Array, Ints, Reals
+
+Rows = tuple[Ints, int, Array]  # addresses, how many, and the tensor that they lie in
+
+
+@inline
+def words(factors: int) -> int:
+    return (factors + build.DEPTH - 1) // build.DEPTH
+
+
+@native
+def clear(start: Reals, count: int) -> None:
+    for at in range(0, count, build.LANES):
+        store(start + at, 0.0)
+
+
+@native
+def pack_features(target: Reals, target_row: int, rows: Rows) -> None:
+    """`[row][feature]`, for a product that sums over features."""
+    addresses, count, tensor = rows
+    size, stride = tensor.shape[3], tensor.strides[3]
+    is_in_pairs = build.PAIRED and stride == 2 and size % 2 == 0
+    for n in range(count):
+        row = addresses[n]
+        for at in range(0, size, build.DEPTH * build.LANES):
+            if is_in_pairs:
+                x = fetch_reals(row + 2 * at, 4, (size - at) >> 1)
+            else:
+                x = fetch(row + at * stride, stride, size - at)
+                if build.PAIRED:
+                    after = at + build.LANES
+                    x = pair_neighbours(x, fetch(row + after * stride, stride, size - after))
+            store(target + (n * target_row + at // build.DEPTH), x)
+
+
+@native
+def pack_rows(target: Reals, target_row: int, rows: Rows) -> None:
+    """`[row][feature]`, for a product that sums over rows."""
+    if not build.PAIRED:
+        pack_features(target, target_row, rows)
+        return
+    addresses, count, tensor = rows
+    size, stride = tensor.shape[3], tensor.strides[3]
+    for n in range(count >> 1):
+        even, odd = addresses[2 * n], addresses[2 * n + 1]
+        for at in range(0, size, build.LANES):
+            x = fetch(even + at * stride, stride, size - at)
+            store(
+                target + (n * target_row + at),
+                pair_across(x, fetch(odd + at * stride, stride, size - at)),
+            )
+
+
+@native
+def transpose(
+    target: Reals, target_row: int, source: Reals, source_row: int, rows: int, columns: int
+) -> None:
+    """Both sizes round up to a vector."""
+    for row in range(0, rows, build.LANES):
+        for column in range(0, columns, build.LANES):
+            corner = source + (row * source_row + column)
+            transpose_square(target + (column * target_row + row), target_row, corner, source_row)
+
+
+@native
+def pack_lanes(target: Reals, spare: Reals, spare_row: int, rows: Rows) -> None:
+    """`[feature][lane]`, for a product that sums over features."""
+    pack_features(spare, spare_row, rows)
+    transpose(target, build.TILE, spare, spare_row, rows[1], words(rows[2].shape[3]))
+
+
+@native
+def pair_keys(target: Reals, scores: Reals, work: Work) -> Reals:
+    """A patch of `scores`, for a product that sums over keys. Gives where it starts."""
+    if not build.PAIRED:
+        return scores + (work.key0 * build.TILE + work.lane0)
+    key0, lane0, lane1 = work.key0, work.lane0, work.lane1
+    for n in range(words(work.key1 - key0)):
+        source = scores + (key0 + 2 * n) * build.TILE
+        for lane in range(lane0, lane1, build.LANES):
+            x, y = load(source + lane), load(source + (build.TILE + lane))
+            store(target + (n * build.TILE + lane), pair_across(x, y))
+    return target + lane0
+
+
+@native
+def pair_lanes(target: Reals, scores: Reals, work: Work) -> Reals:
+    """A patch of `scores`, for a product that sums over lanes. Gives where it starts."""
+    key0, lane0, lane1 = work.key0, work.lane0, work.lane1
+    if not build.PAIRED:
+        return scores + (key0 * build.TILE + lane0)
+    for n in range(key0, (work.key1 + 3) & -4):
+        source = scores + (n * build.TILE + lane0)
+        for at in range(0, lane1 - lane0, 2 * build.LANES):
+            x, y = load(source + at), load(source + (at + build.LANES))
+            store(target + (n * build.TILE + (at >> 1)), pair_neighbours(x, y))
+    return target + key0 * build.TILE
+
+
+@inline
+def put_row(address: int, source: Reals, size: int, factor: float) -> None:
+    for at in range(0, size, build.LANES):
+        put(address + at * build.STORED_BYTES, load(source + at) * factor, size - at)

@@ -1,0 +1,75 @@
+"""A patch's scores, as forward and backward both need them."""
+
+from framework.kernels.cpu.attention_records import BLOCK, Job, Tile, Work
+from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native.addressing import place_tile, tile_in_slot
+from framework.kernels.cpu.native.dropout import row_keys
+from framework.kernels.cpu.native.language import inline, native
+from framework.kernels.cpu.native.matmul import matmul
+from framework.kernels.cpu.native.memory import ints_at, load, store
+from framework.kernels.cpu.native.packing import words
+from framework.kernels.cpu.native.structs import given
+from framework.kernels.cpu.native.visibility import hide, open_view
+from framework.kernels.cpu.records import Reals
+
+
+@native
+def open_chunk(job: Job, work: Work, first_tile: int, count: int) -> tuple[int, int]:
+    """Set up `count` tiles. Gives the range of blocks that any of them may see."""
+    begin, end = work.key_length, 0
+    for slot in range(count):
+        tile = tile_in_slot(job, work, slot)
+        place_tile(job, work, tile, first_tile + slot)
+        open_view(job, work, tile)
+        begin, end = min(begin, tile.begin), max(end, tile.end)
+        if given(job.seed_offset):
+            for lane in range(0, tile.width, build.LANES):
+                heads, rows = load(tile.head + lane), load(tile.row + lane)
+                low, high = row_keys(ints_at(job.seed_offset.data), work.sequence, heads, rows)
+                store(tile.random_low + lane, low)
+                store(tile.random_high + lane, high)
+    return begin // BLOCK, max(begin, end + BLOCK - 1) // BLOCK
+
+
+@native
+def keys_times_lanes(
+    job: Job, work: Work, target: Reals, keys: Reals, lanes: Reals, size: int, factor: float
+) -> None:
+    """The patch of `target = factor * keys lanes`, summed over `size` features."""
+    key0, lane0, row = work.key0, work.lane0, job.plan.row
+    matmul(
+        (target + (key0 * build.TILE + lane0), build.TILE),
+        (keys + key0 * row, row, 1),
+        (lanes + lane0, build.TILE),
+        work.key1 - key0,
+        work.lane1 - lane0,
+        words(size),
+        factor,
+        False,
+    )
+
+
+@native
+def add_weighted_keys(
+    job: Job, work: Work, sums: Reals, keys: Reals, weights: Reals, size: int, factor: float
+) -> None:
+    """`sums[feature][lane] += factor * keys^T weights`, summed over the patch's keys."""
+    row = job.plan.row
+    matmul(
+        (sums + work.lane0, build.TILE),
+        (keys + words(work.key0) * row, 1, row),
+        (weights, build.TILE),
+        size,
+        work.lane1 - work.lane0,
+        words(work.key1 - work.key0),
+        factor,
+        True,
+    )
+
+
+@inline
+def finish_scores(job: Job, work: Work, tile: Tile) -> None:
+    """From scaled products to what softmax takes: the hook, then the mask, then hiding."""
+    for lane in range(work.lane0, work.lane1, build.LANES):
+        build.hook.score(job, work, tile, lane)
+    hide(job, work, tile)

@@ -1,0 +1,160 @@
+"""Online softmax: a tile's (maximum, total, sums), with start, update, merge and finish.
+
+Only this module knows that a row may see no key.
+"""
+
+import math
+
+from framework.kernels.cpu.attention_records import Job, Tile, Work
+from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native.addressing import figure_rows, query_rows
+from framework.kernels.cpu.native.elementary import exp, log
+from framework.kernels.cpu.native.language import inline, native
+from framework.kernels.cpu.native.memory import doubles_at, load, reals_at, store
+from framework.kernels.cpu.native.packing import clear, put_row
+from framework.kernels.cpu.native.simd import any_lane, fma, maximum, real, where
+from framework.kernels.cpu.native.structs import given
+from framework.kernels.cpu.records import Reals, Vec
+
+# A row's reference point may lag its true maximum by this much, so sums are rarely rescaled.
+_SLACK = 5.0
+
+
+@inline
+def _shift(top: Vec) -> Vec:
+    return where(top == -math.inf, 0, top)
+
+
+@native
+def start(job: Job, tile: Tile, with_sinks: bool) -> None:
+    for lane in range(0, tile.width, build.LANES):
+        store(tile.maximum + lane, -math.inf)
+        store(tile.total + lane, 0.0)
+    if with_sinks and given(job.sinks):
+        for lane in range(tile.width):
+            tile.maximum[lane] = doubles_at(job.sinks.data)[tile.head[lane]]
+            tile.total[lane] = 0.0 if tile.maximum[lane] == -math.inf else math.nan
+            if tile.maximum[lane] > -math.inf:
+                tile.total[lane] = 1.0
+    if build.NARROW:
+        clear(tile.sums, tile.count * job.plan.row)
+    else:
+        clear(tile.sums, job.plan.value_size * build.TILE)
+
+
+@native
+def _rescale(job: Job, work: Work, tile: Tile, lane: int, factor: Vec) -> None:
+    sums, size = tile.sums, job.plan.value_size
+    if build.NARROW:
+        store(work.bias, factor)
+        for n in range(min(build.LANES, tile.count - lane)):
+            for feature in range(0, size, build.LANES):
+                at = sums + ((lane + n) * job.plan.row + feature)
+                store(at, load(at) * work.bias[n])
+    else:
+        for feature in range(size):
+            at = sums + (feature * build.TILE + lane)
+            store(at, load(at) * factor)
+
+
+@native
+def update(job: Job, work: Work, tile: Tile) -> None:
+    """Turn the patch's scores into weights, and take them into the state."""
+    row = build.TILE
+    first, end = work.key0 * row, work.key1 * row
+    for lane in range(work.lane0, work.lane1, build.LANES):
+        column = work.scores + lane
+        top = real(-math.inf)
+        for n in range(first, end, 4 * row):
+            at = column + n
+            upper, lower = (
+                maximum(load(at), load(at + row)),
+                maximum(load(at + 2 * row), load(at + 3 * row)),
+            )
+            top = maximum(maximum(upper, lower), top)
+        reference, total = load(tile.maximum + lane), load(tile.total + lane)
+        has_grown = top > reference + _SLACK
+        if any_lane(has_grown):
+            top = where(has_grown, top, reference)
+            factor = exp(reference - _shift(top))
+            if any_lane(total != 0):
+                _rescale(job, work, tile, lane, factor)
+            reference, total = top, total * factor
+            store(tile.maximum + lane, reference)
+
+        shift, added = _shift(reference), real(0)
+        for n in range(first, end, 4 * row):
+            at = column + n
+            w0, w1 = exp(load(at) - shift), exp(load(at + row) - shift)
+            w2, w3 = exp(load(at + 2 * row) - shift), exp(load(at + 3 * row) - shift)
+            store(at, w0)
+            store(at + row, w1)
+            store(at + 2 * row, w2)
+            store(at + 3 * row, w3)
+            added += (w0 + w1) + (w2 + w3)
+        store(tile.total + lane, total + added)
+
+
+@native
+def save(tile: Tile, partial: Reals) -> None:
+    """Keep the state for a merge. A partial is maxima, totals, then the sums by row."""
+    for lane in range(0, tile.width, build.LANES):
+        store(partial + lane, load(tile.maximum + lane))
+        store(partial + (build.TILE + lane), load(tile.total + lane))
+
+
+@native
+def merge(job: Job, work: Work, tile: Tile, partial: Reals, other: Reals) -> None:
+    """Take `other` into `partial`."""
+    factors, row = work.bias, job.plan.row
+    for lane in range(0, tile.width, build.LANES):
+        mine, theirs = load(partial + lane), load(other + lane)
+        top, totals = maximum(mine, theirs), build.TILE + lane
+        mine, theirs = exp(mine - _shift(top)), exp(theirs - _shift(top))
+        store(partial + lane, top)
+        store(partial + totals, fma(load(partial + totals), mine, load(other + totals) * theirs))
+        store(factors + lane, mine)
+        store(factors + totals, theirs)
+    for lane in range(tile.count):
+        for feature in range(0, job.plan.value_size, build.LANES):
+            at = 2 * build.TILE + lane * row + feature
+            added = load(other + at) * factors[build.TILE + lane]
+            store(partial + at, fma(load(partial + at), factors[lane], added))
+
+
+@native
+def finish(job: Job, work: Work, tile: Tile, maxima: Reals, totals: Reals, sums: Reals) -> None:
+    """Write the tile's outputs, from `sums` laid out by row."""
+    factors, logs = work.bias, work.bias + build.TILE
+    for lane in range(0, tile.width, build.LANES):
+        total = load(totals + lane)
+        store(factors + lane, where(total == 0, 0, job.gain / total))
+        if given(job.lse):
+            store(logs + lane, load(maxima + lane) + log(total))
+    rows = query_rows(work, tile, job.out)[0]
+    for lane in range(tile.count):
+        put_row(rows[lane], sums + lane * job.plan.row, job.plan.value_size, factors[lane])
+    if given(job.state):
+        rows = figure_rows(work, tile, job.state)
+        for lane in range(tile.count):
+            state = reals_at(rows[lane])
+            state[0], state[1] = maxima[lane], totals[lane]
+    if given(job.lse):
+        rows = figure_rows(work, tile, job.lse)
+        for lane in range(tile.count):
+            reals_at(rows[lane])[0] = logs[lane]
+
+
+@native
+def resume(job: Job, work: Work, tile: Tile) -> None:
+    """Load forward's state, so that a weight is `exp(score - maximum) * total`.
+
+    That is 0 in empty rows, whose `delta` is cleared too, and in the lanes that repeat a row.
+    """
+    rows = figure_rows(work, tile, job.state)
+    for lane in range(tile.width):
+        state = reals_at(rows[lane])
+        if lane >= tile.count or state[1] == 0:
+            tile.maximum[lane], tile.total[lane], tile.delta[lane] = math.inf, 0.0, 0.0
+        else:
+            tile.maximum[lane], tile.total[lane] = state[0], 1 / state[1]

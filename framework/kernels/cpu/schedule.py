@@ -1,0 +1,139 @@
+"""Cuts an attention problem into tiles, chunks and tasks, from its shapes alone."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from framework.dtypes import ACCUMULATOR, DType, Tensor
+from framework.kernels.cpu.attention_records import BLOCK, TILE_BYTES, Plan, Tile, Work
+from framework.kernels.cpu.compiler import processor
+from framework.kernels.cpu.records import CACHE_LINE, pin, round_up, size_of
+
+_CHUNK_BYTES = 256 << 10  # of tile matrices in a chunk, which should stay in the L2 cache
+_MAX_TILES = 8
+_TASKS_PER_THREAD = 4  # enough to even out unequal tasks
+_MIN_SPLIT = 2 * BLOCK  # keys
+_MEMORY_BOUND_ROWS = 16  # reading a key takes as long as multiplying it with this many queries
+
+
+class Shapes(NamedTuple):
+    sequences: int
+    query_length: int
+    key_length: int
+    heads: int
+    key_heads: int
+    size: int
+    value_size: int
+    dtype: DType
+    has_hook: bool
+
+    @property
+    def work(self) -> float:
+        rows = max(self.query_length * self.heads, _MEMORY_BOUND_ROWS * self.key_heads)
+        per_score = self.dtype.itemsize / 2 if self.dtype.itemsize > 4 else 2
+        features = self.size + self.value_size + 16  # softmax costs about as much as 16 more
+        return self.sequences * rows * (self.key_length + 16) * features * per_score
+
+
+class Schedule(NamedTuple):
+    plan: Plan
+    narrow: bool
+    tasks: int
+    scratch_bytes: int
+    pinned: tuple[Tensor, int]
+
+
+def _divide_up(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def lanes_per_tile(dtype: DType) -> int:
+    return TILE_BYTES // ACCUMULATOR[dtype].itemsize
+
+
+def tiles_in_unit(plan: Plan, query_length: Tensor, dtype: DType) -> Tensor:
+    return _divide_up(query_length * plan.fold, lanes_per_tile(dtype)) * (plan.group // plan.fold)
+
+
+def key_sums_row(shapes: Shapes) -> int:
+    """The reals that hold one key's gradients while they are summed."""
+    return round_up(shapes.size, 16) + round_up(shapes.value_size, 16)
+
+
+def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Plan:
+    """A plan with the largest chunks, and nothing split."""
+    itemsize, group = ACCUMULATOR[shapes.dtype].itemsize, shapes.heads // shapes.key_heads
+    # An odd number of cache lines to a row spreads a column over all the cache's sets.
+    features = round_up(max(shapes.size, shapes.value_size, 1), 32)
+    row = features + CACHE_LINE // itemsize
+    matrix_bytes = BLOCK * row * itemsize
+    plan = Plan(
+        *(shapes.sequences, shapes.key_length, shapes.key_heads, group),
+        *(shapes.size, shapes.value_size, row, matrix_bytes),
+        *(size_of(Work, matrix_bytes), size_of(Tile, matrix_bytes)),
+        # Hooks are quickest with one head in a tile.
+        fold=1 if shapes.has_hook and not narrow else group,
+        tiles=max(1, min(_MAX_TILES, _CHUNK_BYTES // (matrices * features * TILE_BYTES))),
+        **dict.fromkeys(
+            ("unit_tiles", "unit_chunks", "tile_heads", "splits", "slices", "parts"), 1
+        ),
+    )
+    return plan._replace(unit_tiles=tiles_in_unit(plan, shapes.query_length, shapes.dtype))
+
+
+def _in_chunks(plan: Plan, at_least: int) -> Plan:
+    """Even chunks, and `at_least` of them in a unit if it has the tiles."""
+    chunks = max(_divide_up(plan.unit_tiles, plan.tiles), at_least)
+    tiles = max(1, _divide_up(plan.unit_tiles, chunks))
+    return plan._replace(tiles=tiles, unit_chunks=_divide_up(plan.unit_tiles, tiles))
+
+
+def _scheduled(plan: Plan, narrow: bool, tasks: int, extra_bytes: int = 0) -> Schedule:
+    scratch_bytes = plan.work_bytes + plan.tiles * plan.tile_bytes + extra_bytes
+    return Schedule(plan, narrow, tasks, scratch_bytes, pin(plan))
+
+
+@functools.lru_cache(maxsize=4096)
+def forward(shapes: Shapes, threads: int) -> Schedule:
+    lanes = processor().vector_bytes // ACCUMULATOR[shapes.dtype].itemsize
+    tile, rows = (
+        lanes_per_tile(shapes.dtype),
+        shapes.query_length * shapes.heads // shapes.key_heads,
+    )
+    # Too few rows to fill a vector: put features along the lanes, and several key heads in a tile.
+    narrow = 0 < rows <= tile and (shapes.query_length if shapes.has_hook else rows) < lanes
+    plan = _whole_units(shapes, narrow, matrices=2)
+    wanted = 1 if threads == 1 else _TASKS_PER_THREAD * threads
+    most_splits = max(1, shapes.key_length // _MIN_SPLIT)
+    if narrow:
+        groups = max(
+            _divide_up(shapes.key_heads, tile // rows),
+            _divide_up(min(wanted, threads), shapes.sequences * most_splits),
+        )
+        tile_heads = _divide_up(shapes.key_heads, groups)
+        plan = plan._replace(tiles=1, unit_tiles=1, tile_heads=tile_heads)
+        chunks = shapes.sequences * _divide_up(shapes.key_heads, tile_heads)
+    else:
+        units = shapes.sequences * shapes.key_heads
+        plan = _in_chunks(plan, _divide_up(wanted, units))
+        chunks = units * plan.unit_chunks
+    splits = min(most_splits, _divide_up(wanted, max(chunks, 1)))
+    return _scheduled(plan._replace(splits=splits), narrow, chunks * splits)
+
+
+@functools.lru_cache(maxsize=4096)
+def backward(shapes: Shapes, threads: int, ragged: bool, most_tasks: int | None) -> Schedule:
+    """Each unit is cut into parts x parts cells. A phase runs cells that share no row or key.
+
+    `most_tasks` bounds the tasks where each needs its own copy of a shared gradient.
+    """
+    plan = _whole_units(shapes, narrow=False, matrices=3)
+    units = shapes.sequences * shapes.key_heads
+    parts = 1
+    if units < _TASKS_PER_THREAD * threads:
+        parts = threads if ragged else threads // math.gcd(units, threads)
+        parts = max(1, min(parts, plan.unit_tiles, shapes.key_length // BLOCK, most_tasks or parts))
+    slices = units if most_tasks is None else max(1, min(units, most_tasks // parts))
+    plan = _in_chunks(plan, 1 if parts == 1 else 2 * parts)._replace(slices=slices, parts=parts)
+    sums = shapes.key_length * key_sums_row(shapes) * ACCUMULATOR[shapes.dtype].itemsize
+    return _scheduled(plan, False, slices * parts, sums if parts == 1 else 0)
