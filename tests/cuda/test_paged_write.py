@@ -26,8 +26,12 @@ def written(cuda, dtype, size, table, kv_lens, new_lens):
 @pytest.mark.parametrize(("dtype", "size"), [("f2", 8), ("f2", 5), ("f4", 3), ("f8", 1)])
 def test_tokens_go_to_the_end_of_their_sequence(cuda, dtype, size):
     assert written(cuda, dtype, size, TABLE, [7, 2], None) == {
-        **{(0, 0): (1, 0), (0, 1): (1, 1), (0, 2): (1, 2), (0, 3): (6, 0)},
-        **{(1, 2): (0, 0), (1, 3): (0, 1)},
+        (0, 0): (1, 0),
+        (0, 1): (1, 1),
+        (0, 2): (1, 2),
+        (0, 3): (6, 0),
+        (1, 2): (0, 0),
+        (1, 3): (0, 1),
     }
     assert written(cuda, dtype, size, TABLE, [7, 9], [0, 1]) == {(1, 3): (2, 2)}
 

@@ -22,6 +22,8 @@ inline unsigned pack_pair(float low, float high, BFloat16) {
   return emulator::to_bfloat16(low) | unsigned(emulator::to_bfloat16(high)) << 16;
 }
 
+inline int afresh(int x) { return x; }
+
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 
 template <bool kTransposed>

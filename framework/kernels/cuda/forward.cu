@@ -28,8 +28,10 @@ INLINE void spoil_results(const Results& results, const Layout& layout, const Wo
   spoil<Real>(results.lse, 1, layout.queries, work.b, layout.batch, first, heads);
 }
 
-INLINE void store_results(const ForwardParams& f, const Work& work, const QueryBlock& block,
-                          const Softmax (&softmax)[kThreadRows], Output<kValueSlab>& out) {
+INLINE void store_results(const ForwardParams& f, const Softmax (&softmax)[kThreadRows],
+                          Output<kValueSlab>& out) {
+  const QueryBlock block(f.problem, f.schedule);
+  const Work& work = block.work;
   const bool leads = work.slab == 0 && lane_index() % kLanesPerRow == 0;
   if (f.schedule.splits > 1) {
     GroupRows rows = block.rows;
@@ -54,22 +56,21 @@ INLINE void store_results(const ForwardParams& f, const Work& work, const QueryB
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 forward(const __grid_constant__ ForwardParams f) {
   const Problem& p = f.problem;
-  const Work work(p.layout, f.schedule);
-  const Sequence sequence(p.layout, work.b);
-  if (sequence.is_bad()) {
+  const QueryBlock block(p, f.schedule);
+  const Work& work = block.work;
+  const Visibility& visibility = block.visibility;
+  if (visibility.sequence.is_bad()) {
     if (work.is_first()) spoil_results(f.results, p.layout, work);
     return;
   }
-  const Visibility visibility(p, sequence);
-  const QueryBlock block(visibility, work);
   if (block.is_past_the_end()) return;
 
   Shared& shared = tiles_as<Shared>();
   Operand queries(shared.queries, p.query, block.rows);
-  Operand keys(shared.keys, p.key, KeyRows{});
-  Operand values(shared.values, p.value, KeyRows{});
+  Operand keys(shared.keys, p.key, block.key_rows({}));
+  Operand values(shared.values, p.value, block.key_rows({}));
   queries.fetch(block.rows);
-  Walk walk(block, block.key_tiles(work.split, f.schedule.splits));
+  Walk walk(block, block.key_tiles(f.schedule.splits));
   Step step = walk.next();
   if (step) keys.fetch(block.key_rows(step));
 
@@ -109,5 +110,5 @@ forward(const __grid_constant__ ForwardParams f) {
   UNROLL for (int r = 0; r < kThreadRows; ++r) {
     softmax[r] = {softmax[r].maximum * unit, sum_over_lanes<kLanesPerRow>(softmax[r].sum)};
   }
-  store_results(f, work, block, softmax, out);
+  store_results(f, softmax, out);
 }

@@ -5,19 +5,22 @@
 #include "schedule.cuh"
 
 struct KeyBlock {
-  const Visibility& visibility;
-  int key_head, first_key, last_key;
+  Work work;
+  Visibility visibility;
+  int first_key, last_key;
 
   // Under a causal mask the first tile is seen by the most queries, so it gets rank 0.
-  INLINE KeyBlock(const Visibility& visibility, const Work& work)
-      : visibility(visibility), key_head(work.key_head), first_key(work.rank * kRows) {
+  INLINE KeyBlock(const Problem& p, const Schedule& schedule)
+      : work(p.layout, schedule), visibility(p, work.b), first_key(work.rank * kRows) {
     last_key = lesser(first_key + kRows, visibility.sequence.keys.length) - 1;
   }
 
   INLINE bool is_past_the_end() const { return last_key < first_key; }
   INLINE const Divisor& group() const { return visibility.p.layout.group; }
-  INLINE KeyRows rows_to_read() const { return {&visibility, key_head, first_key, false}; }
-  INLINE HeadRows rows_to_write() const { return {visibility.sequence.keys, key_head, first_key}; }
+  INLINE KeyRows rows_to_read() const { return {&visibility, work.key_head, first_key, false}; }
+  INLINE HeadRows rows_to_write() const {
+    return {visibility.sequence.keys, work.key_head, first_key};
+  }
 
   // Numbered with the head varying fastest.
   INLINE Range query_tiles() const {
@@ -28,7 +31,7 @@ struct KeyBlock {
   }
 
   INLINE HeadRows query_rows(int tile) const {
-    const int head = key_head * group().value + group().remainder(tile);
+    const int head = work.key_head * group().value + group().remainder(tile);
     return {visibility.sequence.queries, head, group().quotient(tile) * kColumns};
   }
 
@@ -49,6 +52,6 @@ struct KeyBlock {
 
   INLINE Pairs pairs(Step step) const {
     const HeadRows rows = query_rows(step.tile);
-    return {rows.head, rows.first, first_key};
+    return {rows.head, rows.first, afresh(first_key)};
   }
 };

@@ -14,7 +14,7 @@ struct Shared {
 
 INLINE void fetch_records(QueryRecord* records, const Strided<3>& array, const HeadRows& rows) {
   UNROLL for (int first = 0; first < 2 * kColumns; first += kThreads) {
-    const int chunk = first + threadIdx.x;
+    const int chunk = first + afresh(threadIdx.x);
     if (chunk >= 2 * kColumns) break;
     const Row row = rows(array, chunk / 2);
     copy_async(reinterpret_cast<uint4*>(records) + chunk, row.address + chunk % 2 * 16, row.exists);
@@ -28,14 +28,13 @@ INLINE void spoil_grad(const Matrix& grad, const Layout& layout, const Work& wor
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 key_value_grad(const __grid_constant__ BackwardParams g) {
   const Problem& p = g.problem;
-  const Work work(p.layout, g.schedule);
-  const Sequence sequence(p.layout, work.b);
-  if (sequence.is_bad()) {
+  const KeyBlock block(p, g.schedule);
+  const Work& work = block.work;
+  const Visibility& visibility = block.visibility;
+  if (visibility.sequence.is_bad()) {
     if (!work.is_first()) return;
     return spoil_grad(g.key_grad, p.layout, work), spoil_grad(g.value_grad, p.layout, work);
   }
-  const Visibility visibility(p, sequence);
-  const KeyBlock block(visibility, work);
   if (block.is_past_the_end()) return;
 
   Shared& shared = tiles_as<Shared>();
@@ -72,6 +71,8 @@ key_value_grad(const __grid_constant__ BackwardParams g) {
   }
 
   key_total.scale(p.scale);
-  store<Element, kKeySlab>(key_total, g.key_grad, block.rows_to_write(), work.slab);
-  store<Element, kValueSlab>(value_total, g.value_grad, block.rows_to_write(), work.slab);
+  const KeyBlock again(p, g.schedule);
+  const HeadRows rows = again.rows_to_write();
+  store<Element, kKeySlab>(key_total, g.key_grad, rows, again.work.slab);
+  store<Element, kValueSlab>(value_total, g.value_grad, rows, again.work.slab);
 }

@@ -51,6 +51,13 @@ __device__ __forceinline__ unsigned pack_pair(float low, float high, BFloat16) {
 #endif
 }
 
+// `x`, as a value that the compiler knows nothing of. What derives from it is computed here, rather
+// than ahead of a loop and held in registers all through it.
+__device__ __forceinline__ int afresh(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 // 2^x within 2 units in the last place, with subnormal results flushed to zero.
 __device__ __forceinline__ float fast_exp2(float x) {
   float power;

@@ -5,19 +5,19 @@
 #include "schedule.cuh"
 
 struct QueryBlock {
-  const Visibility& visibility;
-  int key_head;
+  Work work;
+  Visibility visibility;
   GroupRows rows;
   int first_query, last_query;
 
   // Under a causal mask the last tile sees the most keys, so it gets rank 0.
-  INLINE QueryBlock(const Visibility& visibility, const Work& work)
-      : visibility(visibility),
-        key_head(work.key_head),
-        rows{&visibility.p.layout.group, visibility.sequence.queries, 0, 0} {
+  INLINE QueryBlock(const Problem& p, const Schedule& schedule)
+      : work(p.layout, schedule),
+        visibility(p, work.b),
+        rows{&p.layout.group, visibility.sequence.queries, 0, 0} {
     const Divisor& group = *rows.group;
     const int count = rows.span.length * group.value;
-    rows.first_head = key_head * group.value;
+    rows.first_head = work.key_head * group.value;
     rows.first = (ceil_div(count, kRows) - 1 - work.rank) * kRows;
     first_query = group.quotient(rows.first);
     last_query = group.quotient(lesser(rows.first + kRows, count) - 1);
@@ -28,12 +28,12 @@ struct QueryBlock {
   INLINE bool has(Query query) const { return query.index < rows.span.length; }
 
   // This block's share of the key tiles in the window.
-  INLINE Range key_tiles(int split, int splits) const {
+  INLINE Range key_tiles(int splits) const {
     const Range keys = visibility.keys_seen_by(first_query, last_query);
     if (keys.begin >= keys.end) return {0, 0};
     const int begin = keys.begin / kColumns, end = ceil_div(keys.end, kColumns);
     const int share = ceil_div(end - begin, splits);
-    return {begin + split * share, lesser(begin + (split + 1) * share, end)};
+    return {begin + work.split * share, lesser(begin + (work.split + 1) * share, end)};
   }
 
   INLINE Cover cover(int tile) const {
@@ -45,16 +45,18 @@ struct QueryBlock {
   }
 
   INLINE KeyRows key_rows(Step step) const {
-    return {&visibility, key_head, step.tile * kColumns, step.is_full};
+    return {&visibility, work.key_head, step.tile * kColumns, step.is_full};
   }
 
   struct Pairs {
-    const QueryBlock& block;
+    GroupRows rows;
     int first_key;
 
-    INLINE Query query(int r, int) const { return block.query(r); }
+    INLINE Query query(int r, int) const { return rows.query(fragment_row(r)); }
     INLINE int key(int, int c) const { return first_key + Scores::column(c); }
   };
 
-  INLINE Pairs pairs(Step step) const { return {*this, step.tile * kColumns}; }
+  INLINE Pairs pairs(Step step) const {
+    return {{rows.group, rows.span, rows.first_head, afresh(rows.first)}, step.tile * kColumns};
+  }
 };

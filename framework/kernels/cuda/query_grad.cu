@@ -13,32 +13,31 @@ struct Shared {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 query_grad(const __grid_constant__ BackwardParams g) {
   const Problem& p = g.problem;
-  const Work work(p.layout, g.schedule);
-  const Sequence sequence(p.layout, work.b);
-  if (sequence.is_bad()) {
+  const QueryBlock block(p, g.schedule);
+  const Work& work = block.work;
+  const Visibility& visibility = block.visibility;
+  if (visibility.sequence.is_bad()) {
     if (!work.is_first()) return;
     const int heads = p.layout.group.value;
     return spoil<Element>(g.query_grad.array, g.query_grad.width, p.layout.queries, work.b,
                           p.layout.batch, work.key_head * heads, heads);
   }
-  const Visibility visibility(p, sequence);
-  const QueryBlock block(visibility, work);
   if (block.is_past_the_end()) return;
 
   Shared& shared = tiles_as<Shared>();
   Operand queries(shared.queries, p.query, block.rows);
   Operand out_grads(shared.out_grads, g.out_grad, block.rows);
-  Operand keys(shared.keys, p.key, KeyRows{});
-  Operand values(shared.values, p.value, KeyRows{});
+  Operand keys(shared.keys, p.key, block.key_rows({}));
+  Operand values(shared.values, p.value, block.key_rows({}));
   queries.fetch(block.rows), out_grads.fetch(block.rows);
-  Walk walk(block, block.key_tiles(0, 1));
+  Walk walk(block, block.key_tiles(1));
   Step step = walk.next();
   if (step) values.fetch(block.key_rows(step));
 
   QueryRecord records[kThreadRows] = {};
   UNROLL for (int r = 0; r < kThreadRows; ++r) {
     const Query query = block.query(r);
-    if (block.has(query)) records[r] = *sequence.row_of<QueryRecord>(g.records, query);
+    if (block.has(query)) records[r] = *visibility.sequence.row_of<QueryRecord>(g.records, query);
   }
   auto record_of = [&](int r, int) VISIT -> const QueryRecord& { return records[r]; };
   Collector<PeakFinder<Real>> peaks{g, work.slab == 0};
@@ -59,5 +58,6 @@ query_grad(const __grid_constant__ BackwardParams g) {
 
   peaks.finish();
   total.scale(p.scale);
-  store<Element, kKeySlab>(total, g.query_grad, block.rows, work.slab);
+  const QueryBlock again(p, g.schedule);
+  store<Element, kKeySlab>(total, g.query_grad, again.rows, again.work.slab);
 }

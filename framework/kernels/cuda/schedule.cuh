@@ -8,7 +8,9 @@ struct Work {
   int b, key_head, rank, slab, split;
 
   INLINE Work(const Layout& layout, const Schedule& schedule) {
-    unsigned n = blockIdx.x;
+    // A kernel finds its work again after its loop, so that what only the stores need takes no
+    // registers during it.
+    unsigned n = afresh(blockIdx.x);
     slab = n % schedule.slabs, n /= schedule.slabs;
     split = n % schedule.splits, n /= schedule.splits;
     const unsigned per_section = schedule.section * schedule.tiles;

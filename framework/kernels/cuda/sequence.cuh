@@ -13,7 +13,7 @@ struct Span {
     entry = side.starts.given() ? 0 : b;
     first = side.starts.given() ? side.starts(b) : 0;
     is_bad = rows < 0 || rows > side.longest || first < 0 || first > side.stored - rows;
-    length = int(rows);
+    length = is_bad ? 0 : int(rows);
   }
 };
 

@@ -16,13 +16,14 @@ struct alignas(16) Tile {
   INLINE void pair_with(const Matrix& matrix, const Rows& rows, int first_column,
                         MoveChunk move_chunk, MoveElement move_element) {
     const int width = matrix.width - first_column;
+    const unsigned thread = afresh(threadIdx.x);
     if (matrix.in_chunks) {
       constexpr int kChunks = kWidth / kChunk;
       constexpr int kAcross = kChunks % 8 == 0 ? 8 : kChunks % 4 == 0 ? 4 : 2;
       constexpr int kDown = kThreads / kAcross;
-      const int left = threadIdx.x % kAcross * kChunk;
+      const int left = thread % kAcross * kChunk;
       UNROLL for (int top = 0; top < kHeight; top += kDown) {
-        const int r = top + threadIdx.x / kAcross;
+        const int r = top + thread / kAcross;
         if (kHeight % kDown != 0 && r >= kHeight) break;
         const Row row = rows(matrix.array, r);
         T* global = reinterpret_cast<T*>(row.address) + first_column + left;
@@ -32,9 +33,9 @@ struct alignas(16) Tile {
       }
       return;
     }
-    NO_UNROLL for (int r = warp_index(); r < kHeight; r += kWarps) {
+    NO_UNROLL for (int r = thread / 32; r < kHeight; r += kWarps) {
       const Row row = rows(matrix.array, r);
-      NO_UNROLL for (int c = lane_index(); c < kWidth; c += 32) {
+      NO_UNROLL for (int c = thread % 32; c < kWidth; c += 32) {
         char* global = row.address + (first_column + c) * matrix.array.strides[3];
         move_element(&at[r][c], reinterpret_cast<T*>(global), row.exists && c < width);
       }

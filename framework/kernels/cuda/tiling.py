@@ -13,11 +13,11 @@ _PLAIN_CORE_WIDTHS = (32, 64, 128)
 # (rows per warp, columns), by the widest head size that they serve. The first pair is for plain
 # attention. The second leaves registers for a mask, a hook or dropout.
 _TENSOR_CORE_TILES = {
-    FORWARD: {64: ((32, 128), (32, 64)), 128: ((32, 64), (16, 64)), 256: ((16, 64), (16, 32))},
-    QUERY_GRAD: {64: ((32, 64), (16, 64)), 128: ((32, 32), (16, 32)), 256: ((16, 32), (16, 32))},
+    FORWARD: {64: ((32, 64), (16, 64)), 128: ((32, 64), (16, 64)), 256: ((16, 64), (16, 32))},
+    QUERY_GRAD: {64: ((32, 32), (16, 64)), 128: ((32, 32), (16, 32)), 256: ((16, 32), (16, 32))},
     KEY_VALUE_GRAD: {
         64: ((32, 32), (16, 32)),
-        128: ((16, 64), (16, 32)),
+        128: ((16, 48), (16, 32)),
         256: ((16, 32), (16, 32)),
     },
 }

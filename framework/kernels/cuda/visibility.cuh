@@ -11,11 +11,11 @@ struct Range {
 
 struct Visibility {
   const Problem& p;
-  const Sequence& sequence;
+  Sequence sequence;
   i64 offset;
   int first_step, last_step;  // query i sees no key outside [i + first_step, i + last_step]
 
-  INLINE Visibility(const Problem& p, const Sequence& sequence) : p(p), sequence(sequence) {
+  INLINE Visibility(const Problem& p, int b) : p(p), sequence(p.layout, b) {
     const Window& window = p.window;
     const int queries = sequence.queries.length, keys = sequence.keys.length;
     offset = window.aligns_ends ? keys - queries : window.offset;

@@ -1,0 +1,112 @@
+"""NVRTC compiles the kernels with no GPU, and the main variants keep to their registers."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+
+from framework import registry
+from framework.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS
+from framework.kernels.cuda import backward, exact_sum, forward, paged, params, seed
+from framework.kernels.cuda.runtime import Unit, compile_unit
+from framework.kernels.cuda.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
+from framework.kernels.cuda.variants import Variant
+from tests.cuda.test_hooks import DOCUMENTS, EVERY_PRIMITIVE, RELATIVE_BIAS
+
+KERNELS = (FORWARD, QUERY_GRAD, KEY_VALUE_GRAD)
+SHARED_LIMITS = {"sm_75": 64 << 10, "sm_80": 163 << 10, "sm_86": 99 << 10, "sm_90a": 227 << 10}
+SOFTCAP_AND_ALIBI = registry.lookup("attention").variant.hooks[0][1]
+
+
+def flash(kernel, dtype, width, **options):
+    defers = kernel == FORWARD and not {"mask", "hook"} & set(options)
+    return Variant(kernel, dtype, True, (width, width), defers_scale=defers, **options)
+
+
+def tiled(kernel, dtype, width, **options):
+    return flash(kernel, dtype, width, **options)._replace(tensor_cores=False)
+
+
+def label(value):
+    if not isinstance(value, Variant):
+        return getattr(value, "file", None)
+    options = [name for name, x in value._asdict().items() if x is not None and x is not False]
+    words = (value.kernel, value.dtype, value.widths[0], *options[3:], value.few_rows or "")
+    return "-".join(str(word) for word in words if word not in ("", "widths", "defers_scale"))
+
+
+MAIN = [
+    *(flash(k, d, w) for k in KERNELS for d, w in ((FLOAT16, 64), (BFLOAT16, 128), (FLOAT16, 256))),
+    *(flash(kernel, BFLOAT16, 128, mask=BOOL) for kernel in KERNELS),
+    *(flash(kernel, FLOAT16, 64, dropout=True) for kernel in KERNELS),
+    *(tiled(kernel, FLOAT32, width) for kernel in KERNELS for width in (64, 128)),
+    flash(FORWARD, BFLOAT16, 128, few_rows=16),
+    flash(FORWARD, BFLOAT16, 128, few_rows=16, pages=np.dtype(np.int32)),
+]
+OTHERS = [
+    ("sm_90a", flash(FORWARD, FLOAT16, 96, hook=EVERY_PRIMITIVE, few_rows=16)),
+    ("sm_90a", flash(FORWARD, FLOAT16, 192, hook=DOCUMENTS, mask=FLOAT64)),
+    ("sm_90a", tiled(QUERY_GRAD, FLOAT64, None, hook=RELATIVE_BIAS, hook_grads=True)),
+    ("sm_80", flash(KEY_VALUE_GRAD, FLOAT16, 64, mask=FLOAT16, mask_grad=True)),
+    ("sm_86", flash(KEY_VALUE_GRAD, BFLOAT16, 256, hook=SOFTCAP_AND_ALIBI, hook_grads=True)),
+    ("sm_75", tiled(FORWARD, BFLOAT16, 32, few_rows=8)),
+    ("sm_75", tiled(KEY_VALUE_GRAD, FLOAT16, None)),
+]
+SMALL = [
+    seed.UNIT,
+    paged.UNIT,
+    exact_sum.UNIT,
+    forward.merge_unit(BFLOAT16),
+    backward.records_unit(FLOAT16),
+    params.mask_cells_unit(FLOAT64, FLOAT32),
+]
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    return pytest.importorskip("cupy").cuda.nvrtc
+
+
+def local_bytes(nvrtc, unit, architecture):
+    """What each thread keeps in local memory: spills, and arrays indexed at run time."""
+    if isinstance(unit, Variant):
+        unit = unit.unit(unit.tiling(SHARED_LIMITS[architecture]))
+    cubin, log = compile_unit(nvrtc, unit, architecture, "--ptxas-options=-v")
+    assert cubin.startswith(b"\x7fELF")
+    assert "warning" not in log, log
+    return max(int(count) for count in re.findall(r"(\d+) bytes (?:stack frame|spill)", log))
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("unit", MAIN + SMALL, ids=label)
+def test_main_variants_do_not_spill(nvrtc, unit, architecture):
+    assert local_bytes(nvrtc, unit, architecture) == 0
+
+
+@pytest.mark.parametrize(("architecture", "variant"), OTHERS, ids=label)
+def test_other_variants_spill_little(nvrtc, architecture, variant):
+    assert local_bytes(nvrtc, variant, architecture) <= 256
+
+
+def test_a_spill_is_noticed(nvrtc):
+    variant = flash(FORWARD, FLOAT16, 128)
+    too_wide = variant.tiling(SHARED_LIMITS["sm_90a"])._replace(columns=128)
+    assert local_bytes(nvrtc, variant.unit(too_wide), "sm_90a") > 0
+
+
+def test_a_compile_error_names_its_cause(nvrtc):
+    unit = Unit("broken.cu", generated=(("broken.cu", "int x = missing;"),))
+    with pytest.raises(RuntimeError, match=r"(?s)broken\.cu.*missing"):
+        compile_unit(nvrtc, unit, "sm_80")
+
+
+@pytest.mark.parametrize("architecture", SHARED_LIMITS)
+def test_every_tiling_fits_in_shared_memory(architecture):
+    limit = SHARED_LIMITS[architecture]
+    makers = [(tiled, dtype, width) for dtype in FLOATS for width in (32, 64, 128, None)]
+    if architecture != "sm_75":
+        makers += [(flash, FLOAT16, width) for width in (32, 64, 96, 128, 192, 256)]
+    for kernel, (make, dtype, width), dropout in itertools.product(KERNELS, makers, (False, True)):
+        variant = make(kernel, dtype, width, dropout=dropout)
+        assert variant.tiling(limit).shared_bytes(kernel, dtype, variant.tensor_cores) <= limit
