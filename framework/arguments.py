@@ -104,6 +104,8 @@ def admit_attribute(arg: Arg, value: Any) -> Any:
     """`value` as a plain, immutable Python value."""
     if value is None and arg.optional:
         return None
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{arg.name} is not a tensor argument, so it has no gradient; detach it")
     convert, expected = _ATTRIBUTES[arg.type]
     try:
         return convert(value)

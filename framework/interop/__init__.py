@@ -24,4 +24,4 @@ def library_of(value: object) -> "Library | None":
         return paddle_library.PADDLE
     import framework.interop.dlpack as dlpack_library
 
-    return dlpack_library.library_for(type(value))
+    return dlpack_library.library_for(type(value))  # type: ignore[arg-type]

@@ -43,9 +43,9 @@ class Library(ABC):
     @abstractmethod
     def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor: ...
 
-    def run(self, like: Tensor, function: Callable[..., Result], *args: Any) -> Result:
+    def run(self, like: Tensor, function: Callable[[], Result]) -> Result:
         """Call `function` on the stream or threads that the library would use for `like`."""
-        return function(*args)
+        return function()
 
     def meta(self, tensor: Tensor) -> MetaTensor:
         return MetaTensor.of(self.to_array(tensor))
@@ -77,30 +77,35 @@ class Library(ABC):
         args: Sequence[Any],
         for_backward: bool = False,
         seed_offset: Tensor | None = None,
+        repeatable: bool = False,
     ) -> tuple[Plan, list[Tensor]]:
-        """Run `op` outside autograd, and give all of its outputs, with None for absent ones."""
-        like = args[op.position[op.data_type]]
-        return self.run(like, self._forward, op, args, like, for_backward, seed_offset)
+        """Run `op` outside autograd, and give all of its outputs, with None for absent ones.
 
-    def _forward(
-        self, op: Op, args: Sequence[Any], like: Tensor, for_backward: bool, seed: Tensor | None
-    ) -> tuple[Plan, list[Tensor]]:
-        values = self.converted(op, args, self.to_array)
-        plan = dispatch.prepare(op, values, enabled.get(), for_backward)
-        if seed is not None:
-            seed = self.to_array(seed)
-        elif plan.seed_position is not None and not fixes_seed(op, args):
-            seed = self.draw_seed(like)
-        outputs: list[Tensor] = [None] * len(plan.recipes)
-        for index, recipe in enumerate(plan.recipes):
-            if type(recipe) is int:
-                self.mark_written(args[recipe])
-                outputs[index] = args[recipe]
-        dispatch.run(op, plan, values, seed)
-        for index, array in enumerate(values[len(args) :]):
-            if array is not None and outputs[index] is None:
-                outputs[index] = self.from_array(array, like)
-        return plan, outputs
+        Kernels leave an intermediate's padding rows unwritten. `repeatable` makes them zero.
+        """
+        like = args[op.position[op.data_type]]
+
+        def launch() -> tuple[Plan, list[Tensor]]:
+            values = self.converted(op, args, self.to_array)
+            plan = dispatch.prepare(op, values, enabled.get(), for_backward)
+            seed = None if seed_offset is None else self.to_array(seed_offset)
+            if plan.seed_position is not None and seed is None and not fixes_seed(op, args):
+                seed = self.draw_seed(like)
+            for recipe in plan.recipes:
+                if type(recipe) is int:
+                    self.mark_written(args[recipe])
+            dispatch.run(
+                op, _with_zeroed_intermediates(op, plan) if repeatable else plan, values, seed
+            )
+            outputs = values[len(args) :]
+            for index, recipe in enumerate(plan.recipes):
+                if type(recipe) is int:
+                    outputs[index] = args[recipe]
+                elif recipe is not None:
+                    outputs[index] = self.from_array(outputs[index], like)
+            return plan, outputs
+
+        return self.run(like, launch)
 
     def backward(
         self,
@@ -142,3 +147,13 @@ class Library(ABC):
 
 def fixes_seed(op: Op, args: Sequence[Any]) -> bool:
     return FIXED_SEED_ARG in op.position and args[op.position[FIXED_SEED_ARG]] is not None
+
+
+def _with_zeroed_intermediates(op: Op, plan: Plan) -> Plan:
+    recipes = [
+        (plan.device.xp.zeros, *recipe[1:])
+        if output.intermediate and type(recipe) is tuple
+        else recipe
+        for output, recipe in zip(op.outputs, plan.recipes, strict=True)
+    ]
+    return plan._replace(recipes=tuple(recipes))

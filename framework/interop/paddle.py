@@ -1,6 +1,7 @@
 """Paddle tensors in dynamic mode: views, autograd and AMP."""
 
 import importlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,10 +16,18 @@ from framework.registry import Op
 
 
 class _Recorded(paddle.autograd.PyLayer):
+    """Takes the tensors that want gradients as one list, and all tensors out of Paddle's sight.
+
+    Given separate tensors, `paddle.grad` demands None for those that it does not need, and a
+    PyLayer cannot learn which they are.
+    """
+
     @staticmethod
-    def forward(ctx: Any, tape: Tape, *tensors: Tensor) -> tuple[Tensor, ...]:
-        returned, constant, saved = tape.forward(tensors)
-        ctx.tape, ctx.wanted = tape, [not tensor.stop_gradient for tensor in tensors]
+    def forward(
+        ctx: Any, sources: list[Tensor], tape: Tape, inputs: Callable[[], list[Tensor]]
+    ) -> tuple[Tensor, ...]:
+        returned, constant, saved = tape.forward(inputs())
+        ctx.tape, ctx.wanted = tape, [not tensor.stop_gradient for tensor in inputs()]
         ctx.versions = [tensor.inplace_version for tensor in saved]
         ctx.mark_non_differentiable(*constant)
         ctx.set_materialize_grads(False)
@@ -26,14 +35,14 @@ class _Recorded(paddle.autograd.PyLayer):
         return tuple(returned)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any]:
         saved, name = ctx.saved_tensor(), ctx.tape.op.name
         # Paddle checks the tensors that its own ops save, but not those of a PyLayer.
         if any(x.inplace_version > then for x, then in zip(saved, ctx.versions, strict=True)):
             raise RuntimeError(f"{name}: a tensor that backward needs was modified in place")
         if paddle.is_grad_enabled():
             raise RuntimeError(NO_SECOND_DERIVATIVE.format(name) + "; leave create_graph False")
-        return tuple(ctx.tape.backward(saved, grads, ctx.wanted))
+        return (list(itertools.compress(ctx.tape.backward(saved, grads, ctx.wanted), ctx.wanted)),)
 
 
 class PaddleLibrary(Library):
@@ -68,13 +77,13 @@ class PaddleLibrary(Library):
     def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return paddle.concat(tensors, axis)
 
-    def run(self, like: Tensor, function: Callable[..., Result], *args: Any) -> Result:
+    def run(self, like: Tensor, function: Callable[[], Result]) -> Result:
         if not like.place.is_gpu_place():
-            return function(*args)
+            return function()
         cuda = importlib.import_module("cupy").cuda
         stream = paddle.device.current_stream(like.place)
         with cuda.Device(like.place.gpu_device_id()), cuda.Stream.from_external(stream):
-            return function(*args)
+            return function()
 
     def call(self, op: Op, args: list[Any]) -> Any:
         args = op.unpacked(args)
@@ -82,12 +91,13 @@ class PaddleLibrary(Library):
             dtype = BFLOAT16 if "bfloat16" in str(paddle.get_autocast_dtype()) else FLOAT16
             args = autocast(self, op, args, dtype, lambda x, dtype: x.astype(dtype.name))
         tensors = [args[position] for position in tensor_positions(self, op, args)]
-        if not paddle.is_grad_enabled() or all(tensor.stop_gradient for tensor in tensors):
+        sources = [tensor for tensor in tensors if not tensor.stop_gradient]
+        if not (sources and paddle.is_grad_enabled()):
             plan, outputs = self.forward(op, args)
             return op.result(outputs, plan.returned)
         refuse_inplace(op)
         tape = Tape(self, op, args)
-        returned = _Recorded.apply(tape, *tensors)
+        returned = _Recorded.apply(sources, tape, lambda: tensors)
         return tape.result(returned if isinstance(returned, tuple | list) else [returned])
 
 

@@ -21,7 +21,7 @@ from tests.interop.torch_calls import check_call, qkv, tensors  # noqa: E402
 def test_import_loads_no_heavy_library():
     code = (
         "import sys, framework\n"
-        "print([m for m in ('torch', 'paddle', 'numba', 'cupy', 'transformers') if m in sys.modules])"
+        "print([*{'torch', 'paddle', 'numba', 'cupy', 'transformers'} & sys.modules.keys()])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
@@ -98,6 +98,19 @@ def test_a_lazily_negated_view_keeps_its_sign():
     )
 
 
+def test_a_gradient_that_is_zero_without_memory():
+    query, key, value = qkv(requires_grad=True)
+    framework.attention(query, key, value).sgn().sum().backward()
+    assert not value.grad.any()
+
+
+def test_freed_storage_is_a_type_error():
+    query, key, value = qkv()
+    key.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="key has no memory"):
+        framework.attention(query, key, value)
+
+
 def test_only_wanted_gradients_are_computed(monkeypatch):
     seen, operands = [], autodiff._operands
     monkeypatch.setattr(autodiff, "_operands", lambda e, g: seen.append(g) or operands(e, g))
@@ -131,6 +144,11 @@ def test_double_backward_is_an_error_even_beside_other_terms():
     )
     with pytest.raises(RuntimeError, match="attention: there is no second derivative"):
         (grad.square().sum() + query.sum()).backward()
+
+
+def test_a_learned_scale_is_refused_rather_than_left_untrained():
+    with pytest.raises(TypeError, match="scale is not a tensor argument"):
+        framework.attention(*qkv(), scale=torch.tensor(0.3, requires_grad=True))
 
 
 def test_forward_mode_is_an_error():

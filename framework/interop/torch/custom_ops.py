@@ -85,6 +85,9 @@ class CustomOp:
         TORCH.converted(op, args, TORCH.meta)  # refuses other kinds of tensor
         args = schema.decode(op, schema.encode(op, args))
         _check_devices(op, args)
+        for output in op.outputs:
+            if output.inplace:
+                shapes.fix_offset(args[op.position[output.inplace]])
         values = schema.encode(op, TORCH.autocast(op, args))
         wants_gradient = torch.is_grad_enabled() and any(
             values[position].requires_grad for position in tensor_positions(TORCH, op, values)
@@ -125,7 +128,7 @@ class CustomOp:
     def _run(self, *values: Any) -> Any:
         op, (seed, for_backward) = self.op, values[self.count :]
         args = schema.decode(op, values[: self.count])
-        plan, outputs = TORCH.forward(op, args, for_backward, seed)
+        plan, outputs = TORCH.forward(op, args, for_backward, seed, repeatable=True)
         like, results = args[op.position[op.data_type]], []
         for index, (output, tensor) in enumerate(zip(op.outputs, outputs, strict=True)):
             if not output.inplace:

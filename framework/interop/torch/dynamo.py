@@ -8,6 +8,7 @@ import torch
 
 from framework.interop.torch import custom_ops
 from framework.registry import OPS, Op, resolve
+from framework.selection import SDPBackend, backend_name
 
 
 @torch.compiler.assume_constant_result
@@ -29,6 +30,8 @@ def call(op: Op, args: list[Any]) -> Any:
         position = op.position[op.unpack.arg]
         args[position], *parts = getattr(sys.modules[module], name)(args[position])
         args += parts
+    # A graph would hold an `SDPBackend` as a bare integer.
+    args = [backend_name(x) if isinstance(x, SDPBackend) else x for x in args]
     for position in op.tensor_positions:
         if isinstance(args[position], range):
             args[position] = list(args[position])

@@ -59,13 +59,13 @@ class TorchLibrary(Library):
         sizes = [size if isinstance(size, int) else None for size in tensor.shape]
         return MetaTensor(sizes, views.numpy_dtype(tensor))
 
-    def run(self, like: Tensor, function: Callable[..., Result], *args: Any) -> Result:
+    def run(self, like: Tensor, function: Callable[[], Result]) -> Result:
         if like.is_cuda:
             with cuda.cupy_follows_torch(like.device):
-                return function(*args)
+                return function()
         token = host_team.set(threads.team(torch.get_num_threads()))
         try:
-            return function(*args)
+            return function()
         finally:
             host_team.reset(token)
 

@@ -38,7 +38,7 @@ def is_symbolic(value: Any) -> bool:
 
 def _index_tensor(arg: Arg, value: Any) -> torch.Tensor:
     if isinstance(value, torch.SymInt):
-        return torch.full((), value, dtype=torch.int64, device="cpu")
+        return torch.full((), value, dtype=torch.int64, device="cpu")  # type: ignore[call-overload]
     if isinstance(value, list | tuple) and is_symbolic(value):
         return torch.stack([_index_tensor(arg, each) for each in value])
     array: np.ndarray = admit_tensor(arg, value)
@@ -74,7 +74,7 @@ def encode(op: Op, args: Sequence[Any]) -> list[Any]:
 
 
 def decode(op: Op, values: Sequence[Any]) -> list[Any]:
-    def attribute(arg: Arg, value: list[Any]) -> tuple[Any, ...]:
+    def attribute(arg: Arg, value: Sequence[Any]) -> tuple[Any, ...]:
         is_window = arg.type == "Window"
         return tuple(None if is_window and type(x) is int and x == _OPEN_SIDE else x for x in value)
 

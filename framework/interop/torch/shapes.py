@@ -118,3 +118,10 @@ def output_layouts(op: Op, args: Sequence[Any], names: Collection[str]) -> dict[
         for name, meta in metas.items()
         if name in names
     }
+
+
+def fix_offset(written: torch.Tensor) -> None:
+    """Inductor takes a written view's offset as 0 if it is computed from symbols, so fix them."""
+    offset = written.storage_offset()
+    if isinstance(offset, torch.SymInt) and not offset.node.expr.is_Atom:
+        _fixed((*written.shape, *written.stride(), offset))

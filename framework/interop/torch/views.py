@@ -37,21 +37,32 @@ class _Exporter:
         return torch._C._to_dlpack_versioned(self.tensor)
 
 
+def _materialized(tensor: torch.Tensor) -> torch.Tensor:
+    """For a tensor whose values may not be in its memory."""
+    if tensor._is_zerotensor():  # some of autograd's gradients
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.numel() and not tensor.data_ptr():
+        raise TypeError(
+            f"has no memory to read: it is a {type(tensor).__name__} on {tensor.device}"
+        )
+    return tensor.resolve_neg()
+
+
 def to_array(tensor: torch.Tensor) -> Tensor:
     """Nothing is synchronised: use a CuPy array on PyTorch's current stream."""
     dtype = numpy_dtype(tensor)
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("must be a dense tensor, got a sparse or nested one")
-    if tensor.is_neg():  # a sign that PyTorch has not yet applied to the memory
-        tensor = tensor.resolve_neg()
-    if tensor.is_cpu:
-        # NumPy's DLPack has no bfloat16, so its bits travel as int16.
-        if dtype is BFLOAT16:
-            return to_array(tensor.view(torch.int16)).view(BFLOAT16)
-        return np.from_dlpack(_Exporter(tensor))  # type: ignore[arg-type]
+    if tensor.is_neg() or not tensor.data_ptr():
+        tensor = _materialized(tensor)
     if tensor.is_cuda:
         return importlib.import_module("cupy").from_dlpack(_Exporter(tensor).__dlpack__())
-    raise TypeError(f"must be on the CPU or a CUDA device, got {tensor.device}")
+    if not tensor.is_cpu:
+        raise TypeError(f"must be on the CPU or a CUDA device, got {tensor.device}")
+    # NumPy's DLPack has no bfloat16, so its bits travel as int16.
+    is_bfloat16 = tensor.dtype is torch.bfloat16
+    exporter: Any = _Exporter(tensor.view(torch.int16) if is_bfloat16 else tensor)
+    return np.from_dlpack(exporter).view(dtype) if is_bfloat16 else np.from_dlpack(exporter)
 
 
 def to_tensor(array: Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ NAME = "framework"
 
 
 def register_with_transformers() -> None:
-    """Let transformers' models take `attn_implementation="framework"`. Calling twice is harmless."""
+    """Let transformers' models take `attn_implementation="framework"`."""
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
     except ImportError as error:

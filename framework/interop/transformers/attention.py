@@ -25,7 +25,7 @@ def _refuse(name: str, reason: str) -> None:
 def _band_from_flags(
     module: torch.nn.Module, queries: int, is_causal: bool | None, window: int | None
 ) -> Band:
-    """What a layer means by no mask. As in `sdpa`, one query is the newest and several start at 0."""
+    """What a layer means by no mask. As in `sdpa`, one query is the newest; more start at 0."""
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
     reach = None if window is None else window - 1
@@ -62,7 +62,7 @@ def attention_forward(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None = None,
     dropout: float = 0.0,
-    scaling: float | None = None,
+    scaling: float | torch.Tensor | None = None,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -87,13 +87,15 @@ def attention_forward(
         band = _band_from_flags(module, query.shape[2], is_causal, sliding_window)
     elif isinstance(mask, LazyMask):
         if mask.built is None and mask.shape[2:] == (query.shape[2], key.shape[2]):
-            mask, band = mask.keep if mask.keep.ndim else None, mask.band
+            band, mask = mask.band, mask.keep if mask.keep.ndim else None
         else:
             mask = mask.full()
     if options.get("cu_seq_lens_q") is not None:
         mask = _both(mask, _same_sequence(query, key, options))
     if position_bias is not None:
         mask = _both(mask, position_bias)
+    if isinstance(scaling, torch.Tensor):  # it may be learned
+        query, scaling = (query * scaling).to(query.dtype), 1.0
     if query.shape[0] != key.shape[0]:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
 

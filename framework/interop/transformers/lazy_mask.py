@@ -42,7 +42,7 @@ class LazyMask(torch.Tensor):
     ) -> None:
         self.keep, self.band, self.built = keep, band, None
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LazyMask(shape={tuple(self.shape)}, {self.band})"
 
     def full(self) -> torch.Tensor:

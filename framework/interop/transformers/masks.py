@@ -43,7 +43,7 @@ def make_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | torch.Tensor = 0,
+    q_offset: Any = 0,  # a tensor, from a static cache
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = rules.causal_mask_function,
     attention_mask: torch.Tensor | None = None,
