@@ -49,7 +49,7 @@ _STEPS = (
     ),
     (
         "t4",
-        "(at(tensor0, (t2 + 2)) + at(tensor1) + where(either((j < 2), false), 0, maximum(0, score)))",
+        "(at(tensor0, (t2 + 2)) + at(tensor1) + where(either((j < 2), false), 0, maximum(0, t3)))",
     ),
     ("t5", "where((trunc(infinity()) == trunc(real(1e30))), tanh(real(t1)), 7)"),
 )

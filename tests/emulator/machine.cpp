@@ -115,7 +115,9 @@ char* shared_memory() { return shared; }
 
 float from_half(unsigned short bits) { return kHalves[bits]; }
 
-unsigned short to_half(float x) { return x != x ? 0x7fff : __builtin_bit_cast(uint16_t, _Float16(x)); }
+unsigned short to_half(float x) {
+  return x != x ? 0x7fff : __builtin_bit_cast(uint16_t, _Float16(x));
+}
 
 unsigned short to_bfloat16(float x) {
   const unsigned bits = __builtin_bit_cast(unsigned, x), kept = bits >> 16, rest = bits & 0xffff;

@@ -43,7 +43,7 @@ def _make_records(
     )
     kernel = load(temporaries.device, records_unit(dtype), "make_query_records", 128)
     kernel.launch(batch * blocks, pack(words))
-    if shares is not None:
+    if grads.sinks is not None and shares is not None:
         grads.sinks[...] = temporaries.hold(shares.sum(axis=(0, 2)))
     return records
 
@@ -63,10 +63,11 @@ class _ScoreSums:
         }
         self.sums = list(by_tensor.values())
         self.has_hook_grads = bool(by_tensor)
-        self.has_mask_grad = grads.mask is not None and scores > 0
+        self.has_mask_grad = False
 
         self.words: Words = (*strided(None, 4), *NO_SUM)
-        if self.has_mask_grad:
+        if grads.mask is not None and scores:
+            self.has_mask_grad = True
             gradient = grads.mask[:, :, :query_length, :key_length]
             if gradient.shape == shape:
                 self.words = (*strided(gradient, 4), *NO_SUM)

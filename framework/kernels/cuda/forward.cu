@@ -108,7 +108,8 @@ forward(const __grid_constant__ ForwardParams f) {
 
   if constexpr (kDropout) out.scale(p.dropout_gain);
   UNROLL for (int r = 0; r < kThreadRows; ++r) {
-    softmax[r] = {softmax[r].maximum * unit, sum_over_lanes<kLanesPerRow>(softmax[r].sum)};
+    softmax[r].maximum = rounded_product(softmax[r].maximum, unit);
+    softmax[r].sum = sum_over_lanes<kLanesPerRow>(softmax[r].sum);
   }
   store_results(f, softmax, out);
 }

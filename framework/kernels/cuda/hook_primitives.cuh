@@ -68,7 +68,8 @@ template <class T, int kRank, class... Index>
 INLINE i64 flat_index(const Tensor<T, kRank>& tensor, Index... indices) {
   i64 flat = 0;
   int axis = 0;
-  ((flat = flat * tensor.sizes[axis] + clamp<i64>(indices, 0, tensor.sizes[axis] - 1), ++axis), ...);
+  const i64* sizes = tensor.sizes;
+  ((flat = flat * sizes[axis] + clamp<i64>(indices, 0, sizes[axis] - 1), ++axis), ...);
   return flat;
 }
 

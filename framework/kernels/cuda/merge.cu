@@ -28,8 +28,8 @@ extern "C" __global__ void merge_splits(const __grid_constant__ MergeParams p) {
   for (int feature = threadIdx.x; feature < out.width; feature += blockDim.x) {
     Real total = 0;
     _Pragma("unroll 8") for (int split = 0; split < p.splits; ++split) {
-      const Real part = *p.partials.out.array.at<Real>(entry(split), query.index, query.head, feature);
-      total += whole.weight(state(split).maximum) * part;
+      const Real* part = p.partials.out.array.at<Real>(entry(split), query.index, query.head);
+      total += whole.weight(state(split).maximum) * part[feature];
     }
     char* address = sequence.row_of<char>(out.array, query) + feature * out.array.strides[3];
     *reinterpret_cast<Element*>(address) = narrow<Element>(total * factor);

@@ -8,7 +8,8 @@
 
 template <class Shared>
 INLINE Shared& tiles_as() {
-  static_assert(sizeof(Shared) + (kTensorCores ? 0 : sizeof(plain_cores::Exchange)) <= kSharedBytes);
+  constexpr int kExchangeBytes = kTensorCores ? 0 : sizeof(plain_cores::Exchange);
+  static_assert(sizeof(Shared) + kExchangeBytes <= kSharedBytes);
   return shared_as<Shared>();
 }
 

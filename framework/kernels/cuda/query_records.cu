@@ -39,7 +39,8 @@ extern "C" __global__ void make_query_records(const __grid_constant__ QueryRecor
   const Sequence sequence(p.layout, blockIdx.x / p.blocks_per_sequence);
   if (sequence.is_bad()) return;
   const int heads = p.layout.key_heads * p.layout.group.value;
-  const i64 n = (i64(blockIdx.x % p.blocks_per_sequence) * blockDim.x + threadIdx.x) / kLanesPerQuery;
+  const i64 thread = i64(blockIdx.x % p.blocks_per_sequence) * blockDim.x + threadIdx.x;
+  const i64 n = thread / kLanesPerQuery;
   const Query query = {int(n % heads), int(n / heads)};
   const bool exists = query.index < sequence.queries.length;
 

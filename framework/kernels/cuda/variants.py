@@ -31,7 +31,7 @@ class Variant(NamedTuple):
         return tiling.choose(*self[:4], has_extras, self.few_rows, shared_limit)
 
     def unit(self, tiles: Tiling) -> Unit:
-        constants = {
+        constants: dict[str, DType | int] = {
             "Element": self.dtype,
             "Real": ACCUMULATOR[self.dtype],
             "Mask": BOOL if self.mask is None else self.mask,

@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Runs the GPU tests, compute-sanitizer and the GPU benchmarks, in under ten minutes.
+#
+# Needs no install: only a Python with CuPy, ml_dtypes, Numba, PyTorch, pytest, pytest-xdist and
+# Hypothesis. Each step's log goes to $OUT (default: build/gpu_check). A step that fails or runs
+# out of time does not stop the later ones.
+set -u
+cd "$(dirname "$0")/.." || exit
+python=${PYTHON:-python3}
+out=${OUT:-build/gpu_check}
+mkdir -p "$out"
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
+
+# The tests skip themselves without a GPU, which must not look like a pass.
+if ! "$python" -c 'import cupy; print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())'; then
+    echo "gpu_check: CuPy finds no GPU" >&2
+    exit 2
+fi
+
+# step NAME SECONDS COMMAND...
+step() {
+    local name=$1 seconds=$2
+    shift 2
+    timeout --kill-after=5 "$seconds" "$@" >"$out/$name.log" 2>&1
+    echo $? >"$out/$name.status"
+}
+
+step tests 220 "$python" -m pytest -q -m gpu --numprocesses 8
+
+# CuPy's memory pool would hide overruns and stale reads inside its own large blocks.
+unpooled='import sys, cupy, pytest; cupy.cuda.set_allocator(None); sys.exit(pytest.main(sys.argv[1:]))'
+for tool in memcheck racecheck initcheck; do
+    step "$tool" 150 compute-sanitizer --tool "$tool" --error-exitcode 1 \
+        "$python" -c "$unpooled" -q -p no:cacheprovider -m gpu tests/cuda \
+        --ignore tests/cuda/test_device.py -k "not (graph or captured or past_32_bits)" &
+done
+wait
+
+step benchmarks 190 "$python" -m benchmarks --device cuda
+
+failed=0
+for name in tests memcheck racecheck initcheck benchmarks; do
+    status=$(cat "$out/$name.status")
+    case $status in
+        0) verdict=passed ;;
+        124 | 137) verdict="ran out of time" failed=1 ;;
+        *) verdict="failed ($status)" failed=1 ;;
+    esac
+    echo "== $name: $verdict"
+    tail -n "$([ "$name" = benchmarks ] && echo 60 || echo 8)" "$out/$name.log"
+done
+exit $failed
