@@ -441,7 +441,9 @@
   output : Tensor(out), Tensor(lse)
   infer_meta : {func : attention.merge}
   kernel :
-    func : {device : [cpu, cuda], run : math.merge.forward}
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.merge.forward}
+      - {device : [cpu, cuda], run : math.merge.forward}
   backward : merge_attention_grad
   doc : |
     Combine two results of `attention(..., return_lse=True)` for the same queries.
@@ -462,7 +464,9 @@
   output : Tensor(out_a_grad), Tensor(lse_a_grad), Tensor(out_b_grad), Tensor(lse_b_grad)
   infer_meta : {func : gradient.like_inputs}
   kernel :
-    func : {device : [cpu, cuda], run : math.merge.backward}
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.merge.backward}
+      - {device : [cpu, cuda], run : math.merge.backward}
 
 - op : write_kv_cache
   args : (Tensor key_cache, Tensor value_cache, Tensor key, Tensor value, IntArray block_table,
@@ -473,7 +477,8 @@
   kernel :
     lower : lowering.write_cache
     func :
-      - {device : cpu, run : cpu.paged.write}
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.paged.write}
+      - {device : cpu, backend : math, run : math.paged.write}
       - {device : cuda, run : cuda.paged.write}
   doc : |
     Write each sequence's newest keys and values into a paged cache, in place.

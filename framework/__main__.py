@@ -36,9 +36,8 @@ def _row(op: registry.Op) -> tuple[str, ...]:
 def main() -> None:
     cpu = processor()
     print(f"framework {framework.__version__}\n\nDevices")
-    print(
-        f"  cpu: {cpu.name}, {8 * cpu.vector_bytes}-bit vectors, {framework.get_num_threads()} threads"
-    )
+    threads = framework.get_num_threads()
+    print(f"  cpu: {cpu.name}, {8 * cpu.vector_bytes}-bit vectors, {threads} threads")
     for line in _gpus():
         print(f"  {line}")
     print(f"\nBackends, in order: {', '.join(BACKENDS)}\nKernel cache: {cache.directory()}\n")

@@ -1233,6 +1233,11 @@ _op_merge_attention = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
+                run='framework.kernels.cpu.merge:forward',
+                devices=('cpu',),
+                backends=('flash', 'mem_efficient'),
+            ),
+            _registry.Kernel(
                 run='framework.kernels.math.merge:forward',
                 devices=('cpu', 'cuda'),
                 backends=('flash', 'mem_efficient', 'math'),
@@ -1256,6 +1261,11 @@ _op_merge_attention = _registry.Op(
         ),
         kernels=_registry.Kernels(
             choices=(
+                _registry.Kernel(
+                    run='framework.kernels.cpu.merge:backward',
+                    devices=('cpu',),
+                    backends=('flash', 'mem_efficient'),
+                ),
                 _registry.Kernel(
                     run='framework.kernels.math.merge:backward',
                     devices=('cpu', 'cuda'),
@@ -1311,7 +1321,12 @@ _op_write_kv_cache = _registry.Op(
             _registry.Kernel(
                 run='framework.kernels.cpu.paged:write',
                 devices=('cpu',),
-                backends=('flash', 'mem_efficient', 'math'),
+                backends=('flash', 'mem_efficient'),
+            ),
+            _registry.Kernel(
+                run='framework.kernels.math.paged:write',
+                devices=('cpu',),
+                backends=('math',),
             ),
             _registry.Kernel(
                 run='framework.kernels.cuda.paged:write',

@@ -94,7 +94,7 @@ def test_the_choice_is_local_to_a_thread_or_task():
 def test_backward_reuses_the_choice(monkeypatch):
     with framework.sdpa_kernel("math"):
         out, pullback = vjp(sdpa, **SMALL)
-    monkeypatch.setattr(cpu, "_launch", None)
+    monkeypatch.setattr(cpu, "launch", None)
     assert list(pullback(out)) == ["query", "key", "value"]
 
 

@@ -90,7 +90,7 @@ def test_a_warm_start_needs_no_numba_and_a_new_length_no_compile():
 from framework.kernels.cpu import compiler
 sdpa(**inputs)
 for length, size in ((77, 8), (1000, 80)):
-    sdpa(**qkv(2, length, length + 1, 2, 1, size), attn_mask=np.ones((length, 1), bool), is_causal=True)
+    sdpa(**qkv(2, length, length + 1, 2, 1, size), attn_mask=np.ones((length, 1), bool))
 print('numba' in sys.modules, sum(path.startswith('forward') for path, _ in compiler._entries))
 """
     framework.set_num_threads(2)

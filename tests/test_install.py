@@ -19,10 +19,10 @@ assert_close(attend(q, q, q, backend='flash'), attend(q, q, q, backend='math'), 
 print(framework.__file__)
 """
 OUTSIDE = """
-import numpy as np, framework
 from linear_attention.ops import linear_attention
 from prefix_lm import prefix_lm_attention
-print(framework.testing.opcheck(linear_attention) > 0, framework.testing.opcheck(prefix_lm_attention, dtypes=['float32']) > 0)
+from framework.testing import opcheck
+print(opcheck(linear_attention) > 0, opcheck(prefix_lm_attention, dtypes=['float32']) > 0)
 """
 
 

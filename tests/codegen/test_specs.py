@@ -16,7 +16,8 @@ from tests.support import ROOT
 
 SPEC = """\
 - op : join
-  args : (Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, float eps = 1e-5f, int[] axes = {1, 2})
+  args : (Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, \
+float eps = 1e-5f, int[] axes = {1, 2})
   output : Tensor(out), Tensor(lse)
   infer_meta :
     func : attention.merge

@@ -62,9 +62,9 @@ class Gradients(NamedTuple):
     value: Array
     delta: Array  # [B, H, Sq], written if given
     mask: Array  # reals
+    key_sums: Array  # with parts above 1, these two hold what is summed across phases
+    query_sums: Array
     mask_copy_bytes: int  # from one task's copy to the next; 0 if tasks touch separate elements
-    key_sums: Reals  # with parts above 1, what is summed across phases
-    query_sums: Reals
 
 
 class Job(NamedTuple):

@@ -16,6 +16,7 @@ from framework.kernels.cache import cached
 from framework.kernels.hooks import Hook
 
 ENTRY = "kernel"
+_NATIVE = f"{__package__}.native"
 
 
 class Processor(NamedTuple):
@@ -73,14 +74,22 @@ def _sources_digest() -> str:
 
 
 def _compile(path: str, job: type | None, build: Build) -> bytes:
-    linker = importlib.import_module("framework.kernels.cpu.native.linker")
-    return linker.object_code(path, job, build)
+    return importlib.import_module(f"{_NATIVE}.linker").object_code(path, job, build)
 
 
-def _load(path: str, job: type | None, build: Build) -> int:
+def _cached(path: str, job: type | None, build: Build) -> bytes:
     llvm = _llvm()
     key = repr((path, build, processor(), llvm.llvm_version_info, llvm.get_process_triple()))
-    code = cached(key + _sources_digest(), lambda: _compile(path, job, build))
+    return cached(key + _sources_digest(), lambda: _compile(f"{_NATIVE}.{path}", job, build))
+
+
+def compile_and_load(path: str, job: type | None, build: Build) -> int:
+    """`kernel` for a function outside this package, whose changes the cache would not see."""
+    return _load(_compile(path, job, build))
+
+
+def _load(code: bytes) -> int:
+    llvm = _llvm()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -105,5 +114,6 @@ def kernel(path: str, job: type | None, build: Build) -> int:
     """
     if (entry := _entries.get((path, build))) is None:
         with _lock:
-            entry = _entries[path, build] = _entries.get((path, build)) or _load(path, job, build)
+            entry = _entries.get((path, build)) or _load(_cached(path, job, build))
+            _entries[path, build] = entry
     return entry

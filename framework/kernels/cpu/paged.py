@@ -1,24 +1,28 @@
-"""Writes new keys and values into a paged cache. NumPy copies whole rows at memory speed."""
+"""`write_kv_cache` on the CPU."""
 
 import numpy as np
 
 from framework.dtypes import INT64, Tensor
+from framework.kernels.cpu import pool
+from framework.kernels.cpu.compiler import Build, kernel
+from framework.kernels.cpu.records import address
+from framework.kernels.cpu.row_records import CacheJob
+from framework.kernels.math import paged as array_code
+
+_ELEMENT_COST = 20  # operations that take as long as copying one element
+_TASK_ELEMENTS = 16384
 
 
 def write(
-    key_cache: Tensor,
-    value_cache: Tensor,
-    key: Tensor,
-    value: Tensor,
-    block_table: Tensor,
-    kv_lens: Tensor,
-    new_lens: Tensor | None,
+    key_cache: Tensor, value_cache: Tensor, key: Tensor, value: Tensor, *indices: Tensor | None
 ) -> None:
-    from_end = np.arange(-key.shape[1], 0)
-    lengths = kv_lens.astype(INT64)
-    counts = lengths if new_lens is None else np.minimum(lengths, new_lens.astype(INT64))
-    sequence, token = np.nonzero(from_end >= -counts[:, None])
-    page, row = np.divmod(lengths[sequence] + from_end[token], key_cache.shape[1])
-    page = block_table[sequence, page]
-    key_cache[page, row] = key[sequence, token]
-    value_cache[page, row] = value[sequence, token]
+    elements = key.size + value.size
+    if not key_cache.strides[3] == value_cache.strides[3] == key.itemsize or not elements:
+        array_code.write(key_cache, value_cache, key, value, *indices)  # `put` needs dense rows
+        return
+    tokens = key.shape[0] * key.shape[1]
+    band = -(-_TASK_ELEMENTS * tokens // elements)
+    dense = [None if x is None else np.ascontiguousarray(x, INT64) for x in indices]
+    fields = (*map(address, (key_cache, value_cache, key, value, *dense)), band)
+    entry = kernel("paged:write", CacheJob, Build(key.dtype))
+    pool.launch(entry, CacheJob, fields, -(-tokens // band), elements * _ELEMENT_COST)

@@ -184,7 +184,8 @@ def run_python(function: Callable[[int], None], tasks: int, work: float) -> None
         for index in range(tasks):
             function(index)
         return
-    indices, failures = itertools.count(), []
+    indices = itertools.count()
+    failures: list[BaseException] = []
 
     def claim_tasks(_: int) -> None:
         try:

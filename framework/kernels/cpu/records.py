@@ -1,7 +1,7 @@
 """Memory layouts that Python and the kernels share, declared as annotated classes.
 
 A NamedTuple is a job: Python packs it, and kernels only read it. Any other class lays out scratch
-memory. A field is an `int`, a `float`, an `Array`, a pointer, a buffer, or another record's address.
+memory. A field is an `int`, a `float`, an `Array`, a pointer, a buffer, or a record's address.
 """
 
 import functools
@@ -103,6 +103,6 @@ JOB_OFFSET = 2 * CACHE_LINE  # keeps the job off the line that threads contend f
 
 
 def pin(record: tuple[Any, ...]) -> tuple[Tensor, int]:
-    """A job record in memory, for another to point at: the buffer to keep alive, and its address."""
+    """A record in memory, for a job to point at: the buffer to keep alive, and its address."""
     buffer = np.frombuffer(packer(type(record)).pack(*record), np.int64)
     return buffer, buffer.ctypes.data

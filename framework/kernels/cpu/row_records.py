@@ -1,4 +1,4 @@
-"""The jobs and scratch memory of sparse attention, the fused step and its products."""
+"""The jobs and scratch memory of the kernels that work row by row."""
 
 from typing import Annotated, NamedTuple
 
@@ -101,3 +101,35 @@ class CastJob(NamedTuple):
     reals: Array
     widens: int  # copies `stored` to `reals` if set, and otherwise back
     band: int
+
+
+class MergeJob(NamedTuple):
+    out_a: Array
+    lse_a: Array
+    out_b: Array
+    lse_b: Array
+    lse_a_kind: int
+    lse_b_kind: int
+    out: Array  # in backward these two are gradients, and `lse` is optional
+    lse: Array
+    out_a_grad: Array
+    lse_a_grad: Array  # reals
+    out_b_grad: Array
+    lse_b_grad: Array
+
+
+class MergeWork:
+    share_a: Annotated[Reals, TILE_BYTES]
+    share_b: Annotated[Reals, TILE_BYTES]
+    gaps: Annotated[Reals, TILE_BYTES]
+
+
+class CacheJob(NamedTuple):
+    key_cache: Array
+    value_cache: Array
+    key: Array
+    value: Array
+    block_table: Array  # contiguous int64, as are the lengths
+    kv_lens: Array
+    new_lens: Array
+    band: int  # the tokens of one task

@@ -61,7 +61,7 @@ def _query_sums(job: Job, work: Work, tile: Tile) -> Reals:
     if plan.parts == 1:
         return tile.sums
     unit = work.sequence * plan.key_heads + work.key_head
-    return job.grads.query_sums + (unit * plan.unit_tiles + tile.number) * plan.row * build.TILE
+    return reals_at(locate(job.grads.query_sums, unit, tile.number, 0))
 
 
 @native
@@ -297,5 +297,5 @@ def task(job: Job, index: int, scratch: int) -> None:
         tiles = open_unit(job, work, entry(job.order, rank, rank), key_head)
         key_sums = reals_at(work.tiles_at + plan.tiles * plan.tile_bytes)
         if plan.parts > 1:
-            key_sums = job.grads.key_sums + number * plan.key_length * _sums_row(job)[1]
+            key_sums = reals_at(locate(job.grads.key_sums, number, 0, 0))
         _cell(job, work, tiles, index % plan.parts, key_sums)

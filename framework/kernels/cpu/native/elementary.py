@@ -37,7 +37,7 @@ _SMALL = 0.35  # below this, tanh by way of exp would lose digits
 
 
 def _one_plus_x_times(function: Callable[[Any], Any], end: float, degrees: dict[int, int]) -> Any:
-    """A primitive for `1 + x * function(x)` on [0, end]. `degrees` go by the stored dtype's size."""
+    """A primitive for `1 + x * function(x)` on [0, end]. `degrees` go by the dtype's size."""
 
     @functools.cache
     def coefficients(degree: int) -> list[float]:

@@ -50,7 +50,8 @@ class _TensorReads(ast.NodeTransformer):
         tensor, *indices = map(ast.unparse, node.args)
         if name == "at":
             is_real = self.hook.tensors[int(tensor.removeprefix("tensor"))].is_real
-            text = f"read({'reals' if is_real else 'ints'}_at({tensor}.data), {_flat(tensor, indices)})"
+            pointer = f"{'reals' if is_real else 'ints'}_at({tensor}.data)"
+            text = f"read({pointer}, {_flat(tensor, indices)})"
         else:
             box = ", ".join(["0"] * (8 - len(indices)) + indices)
             text = f"extreme({-1 if name == 'lowest' else 0}, {tensor}, ({box}))"
@@ -82,7 +83,9 @@ def _source(hook: Hook) -> str:
     def column(name: str, program: Program | None, first: list[str], last: list[str]) -> str:
         if program is None:
             return f"@inline\ndef {name}(job, work, tile, lane):\n    pass\n"
-        varying, hoisted, steps = {"j", "score", "grad"}, [], []
+        varying = {"j", "score", "grad"}
+        hoisted: list[str] = []
+        steps: list[str] = []
         for step, expression in program.steps:
             names = {n.id for n in ast.walk(ast.parse(expression)) if isinstance(n, ast.Name)}
             if names & varying:
@@ -103,6 +106,7 @@ def _source(hook: Hook) -> str:
         amount, indices = next(results), [next(results) for _ in hook.tensors[number].axes]
         index = _flat(f"tensor{number}", indices)
         gradients.append(f"scatter(work, tensor{number}, {index}, where(grad != 0, {amount}, 0))")
+    kept = f"where({result(hook.keep)}, load(scores + cell), -math.inf)"
     bounds = hook.bounds or Program((), ("true", "true"))
     verdict = f"return any_lane({bounds.results[0]}), all_lanes({bounds.results[1]})"
     return "\n".join(
@@ -123,9 +127,7 @@ def _source(hook: Hook) -> str:
                 "keep",
                 hook.keep,
                 [],
-                [
-                    f"store(scores + cell, where({result(hook.keep)}, load(scores + cell), -math.inf))"
-                ],
+                [f"store(scores + cell, {kept})"],
             ),
             _BOUNDS.format(
                 operands=_indented(operands, 1),
@@ -139,7 +141,7 @@ def _source(hook: Hook) -> str:
 
 @functools.cache
 def compile_hook(hook: Hook | None) -> ModuleType:
-    """`score`, `score_grad` and `keep` each act on one vector of lanes; `bounds` on a whole tile."""
+    """`score`, `score_grad` and `keep` act on one vector of lanes, and `bounds` on a tile."""
     module = ModuleType(__name__)
     for vocabulary in (simd, memory, elementary, hook_terms):
         vars(module).update({k: v for k, v in vars(vocabulary).items() if not k.startswith("_")})

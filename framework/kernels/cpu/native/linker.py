@@ -105,7 +105,7 @@ def _link(module: Any, library: Any, seen: set[Any]) -> None:
 @global_compiler_lock
 def optimised_module(path: str, job: type | None, chosen: Build) -> Any:
     build.configure(chosen)
-    function = pkgutil.resolve_name(f"{__package__}.{path}")
+    function = pkgutil.resolve_name(path)
     if job is not None:
         build.hook = importlib.import_module(f"{__package__}.hooks").compile_hook(chosen.hook)
         build.products = importlib.import_module(

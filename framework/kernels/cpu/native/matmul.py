@@ -24,7 +24,7 @@ VECTORS = 4 if build.AVX512 else 3  # ROWS x VECTORS sums, and their operands, f
 DOT_KEYS = 4 if build.AVX512 else 2
 
 
-def _summed(
+def summed(
     builder: Builder,
     steps: Value,
     terms: Callable[[Value], Sequence[tuple[Value, Value]]],
@@ -93,7 +93,7 @@ def _register_tile(
                 (x, y) for p in down for x in [spread(builder, builder.load(p))] for y in across
             ]
 
-        sums = _summed(builder, depth, terms, height * width)
+        sums = summed(builder, depth, terms, height * width)
         targets = [
             _offset(builder, c[0], (c[1], row), (lanes, vector))
             for row in range(height)
@@ -178,7 +178,7 @@ def dots(
             down = [load_vector(builder, pointer) for pointer in down]
             return [(key, query) for key in across for query in down]
 
-        sums = _summed(builder, steps, terms, DOT_KEYS * height)
+        sums = summed(builder, steps, terms, DOT_KEYS * height)
         for first in range(0, len(sums), build.LANES):
             batch = sums[first : first + build.LANES]
             padded = batch + batch[-1:] * ((1 << (len(batch) - 1).bit_length()) - len(batch))

@@ -21,8 +21,21 @@ _SLACK = 5.0
 
 
 @inline
-def _shift(top: Vec) -> Vec:
+def shift_for(top: Vec) -> Vec:
+    """What to subtract from a row's scores, given their maximum."""
     return where(top == -math.inf, 0, top)
+
+
+@inline
+def reciprocal(total: Vec) -> Vec:
+    return where(total == 0, 0, 1 / total)
+
+
+@inline
+def factors_of_union(mine: Vec, theirs: Vec) -> tuple[Vec, Vec, Vec]:
+    """The larger of two maxima, and what each side's sums are multiplied by to share it."""
+    top = maximum(mine, theirs)
+    return top, exp(mine - shift_for(top)), exp(theirs - shift_for(top))
 
 
 @native
@@ -33,9 +46,7 @@ def start(job: Job, tile: Tile, with_sinks: bool) -> None:
     if with_sinks and given(job.sinks):
         for lane in range(tile.width):
             tile.maximum[lane] = doubles_at(job.sinks.data)[tile.head[lane]]
-            tile.total[lane] = 0.0 if tile.maximum[lane] == -math.inf else math.nan
-            if tile.maximum[lane] > -math.inf:
-                tile.total[lane] = 1.0
+            tile.total[lane] = tile.maximum[lane] != -math.inf
     if build.NARROW:
         clear(tile.sums, tile.count * job.plan.row)
     else:
@@ -76,13 +87,13 @@ def update(job: Job, work: Work, tile: Tile) -> None:
         has_grown = top > reference + _SLACK
         if any_lane(has_grown):
             top = where(has_grown, top, reference)
-            factor = exp(reference - _shift(top))
+            factor = exp(reference - shift_for(top))
             if any_lane(total != 0):
                 _rescale(job, work, tile, lane, factor)
             reference, total = top, total * factor
             store(tile.maximum + lane, reference)
 
-        shift, added = _shift(reference), real(0)
+        shift, added = shift_for(reference), real(0)
         for n in range(first, end, 4 * row):
             at = column + n
             w0, w1 = exp(load(at) - shift), exp(load(at + row) - shift)
@@ -108,9 +119,8 @@ def merge(job: Job, work: Work, tile: Tile, partial: Reals, other: Reals) -> Non
     """Take `other` into `partial`."""
     factors, row = work.bias, job.plan.row
     for lane in range(0, tile.width, build.LANES):
-        mine, theirs = load(partial + lane), load(other + lane)
-        top, totals = maximum(mine, theirs), build.TILE + lane
-        mine, theirs = exp(mine - _shift(top)), exp(theirs - _shift(top))
+        top, mine, theirs = factors_of_union(load(partial + lane), load(other + lane))
+        totals = build.TILE + lane
         store(partial + lane, top)
         store(partial + totals, fma(load(partial + totals), mine, load(other + totals) * theirs))
         store(factors + lane, mine)
@@ -128,7 +138,7 @@ def finish(job: Job, work: Work, tile: Tile, maxima: Reals, totals: Reals, sums:
     factors, logs = work.bias, work.bias + build.TILE
     for lane in range(0, tile.width, build.LANES):
         total = load(totals + lane)
-        store(factors + lane, where(total == 0, 0, job.gain / total))
+        store(factors + lane, reciprocal(total) * job.gain)
         if given(job.lse):
             store(logs + lane, load(maxima + lane) + log(total))
     rows = query_rows(work, tile, job.out)[0]

@@ -28,6 +28,7 @@ from framework.kernels.cpu.native.simd import (
     real,
     where,
 )
+from framework.kernels.cpu.native.softmax import shift_for
 from framework.kernels.cpu.native.structs import cancelled, given, viewer
 from framework.kernels.cpu.records import Array, Reals, Vec
 from framework.kernels.cpu.row_records import STRETCH, SparseJob, SparseWork
@@ -161,7 +162,7 @@ def _scores_at(work: SparseWork, at: int, count: int) -> Vec:
 @inline
 def _relative(score: Vec, top: Vec) -> Vec:
     """A weight before its division by the total."""
-    return exp(score - where(top == -math.inf, 0, top))
+    return exp(score - shift_for(top))
 
 
 @native

@@ -122,7 +122,7 @@ def _mask_level(job: Job, work: Work, tile: Tile) -> float:
 
 @native
 def classify(job: Job, work: Work, tile: Tile) -> float:
-    """The block's level for this tile. It also notes what `hide` has to do, and resets the patch."""
+    """The block's level for this tile. It notes what `hide` must do, and resets the patch."""
     first, size = block_keys(work)
     end = first + size
     if end <= tile.begin or first >= tile.end:

@@ -1,0 +1,106 @@
+"""The command line."""
+
+import argparse
+import os
+import re
+import warnings
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+import framework
+from benchmarks import machine, report, sweep, tables, timing
+
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+SUITES = ("table", "tensors", "flex", "models", "sweep")
+
+
+def _rows(suite: str, options: argparse.Namespace) -> list[tuple[tables.Row, bool]]:
+    if suite == "sweep":
+        rows = list(sweep.draw(options.seed, options.cases))
+    else:
+        rows = [
+            (row, False) for row in getattr(tables, options.device if suite == "table" else suite)()
+        ]
+    return [pair for pair in rows if re.search(options.only, f"{pair[0].work} | {pair[0].case}")]
+
+
+def _run(suite: str, options: argparse.Namespace, limits: dict[str, float]) -> report.Results:
+    results, threads = [], framework.get_num_threads()
+    print(f"\n{suite}\n{report.HEADER}")
+    for row, one_thread in tqdm(_rows(suite, options), desc=suite, leave=False, disable=None):
+        for library in (framework, torch):
+            library.set_num_threads(1 if one_thread else threads)
+        result = timing.run(row.case.race(), options.rounds or (3 if suite == "sweep" else 9))
+        results.append((row, result))
+        tqdm.write(report.line(row, result, {} if one_thread else limits))
+    framework.set_num_threads(threads)
+    if results:
+        print(report.summary(results))
+    return results
+
+
+def _write(
+    suite: str, options: argparse.Namespace, results: report.Results, limits: dict[str, float]
+) -> None:
+    listed, lead = results, ""
+    if suite == "sweep":
+        listed, lead = [pair for pair in results if pair[1].ratio < 1], f"Seed {options.seed}. "
+    body = report.table(listed, {} if suite == "sweep" else limits) if listed else ""
+    report.replace_section(
+        PAGE, f"{options.device} {suite}", f"{lead}{report.summary(results)}\n\n{body}"
+    )
+    if suite == "table":
+        report.chart(results, PAGE.parent / f"images/{options.device}.png")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks", description="Time the library beside its peers."
+    )
+    parser.add_argument("suites", nargs="*", default=["table"], help=f"any of {SUITES}, or all")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", default="", help="a regular expression for the rows to run")
+    parser.add_argument("--rounds", type=int, help="turns for each contender")
+    parser.add_argument("--cases", type=int, default=300, help="in the sweep")
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep")
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    options = parser.parse_args()
+    suites = SUITES if options.suites == ["all"] else options.suites
+    if not set(suites) <= set(SUITES if options.device == "cpu" else ["table"]):
+        parser.error(f"the suites are {SUITES} on the CPU, and table on a GPU")
+    if options.write and options.only:
+        parser.error("--write needs whole suites; drop --only")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
+    warnings.simplefilter("ignore")  # the peers announce beta features and missing kernels
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for their deterministic mode
+
+    about = f"Hardware and versions: {machine.description(options.device)}."
+    if options.device == "cpu":
+        limits = machine.cpu_limits()
+        peaks = ", ".join(
+            f"{limits[name] / 1e9:.0f} in {name}" for name in ("float32", "bfloat16", "float64")
+        )
+        about += (
+            f"\nMeasured peak GFLOP/s: {peaks}. Memory reads: {limits['memory'] / 1e9:.0f} GB/s."
+        )
+        if not options.only:
+            about += "\nImport and first call: {:.1f} s the first time ever, then {:.2f} s.".format(
+                *machine.start_up()
+            )
+    else:
+        limits = machine.cuda_limits()
+        about += f"\nCopy bandwidth: {limits['memory'] / 1e9:.0f} GB/s."
+    print(about)
+    for suite in suites:
+        results = _run(suite, options, limits)
+        if options.write:
+            _write(suite, options, results, limits)
+    if options.write and "table" in suites:
+        report.replace_section(PAGE, f"{options.device} machine", about)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Checks the contenders' results, then times them in turn."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from framework.testing import TOLERANCE, relative_error
+
+_PAUSE = 0.03  # seconds, for the last contender's threads to stop spinning
+_TURN = 0.03  # seconds of calls in one turn
+_OUT_OF_THE_RACE = 2  # a peer this many times slower than the best is timed only once
+
+
+class Contender(NamedTuple):
+    call: Callable[[], Any]
+    # The call's results as NumPy arrays in our layout. None where they are random.
+    read: Callable[[Any], list[np.ndarray]] | None
+
+
+@dataclass
+class Race:
+    ours: Contender
+    peers: dict[str, Contender]
+    dtype: np.dtype
+    flops: float = 0
+    bytes_read: float = 0
+    expected: Callable[[], list[np.ndarray]] | None = None  # for results that no peer can match
+    wait: Callable[[], None] = lambda: None  # until the device is idle
+    unranked: dict[str, Contender] = field(default_factory=dict)  # timed, but never the best peer
+
+
+class Result(NamedTuple):
+    seconds: float
+    peers: dict[str, float]
+    unranked: dict[str, float]
+    flops: float
+    bytes_read: float
+
+    @property
+    def best_peer(self) -> str:
+        return min(self.peers, key=self.peers.__getitem__)
+
+    @property
+    def ratio(self) -> float:
+        return self.peers[self.best_peer] / self.seconds
+
+
+def turn(call: Callable[[], Any], wait: Callable[[], None] = lambda: None) -> float:
+    """Seconds for one call, after a pause and a call that warms the caches and the threads."""
+    time.sleep(_PAUSE)
+
+    def timed(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        wait()
+        return (time.perf_counter() - start) / count
+
+    first = timed(1)
+    if first > 10 * _TURN:
+        return first
+    count = max(1, round(_TURN / 3 / timed(1))) if first < _TURN / 3 else 1
+    return statistics.median(timed(count) for _ in range(3 if first < _TURN else 1))
+
+
+def checked_peers(race: Race) -> dict[str, Contender]:
+    """The peers that take the case. Our result must agree with theirs, or with `expected`."""
+    ours = race.ours.read(race.ours.call())
+
+    def agrees(theirs: list[np.ndarray]) -> bool:
+        pairs = zip(ours, theirs, strict=True)
+        # Both sides round, and gradients get twice the tolerance.
+        limit = TOLERANCE[race.dtype] * (4 if len(ours) > 1 else 2)
+        return all(relative_error(a, b, floor=0.01 * b.size**0.5) <= limit for a, b in pairs)
+
+    confirmed, peers = race.expected is not None and agrees(race.expected()), {}
+    for name, peer in race.peers.items():
+        try:
+            result = peer.call()
+        except (RuntimeError, NotImplementedError):
+            continue  # it has no kernel for this case
+        if peer.read is None or agrees(peer.read(result)):
+            peers[name] = peer
+            confirmed |= peer.read is not None
+    if not (confirmed and peers):
+        raise AssertionError("no peer runs this case and confirms our result")
+    return peers
+
+
+def run(race: Race, rounds: int) -> Result:
+    peers, others = checked_peers(race), {}
+    for name, contender in race.unranked.items():
+        try:
+            contender.call()
+            others[name] = contender
+        except RuntimeError:
+            continue
+    times: dict[str, list[float]] = {}
+    for _ in range(rounds):
+        best = min((min(times[name]) for name in peers if name in times), default=np.inf)
+        for name, contender in {"ours": race.ours, **peers, **others}.items():
+            if name in peers and min(times.get(name, [0])) > _OUT_OF_THE_RACE * best:
+                continue
+            times.setdefault(name, []).append(turn(contender.call, race.wait))
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    return Result(
+        medians["ours"],
+        {name: medians[name] for name in peers},
+        {name: medians[name] for name in others},
+        race.flops,
+        race.bytes_read,
+    )

@@ -1,0 +1,92 @@
+"""The union of two attention results. A task is MOST_LANES positions of one sequence."""
+
+from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native.elementary import log
+from framework.kernels.cpu.native.language import inline, native
+from framework.kernels.cpu.native.memory import (
+    fetch,
+    fetch_kind,
+    fetch_reals,
+    load,
+    locate,
+    put,
+    put_reals,
+    store,
+)
+from framework.kernels.cpu.native.simd import fma, lane_sum, real
+from framework.kernels.cpu.native.softmax import factors_of_union, reciprocal
+from framework.kernels.cpu.native.structs import given, viewer
+from framework.kernels.cpu.records import Array, Vec
+from framework.kernels.cpu.row_records import MOST_LANES, MergeJob, MergeWork
+
+Place = tuple[int, int, int]  # batch, position, head
+_as_work = viewer(MergeWork)
+
+
+@inline
+def _features(tensor: Array, place: Place, at: int) -> Vec:
+    start, stride = locate(tensor, place[0], place[1], place[2]), tensor.strides[3]
+    return fetch(start + at * stride, stride, tensor.shape[3] - at)
+
+
+@inline
+def _put_features(tensor: Array, place: Place, at: int, x: Vec) -> None:
+    start = locate(tensor, place[0], place[1], place[2])
+    put(start + at * build.STORED_BYTES, x, tensor.shape[3] - at)
+
+
+@native
+def _shares(job: MergeJob, work: MergeWork, b: int, first: int, h: int, count: int) -> Vec:
+    """Leave each side's share of the weight in `work`, and give the merged log-sum-exp."""
+    lse_a = fetch_kind(job.lse_a_kind, locate(job.lse_a, b, h, first), job.lse_a.strides[2], count)
+    lse_b = fetch_kind(job.lse_b_kind, locate(job.lse_b, b, h, first), job.lse_b.strides[2], count)
+    top, weight_a, weight_b = factors_of_union(lse_a, lse_b)
+    total = weight_a + weight_b
+    store(work.share_a, weight_a * reciprocal(total))
+    store(work.share_b, weight_b * reciprocal(total))
+    return top + log(total)
+
+
+@inline
+def _band(job: MergeJob, task: int) -> tuple[int, int, int]:
+    length = job.out.shape[1]
+    b, band = divmod(task, (length + MOST_LANES - 1) // MOST_LANES)
+    return b, band * MOST_LANES, min(length, (band + 1) * MOST_LANES)
+
+
+@native
+def forward(job: MergeJob, task: int, scratch: int) -> None:
+    work, (b, start, end) = _as_work(scratch), _band(job, task)
+    for first in range(start, end, build.LANES):
+        count = min(build.LANES, end - first)
+        for h in range(job.out.shape[2]):
+            put_reals(locate(job.lse, b, h, first), _shares(job, work, b, first, h, count), count)
+            for n in range(count):
+                place, share_a, share_b = (b, first + n, h), work.share_a[n], work.share_b[n]
+                for at in range(0, job.out.shape[3], build.LANES):
+                    x, y = _features(job.out_a, place, at), _features(job.out_b, place, at)
+                    _put_features(job.out, place, at, fma(x, share_a, y * share_b))
+
+
+@native
+def backward(job: MergeJob, task: int, scratch: int) -> None:
+    work, (b, start, end) = _as_work(scratch), _band(job, task)
+    for first in range(start, end, build.LANES):
+        count = min(build.LANES, end - first)
+        for h in range(job.out.shape[2]):
+            _shares(job, work, b, first, h, count)
+            for n in range(count):
+                place, gap = (b, first + n, h), real(0)
+                for at in range(0, job.out.shape[3], build.LANES):
+                    grad = _features(job.out, place, at)
+                    x, y = _features(job.out_a, place, at), _features(job.out_b, place, at)
+                    gap = fma(grad, x - y, gap)
+                    _put_features(job.out_a_grad, place, at, grad * work.share_a[n])
+                    _put_features(job.out_b_grad, place, at, grad * work.share_b[n])
+                work.gaps[n] = lane_sum(gap)
+            share_a, share_b, lse_grad = load(work.share_a), load(work.share_b), real(0)
+            if given(job.lse):
+                lse_grad = fetch_reals(locate(job.lse, b, h, first), job.lse.strides[2], count)
+            pull = share_a * share_b * load(work.gaps)
+            put_reals(locate(job.lse_a_grad, b, h, first), share_a * lse_grad + pull, count)
+            put_reals(locate(job.lse_b_grad, b, h, first), share_b * lse_grad - pull, count)
