@@ -113,7 +113,7 @@ def _run(kernels, problem, xp, output_grads, wanted):
 def _output_grads(problem):
     shapes = with_outputs(problem, np)
     grads = {"out": normal(shapes.out.shape, shapes.out.dtype, 5)}
-    if problem.queries is None or problem.queries.starts is None:  # no packed op returns lse
+    if problem.queries is None:  # no op with query lengths returns lse
         grads["lse"] = normal(shapes.lse.shape, shapes.lse.dtype, 6)
     return grads
 

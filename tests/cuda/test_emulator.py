@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 from framework.devices import device_of
+from framework.dtypes import FLOAT16
+from framework.kernels.cuda import variants
 from framework.kernels.cuda.runtime import Unit, load, pack
+from tests.cuda.harness import check, make
 from tests.emulator import EMULATOR, EmulatorError, no_host_sync
 
 BUGS = {
@@ -74,6 +77,34 @@ def test_planted_bug_is_caught(emulated, bug):
     with pytest.raises(EmulatorError, match=BUGS[bug]):
         reverse(EMULATOR, emulated, list(BUGS).index(bug) + 1)
     assert reverse(EMULATOR, emulated)[0] == 252, "a fault must not affect the next launch"
+
+
+@pytest.mark.parametrize(
+    ("file", "sound", "broken", "fault"),
+    [
+        ("tiles.cuh", "if (exists) *reinterpret_cast<uint4*>", "*(uint4*)", "16-byte write"),
+        ("tiles.cuh", "wait_for_copies();", "", "missing wait"),
+        ("key_value_grad.cu", "__syncthreads();", "", "missing barrier"),
+    ],
+    ids=["no tail check", "no wait", "no barrier"],
+)
+def test_bug_planted_in_an_attention_kernel(
+    emulated, monkeypatch, request, file, sound, broken, fault
+):
+    make_unit = variants.Variant.unit
+
+    def sabotaged(variant, tiles):
+        unit = make_unit(variant, tiles)
+        if (text := unit.sources()[1].get(file)) is None:
+            return unit
+        assert text.count(sound) == 1
+        return unit._replace(generated=(*unit.generated, (file, text.replace(sound, broken))))
+
+    monkeypatch.setattr(variants.Variant, "unit", sabotaged)
+    variants.load_variant.cache_clear()
+    request.addfinalizer(variants.load_variant.cache_clear)
+    with pytest.raises(EmulatorError, match=fault):
+        check(EMULATOR, emulated, "flash", make(FLOAT16, 1, 127, 70))
 
 
 def test_freed_memory_is_out_of_bounds(emulated):

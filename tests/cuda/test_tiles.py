@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from framework.kernels.cuda import runtime, variants
 from framework.kernels.problem import Rows
 from tests.cuda.harness import both_backends, check, make, normal, run
 
@@ -44,6 +45,13 @@ def test_windows(cuda, xp, backend, dtype, fields):
 )
 def test_head_sizes(cuda, xp, backend, dtype, sizes):
     check(cuda, xp, backend, make(dtype, 1, 70, 90, (2, 1), sizes, right=0, offset=None))
+
+
+def test_tiles_shrink_to_fit_a_small_shared_memory(cuda, xp, monkeypatch, request):
+    monkeypatch.setattr(variants, "limits", lambda device: runtime.Limits(1, 64 << 10, 0))
+    variants.load_variant.cache_clear()
+    request.addfinalizer(variants.load_variant.cache_clear)
+    check(cuda, xp, "tiled", make(FLOAT64, 1, 50, 70, (2, 1), (128, 128), right=3))
 
 
 @both_backends

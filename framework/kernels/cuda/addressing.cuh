@@ -32,7 +32,7 @@ struct HeadRows {
   template <int kRank>
   INLINE Row operator()(const Strided<kRank>& array, int row) const {
     char* top = array.template at<char>(span.entry, span.first + first, head);
-    return {top + row * array.strides[1], first + row < span.length};
+    return {top + widen_index(row) * array.strides[1], first + row < span.length};
   }
 };
 

@@ -1,5 +1,6 @@
 """Arrays and numbers as the 8-byte words of a kernel's argument. `arrays.cuh` reads them."""
 
+import functools
 import struct
 
 import numpy as np
@@ -41,12 +42,16 @@ class Temporaries:
         return array
 
 
+@functools.lru_cache(maxsize=1024)
+def _broadcasting(shape: Words, strides: Words) -> Words:
+    return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+
+
 def strided(array: Tensor | None, rank: int) -> Words:
     """A `Strided<rank>`."""
     if array is None:
         return (0,) * (rank + 1)
-    pairs = zip(array.shape, array.strides, strict=True)
-    return (array.data.ptr, *[0 if size == 1 else stride for size, stride in pairs])
+    return (array.data.ptr, *_broadcasting(array.shape, array.strides))
 
 
 def indices(array: Tensor | None, rank: int = 1) -> Words:
@@ -61,6 +66,7 @@ def floats(array: Tensor | None, rank: int = 1) -> Words:
     return (*strided(array, rank), 0 if array is None else _FRACTION_BITS[array.dtype])
 
 
+@functools.lru_cache(maxsize=1024)
 def divisor(value: int) -> Words:
     """A `Divisor`. Rounding the multiplier up errs by too little to change a 31-bit quotient."""
     shift = 31 + (value - 1).bit_length()

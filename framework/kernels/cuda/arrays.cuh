@@ -2,6 +2,10 @@
 #pragma once
 #include "numbers.cuh"
 
+// An index is never negative, and an unsigned one takes fewer instructions to multiply.
+template <class Index>
+INLINE i64 widen_index(Index index) { return sizeof(Index) == 4 ? i64(unsigned(index)) : index; }
+
 template <int kRank>
 struct Strided {
   char* data;  // null for an absent array
@@ -13,7 +17,7 @@ struct Strided {
     static_assert(sizeof...(Index) <= kRank);
     i64 total = 0;
     int axis = 0;
-    ((total += i64(indices) * strides[axis++]), ...);
+    ((total += widen_index(indices) * strides[axis++]), ...);
     return total;
   }
 

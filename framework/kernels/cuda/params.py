@@ -36,6 +36,8 @@ def matrix(array: Tensor | None) -> Words:
 
 def rows_first(array: Tensor | None, rank: int = 4) -> Words:
     """A `[B, H, S, ...]` array as a `Strided<rank>` over `[B, S, H, ...]`."""
+    if array is None:
+        return (0,) * (rank + 1)
     data, batch, head, row, *rest = strided(array, rank)
     return (data, batch, row, head, *rest, 0)[: rank + 1]
 

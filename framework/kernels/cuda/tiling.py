@@ -1,5 +1,6 @@
 """Every tile size, and the shared memory that it takes."""
 
+import functools
 from typing import NamedTuple
 
 from framework.dtypes import ACCUMULATOR, FLOAT64, DType
@@ -62,6 +63,7 @@ class Tiling(NamedTuple):
         return max(total, partial_results) if kernel == FORWARD else total
 
 
+@functools.lru_cache(maxsize=1024)
 def width_for(size: int, tensor_cores: bool) -> int | None:
     """The tile width that holds a head size, or None if there is none."""
     widths = _TENSOR_CORE_WIDTHS if tensor_cores else _PLAIN_CORE_WIDTHS

@@ -57,9 +57,6 @@ class Variant(NamedTuple):
         return Unit(f"{self.kernel}.cu", tuple(constants.items()), generated)
 
 
-_width_for = functools.lru_cache(maxsize=1024)(tiling.width_for)
-
-
 def variant_of(
     kernel: str, problem: Problem, tensor_cores: bool, **options: bool | int | None
 ) -> Variant:
@@ -69,7 +66,7 @@ def variant_of(
         kernel,
         problem.query.dtype,
         tensor_cores,
-        (_width_for(sizes[0], tensor_cores), _width_for(sizes[1], tensor_cores)),
+        (tiling.width_for(sizes[0], tensor_cores), tiling.width_for(sizes[1], tensor_cores)),
         None if mask is None else mask.dtype,
         None if table is None else table.dtype,
         problem.dropout is not None,
