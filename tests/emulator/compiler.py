@@ -61,7 +61,7 @@ def compileProgram(program, options):
     ]
     files = {
         **program.headers,
-        "ptx.cuh": (_HERE / "ptx.cuh").read_text(),
+        **{name: (_HERE / name).read_text() for name in ("ptx.cuh", "hopper_ptx.cuh")},
         "unit.cpp": "\n".join([program.source, *entries]),
     }
     with tempfile.TemporaryDirectory() as folder:

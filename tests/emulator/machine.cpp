@@ -2,57 +2,17 @@
 #include <cstring>
 #include <vector>
 
-#include "memory.h"
+#include "wgmma.h"
 
 namespace emulator {
 namespace {
-
-// What a lane brings to a warp-wide instruction, and what it takes away.
-struct Lane {
-  void (*instruction)(Lane* warp);
-  unsigned long long bits, result;
-  int source;
-  bool flag;
-  const void* row;
-  Registers a, loaded;
-  unsigned b[2];
-  Accumulators c;
-};
 
 struct Copy {
   char* to;
   char bytes[16];
 };
 
-Lane lanes[kMostThreads];
-int arrivals[kMostThreads / 32];
 std::vector<Copy> copies[kMostThreads];
-
-// The last lane to arrive runs the instruction for all.
-Lane& warp_step(unsigned members, void (*instruction)(Lane* warp)) {
-  if (members != ~0u) fail("only whole warps are emulated");
-  const int me = current, first = me / 32 * 32;
-  lanes[me].instruction = instruction;
-  if (++arrivals[me / 32] < 32) {
-    wait(Status::kAtWarpStep);
-    return lanes[me];
-  }
-  arrivals[me / 32] = 0;
-  for (int thread = first; thread < first + 32; ++thread) {
-    if (lanes[thread].instruction != instruction) fail("divergence: lanes run different steps");
-    fibres[thread].status = Status::kReady;
-  }
-  instruction(lanes + first);
-  return lanes[me];
-}
-
-const std::vector<float> kHalves = [] {
-  std::vector<float> values;
-  for (int bits = 0; bits < 1 << 16; ++bits) {
-    values.push_back(__builtin_bit_cast(_Float16, uint16_t(bits)));
-  }
-  return values;
-}();
 
 void run_load_matrices(Lane* warp) {
   uint16_t matrices[4][8][8];
@@ -112,6 +72,10 @@ dim3 place(Place which) {
 }
 
 char* shared_memory() { return shared; }
+
+unsigned shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - shared + kSharedBase;
+}
 
 float from_half(unsigned short bits) { return kHalves[bits]; }
 
@@ -197,8 +161,13 @@ extern "C" const char* emulator_launch(const Entry* kernel, const dim3* grid, co
     block_index = {unsigned(n % grid->x), unsigned(n / grid->x % grid->y),
                    unsigned(n / grid->x / grid->y)};
     memset(arrivals, 0, sizeof arrivals);
-    for (int thread = 0; thread < thread_count; ++thread) copies[thread].clear();
+    for (int thread = 0; thread < thread_count; ++thread) {
+      copies[thread].clear(), unfenced_bytes[thread].clear(), fence_numbers[thread] = 0;
+    }
+    barrier_count = 0;
+    reset_registers(), abandon_products();
     run_block();
+    if (abandon_products() && !fault[0]) strcpy(fault, "missing wgmma wait before the block ends");
   }
   return fault;
 }

@@ -12,6 +12,7 @@ enum class Place { kThread, kBlock, kBlockSize, kGridSize };
 // Constant for the life of a thread, which lets g++ drop repeated calls.
 [[gnu::const]] dim3 place(Place which);
 [[gnu::const]] char* shared_memory();
+[[gnu::const]] unsigned shared_address(const void* pointer);
 
 [[gnu::const]] float from_half(unsigned short bits);
 [[gnu::const]] unsigned short to_half(float x);
@@ -32,6 +33,27 @@ using Registers = unsigned __attribute__((vector_size(16)));
 using Accumulators = float __attribute__((vector_size(16)));
 Registers load_matrices(const void* row, bool transposed);
 Accumulators mma(Accumulators c, Registers a, unsigned b0, unsigned b1, bool bfloat16);
+
+void init_barrier(void* barrier, int arrivals);
+void arrive_expecting(void* barrier, int bytes);
+void await_phase(void* barrier, unsigned parity);
+void fence_async_proxy();
+void copy_box(void* shared, const void* map, const int* corner, void* barrier);
+void set_registers(int count, bool grows);
+
+// One thread's operands of a wgmma.
+struct Product {
+  int columns;
+  float* sums;
+  const unsigned* a_registers;  // null if A is in shared memory
+  unsigned long long a, b;
+  bool adds, transposes_b, bfloat16;
+};
+
+void wgmma(const Product& product);
+void wgmma_fence();
+void wgmma_commit();
+void wgmma_wait(int pending);
 
 // One `__global__` function of a built library.
 struct Entry {

@@ -6,6 +6,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
+from framework.kernels.cuda import tensor_maps
 from tests.emulator import arrays, compiler, driver
 
 # These describe dtypes and shapes, so they give what NumPy gives.
@@ -45,9 +46,11 @@ vars(cupy).update(
 def emulating():
     before = sys.modules.get("cupy")
     sys.modules["cupy"] = cupy
+    real_driver, tensor_maps.driver = tensor_maps.driver, compiler.machine
     try:
         yield cupy
     finally:
+        tensor_maps.driver = real_driver
         if before is None:
             del sys.modules["cupy"]
         else:

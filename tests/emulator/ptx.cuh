@@ -9,6 +9,7 @@ struct BFloat16 {
 };
 
 using emulator::copy_async;
+using emulator::shared_address;
 using emulator::shared_memory;
 using emulator::wait_for_copies;
 

@@ -11,10 +11,10 @@
 
 namespace emulator {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMostThreads = 1024, kMostWarps = kMostThreads / 32;
 constexpr size_t kStackBytes = 128 << 10;
 
-enum class Status { kReady, kAtWarpStep, kAtBarrier, kExited };
+enum class Status { kReady, kAtWarpStep, kAtBarrier, kAtPhase, kExited };
 
 struct Fibre {
   jmp_buf start, resume;
@@ -65,6 +65,11 @@ inline char* const stacks = static_cast<char*>(mmap(nullptr, kMostThreads * kSta
   }
   for (int thread = 0; thread < thread_count; ++thread) {
     if (fibres[thread].status == Status::kReady) enter(thread);
+  }
+  for (int thread = 0; thread < thread_count; ++thread) {
+    if (fibres[thread].status != Status::kAtPhase) continue;
+    current = thread;
+    fail("deadlock: an mbarrier's phase never ends, or setmaxnreg never finds its registers");
   }
   int released = -1;
   for (int thread = thread_count - 1; thread >= 0; --thread) {

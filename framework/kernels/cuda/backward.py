@@ -9,7 +9,7 @@ import numpy as np
 
 from framework.devices import device_of
 from framework.dtypes import ACCUMULATOR, DType
-from framework.kernels.cuda import params
+from framework.kernels.cuda import hopper, params
 from framework.kernels.cuda.arguments import Temporaries, Words, strided
 from framework.kernels.cuda.exact_sum import NO_SUM, ExactSum
 from framework.kernels.cuda.runtime import Unit, load, pack
@@ -98,6 +98,9 @@ def run(problem: Problem, grads: Problem, tensor_cores: bool) -> None:
         *_make_records(problem, grads, layout, temporaries),
         *sums.words,
     )
+    on_hopper = tensor_cores and hopper.takes(
+        device, problem, grads.out, grads.query, grads.key, grads.value
+    )
     passes = ((QUERY_GRAD, group_rows, key_length), (KEY_VALUE_GRAD, key_length, group_rows))
     for name, rows, rows_read in passes:
         variant = variant_of(
@@ -107,6 +110,9 @@ def run(problem: Problem, grads: Problem, tensor_cores: bool) -> None:
             mask_grad=sums.has_mask_grad,
             hook_grads=sums.has_hook_grads,
         )
+        if on_hopper:
+            hopper.launch(variant, problem, temporaries, common, gradients, grads.out)
+            continue
         kernel, tiling = load_variant(device, variant)
         tiles = -(-rows // tiling.rows) or 1
         slabs = tiling.slabs(name, problem.key.shape[3], problem.value.shape[3])

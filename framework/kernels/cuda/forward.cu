@@ -1,8 +1,6 @@
 // out = softmax(Q K^T) V for a tile of queries, one tile of keys at a time.
 #include "products.cuh"
-#include "query_block.cuh"
-#include "scores.cuh"
-#include "softmax.cuh"
+#include "running_softmax.cuh"
 
 struct ForwardParams {
   Problem problem;
@@ -17,39 +15,23 @@ struct Shared {
   Tile<Element, kColumns, kValueWidth> values;
 };
 
-// Weights of up to e^4 are far from overflowing a half type.
-constexpr Real kSlack = 4;
-
-INLINE void spoil_results(const Results& results, const Layout& layout, const Work& work) {
-  const int heads = layout.group.value, first = work.key_head * heads;
-  const Matrix& out = results.out;
-  spoil<Element>(out.array, out.width, layout.queries, work.b, layout.batch, first, heads);
-  spoil<Real>(results.state, 2, layout.queries, work.b, layout.batch, first, heads);
-  spoil<Real>(results.lse, 1, layout.queries, work.b, layout.batch, first, heads);
-}
-
-INLINE void store_results(const ForwardParams& f, const Softmax (&softmax)[kThreadRows],
+INLINE void store_results(const ForwardParams& f, const RunningSoftmax& softmax,
                           Output<kValueSlab>& out) {
   const QueryBlock block(f.problem, f.schedule);
   const Work& work = block.work;
-  const bool leads = work.slab == 0 && lane_index() % kLanesPerRow == 0;
   if (f.schedule.splits > 1) {
     GroupRows rows = block.rows;
     rows.span.entry = work.split * f.problem.layout.batch + work.b, rows.span.first = 0;
     UNROLL for (int r = 0; r < kThreadRows; ++r) {
       const Query query = block.query(r);
-      if (leads && block.has(query)) {
-        *f.partials.state.at<Softmax>(rows.span.entry, query.index, query.head) = softmax[r];
+      if (leads_row(work) && block.has(query)) {
+        *f.partials.state.at<Softmax>(rows.span.entry, query.index, query.head) = softmax.rows[r];
       }
     }
     store<Real, kValueSlab>(out, f.partials.out, rows, work.slab);
     return;
   }
-  UNROLL for (int r = 0; r < kThreadRows; ++r) {
-    const Query query = block.query(r);
-    const bool writes = leads && block.has(query);
-    out.scale_row(r, finish(softmax[r], f.results, block.visibility.sequence, query, writes));
-  }
+  softmax.normalise(out, f.results, block);
   store<Element, kValueSlab>(out, f.results.out, block.rows, work.slab);
 }
 
@@ -74,15 +56,7 @@ forward(const __grid_constant__ ForwardParams f) {
   Step step = walk.next();
   if (step) keys.fetch(block.key_rows(step));
 
-  // When nothing is added to the scores, the scale rides along with the exponent's own factor.
-  const Real unit = kDefersScale ? p.scale : 1;
-  Softmax softmax[kThreadRows];
-  DropoutKey dropout_keys[kThreadRows];
-  UNROLL for (int r = 0; r < kThreadRows; ++r) {
-    softmax[r] = Softmax::empty();
-    const Query query = block.query(r);
-    if constexpr (kDropout) dropout_keys[r] = p.dropout.key(work.b, query.head, query.index);
-  }
+  RunningSoftmax softmax(block);
   Output<kValueSlab> out;
 
   while (step) {
@@ -93,23 +67,11 @@ forward(const __grid_constant__ ForwardParams f) {
     await_loads();
     if (next) keys.fetch(block.key_rows(next));
 
-    const auto pairs = block.pairs(step);
-    if constexpr (!kDefersScale) apply_scale(scores, p.scale);
-    apply_hook_and_mask(scores, visibility, pairs, step.is_full);
-    update<kLanesPerRow>(softmax, scores.at, out.at, unit, kSlack);
-    if constexpr (kDropout) {
-      Scores::for_each([&](int r, int c) VISIT {
-        if (!p.dropout.keeps(dropout_keys[r], pairs.key(r, c))) scores.at[r][c] = 0;
-      });
-    }
+    softmax.weigh(scores, out.at, block, step);
     add_weighted_rows<kValueSlab>(out, scores, values, work.slab);
     step = next;
   }
 
-  if constexpr (kDropout) out.scale(p.dropout_gain);
-  UNROLL for (int r = 0; r < kThreadRows; ++r) {
-    softmax[r].maximum = rounded_product(softmax[r].maximum, unit);
-    softmax[r].sum = sum_over_lanes<kLanesPerRow>(softmax[r].sum);
-  }
+  softmax.close(out, p);
   store_results(f, softmax, out);
 }

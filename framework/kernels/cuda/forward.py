@@ -1,8 +1,8 @@
 """Launches the forward kernel, splitting the keys when the queries alone leave the GPU idle."""
 
-from framework.devices import device_of
+from framework.devices import Device, device_of
 from framework.dtypes import ACCUMULATOR, BOOL, DType
-from framework.kernels.cuda import params
+from framework.kernels.cuda import hopper, params
 from framework.kernels.cuda.arguments import Temporaries, strided
 from framework.kernels.cuda.runtime import Unit, limits, load, pack
 from framework.kernels.cuda.tiling import FORWARD, Tiling, row_class
@@ -12,6 +12,8 @@ from framework.kernels.problem import Problem
 _RESIDENT_WARPS = 8  # per multiprocessor, as registers allow
 _LEAST_TILES_PER_SPLIT = 2
 _MOST_SPLITS = 256
+_LEAST_KEYS_WORTH_SPLITTING = 4096
+_HOPPER_ROWS = 128
 _NO_PARTIALS = (*params.matrix(None), *strided(None, 3))
 
 
@@ -35,6 +37,13 @@ def _splits(problem: Problem, tiling: Tiling, blocks: int, multiprocessors: int)
     return max(1, min(room, keys // (_LEAST_TILES_PER_SPLIT * tiling.columns), _MOST_SPLITS))
 
 
+def _fills(problem: Problem, device: Device) -> bool:
+    """False when few queries meet many keys, which only the portable kernel can split."""
+    batch, query_length, key_length = problem.sizes
+    tiles = batch * query_length * problem.query.shape[2] / _HOPPER_ROWS
+    return key_length < _LEAST_KEYS_WORTH_SPLITTING or 2 * tiles > limits(device).multiprocessors
+
+
 def run(problem: Problem, tensor_cores: bool) -> None:
     device = device_of(problem.query)
     temporaries = Temporaries(device)
@@ -49,6 +58,11 @@ def run(problem: Problem, tensor_cores: bool) -> None:
         few_rows=row_class(rows, tensor_cores),
         defers_scale=_defers_scale(problem),
     )
+    layout, results = params.layout(problem, temporaries), params.results(problem)
+    common = params.tile_problem(problem, layout, temporaries)
+    if tensor_cores and hopper.takes(device, problem, problem.out) and _fills(problem, device):
+        hopper.launch(variant, problem, temporaries, common, results)
+        return
     kernel, tiling = load_variant(device, variant)
     tiles = -(-rows // tiling.rows) or 1
     slabs = tiling.slabs(FORWARD, problem.key.shape[3], value_size)
@@ -62,9 +76,7 @@ def run(problem: Problem, tensor_cores: bool) -> None:
             *params.matrix(temporaries.empty((*shape, value_size), ACCUMULATOR[dtype])),
             *strided(temporaries.empty((*shape, 2), ACCUMULATOR[dtype]), 4)[:-1],
         )
-    layout, results = params.layout(problem, temporaries), params.results(problem)
     blocks, schedule = params.schedule(problem, temporaries, tiles, slabs, splits, key_length)
-    common = params.tile_problem(problem, layout, temporaries)
     kernel.launch(blocks, pack((*common, *schedule, *results, *partials)))
     if splits > 1:
         load(device, merge_unit(dtype), "merge_splits", 128).launch(

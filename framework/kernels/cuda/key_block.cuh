@@ -10,8 +10,8 @@ struct KeyBlock {
   int first_key, last_key;
 
   // Under a causal mask the first tile is seen by the most queries, so it gets rank 0.
-  INLINE KeyBlock(const Problem& p, const Schedule& schedule)
-      : work(p.layout, schedule), visibility(p, work.b), first_key(work.rank * kRows) {
+  INLINE KeyBlock(const Problem& p, const Schedule& schedule, unsigned item = blockIdx.x)
+      : work(p.layout, schedule, item), visibility(p, work.b), first_key(work.rank * kRows) {
     last_key = lesser(first_key + kRows, visibility.sequence.keys.length) - 1;
   }
 

@@ -1,8 +1,7 @@
 // dK = scale dS^T Q and dV = P^T dO for a tile of keys, summed over the heads that share it.
 // It is also the second pass of the exact sums.
-#include "key_block.cuh"
 #include "products.cuh"
-#include "score_grads.cuh"
+#include "key_side.cuh"
 
 struct Shared {
   Tile<Element, kRows, kKeyWidth> keys;
@@ -12,19 +11,6 @@ struct Shared {
   QueryRecord records[kColumns];
 };
 
-INLINE void fetch_records(QueryRecord* records, const Strided<3>& array, const HeadRows& rows) {
-  UNROLL for (int first = 0; first < 2 * kColumns; first += kThreads) {
-    const int chunk = first + afresh(threadIdx.x);
-    if (chunk >= 2 * kColumns) break;
-    const Row row = rows(array, chunk / 2);
-    copy_async(reinterpret_cast<uint4*>(records) + chunk, row.address + chunk % 2 * 16, row.exists);
-  }
-}
-
-INLINE void spoil_grad(const Matrix& grad, const Layout& layout, const Work& work) {
-  spoil<Element>(grad.array, grad.width, layout.keys, work.b, layout.batch, work.key_head, 1);
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 key_value_grad(const __grid_constant__ BackwardParams g) {
   const Problem& p = g.problem;
@@ -32,8 +18,8 @@ key_value_grad(const __grid_constant__ BackwardParams g) {
   const Work& work = block.work;
   const Visibility& visibility = block.visibility;
   if (visibility.sequence.is_bad()) {
-    if (!work.is_first()) return;
-    return spoil_grad(g.key_grad, p.layout, work), spoil_grad(g.value_grad, p.layout, work);
+    if (work.is_first()) spoil_key_value_grads(g, work);
+    return;
   }
   if (block.is_past_the_end()) return;
 
@@ -56,7 +42,7 @@ key_value_grad(const __grid_constant__ BackwardParams g) {
   while (step) {
     await_loads();
     out_grads.fetch(block.query_rows(step.tile));
-    fetch_records(shared.records, g.records, block.query_rows(step.tile));
+    fetch_records<kThreads>(shared.records, g.records, block.query_rows(step.tile));
     Scores scores = dot_rows(keys, queries);
     await_loads();
     Scores grads = dot_rows(values, out_grads);

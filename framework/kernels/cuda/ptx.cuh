@@ -1,4 +1,4 @@
-// Every instruction that CUDA C++ has no name for. No other file holds inline PTX.
+// Every instruction that CUDA C++ has no name for. Only hopper_ptx.cuh also holds inline PTX.
 #pragma once
 
 struct Half {

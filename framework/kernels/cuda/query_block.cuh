@@ -11,8 +11,8 @@ struct QueryBlock {
   int first_query, last_query;
 
   // Under a causal mask the last tile sees the most keys, so it gets rank 0.
-  INLINE QueryBlock(const Problem& p, const Schedule& schedule)
-      : work(p.layout, schedule),
+  INLINE QueryBlock(const Problem& p, const Schedule& schedule, unsigned item = blockIdx.x)
+      : work(p.layout, schedule, item),
         visibility(p, work.b),
         rows{&p.layout.group, visibility.sequence.queries, 0, 0} {
     const Divisor& group = *rows.group;

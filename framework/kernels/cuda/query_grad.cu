@@ -1,7 +1,6 @@
 // dQ = scale dS K for a tile of queries. It is also the first pass of the exact sums.
 #include "products.cuh"
-#include "query_block.cuh"
-#include "score_grads.cuh"
+#include "query_side.cuh"
 
 struct Shared {
   Tile<Element, kRows, kKeyWidth> queries;
@@ -17,10 +16,8 @@ query_grad(const __grid_constant__ BackwardParams g) {
   const Work& work = block.work;
   const Visibility& visibility = block.visibility;
   if (visibility.sequence.is_bad()) {
-    if (!work.is_first()) return;
-    const int heads = p.layout.group.value;
-    return spoil<Element>(g.query_grad.array, g.query_grad.width, p.layout.queries, work.b,
-                          p.layout.batch, work.key_head * heads, heads);
+    if (work.is_first()) spoil_query_grad(g, work);
+    return;
   }
   if (block.is_past_the_end()) return;
 
@@ -34,12 +31,7 @@ query_grad(const __grid_constant__ BackwardParams g) {
   Step step = walk.next();
   if (step) values.fetch(block.key_rows(step));
 
-  QueryRecord records[kThreadRows] = {};
-  UNROLL for (int r = 0; r < kThreadRows; ++r) {
-    const Query query = block.query(r);
-    if (block.has(query)) records[r] = *visibility.sequence.row_of<QueryRecord>(g.records, query);
-  }
-  auto record_of = [&](int r, int) VISIT -> const QueryRecord& { return records[r]; };
+  const RowRecords record_of(g, block);
   Collector<PeakFinder<Real>> peaks{g, work.slab == 0};
   Output<kKeySlab> total;
 

@@ -83,7 +83,8 @@ def compile_unit(nvrtc: Any, unit: Unit, architecture: str, *options: str) -> tu
         nvrtc.destroyProgram(program)
 
 
-def _cubin(device: Device, unit: Unit) -> bytes:
+def cubin(device: Device, unit: Unit) -> bytes:
+    """From the disk cache, if it is there."""
     nvrtc = device.xp.cuda.nvrtc
     architecture = "sm_90a" if device.capability == 90 else f"sm_{device.capability}"
     key = repr((unit.sources(), architecture, _OPTIONS, nvrtc.getVersion()))
@@ -110,7 +111,7 @@ class Kernel:
         self.name, self.block, self.shared_bytes = name, (threads,), shared_bytes
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"{name}.cubin")
-            path.write_bytes(_cubin(device, unit))
+            path.write_bytes(cubin(device, unit))
             self.function = device.xp.RawModule(path=str(path)).get_function(name)
             # Also makes sure that the file is read before it is deleted.
             self.function.max_dynamic_shared_size_bytes = shared_bytes

@@ -7,10 +7,10 @@
 struct Work {
   int b, key_head, rank, slab, split;
 
-  INLINE Work(const Layout& layout, const Schedule& schedule) {
+  INLINE Work(const Layout& layout, const Schedule& schedule, unsigned item) {
     // A kernel finds its work again after its loop, so that what only the stores need takes no
     // registers during it.
-    unsigned n = afresh(blockIdx.x);
+    unsigned n = afresh(item);
     slab = n % schedule.slabs, n /= schedule.slabs;
     split = n % schedule.splits, n /= schedule.splits;
     const unsigned per_section = schedule.section * schedule.tiles;

@@ -47,7 +47,7 @@ struct Collector {
 // the weights after dropout, and the gradients of the scaled dot products.
 template <class Pairs, class RecordOf, class Part>
 INLINE void differentiate(Scores& scores, Scores& grads, const Visibility& visibility,
-                          const Pairs& pairs, bool is_full, RecordOf record_of,
+                          const Pairs& pairs, bool is_full, const RecordOf& record_of,
                           Collector<Part>& collector) {
   const Problem& p = visibility.p;
   const int b = visibility.sequence.b;

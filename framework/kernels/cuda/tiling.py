@@ -1,4 +1,4 @@
-"""Every tile size, and the shared memory that it takes."""
+"""The portable kernels' tile sizes, and the shared memory that they take."""
 
 import functools
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _PLAIN_CORE_WIDTHS = (32, 64, 128)
 
 # (rows per warp, columns), by the widest head size that they serve. The first pair is for plain
 # attention. The second leaves registers for a mask, a hook or dropout.
-_TENSOR_CORE_TILES = {
+TENSOR_CORE_TILES = {
     FORWARD: {64: ((32, 64), (16, 64)), 128: ((32, 64), (16, 64)), 256: ((16, 64), (16, 32))},
     QUERY_GRAD: {64: ((32, 32), (16, 64)), 128: ((32, 32), (16, 32)), 256: ((16, 32), (16, 32))},
     KEY_VALUE_GRAD: {
@@ -22,7 +22,7 @@ _TENSOR_CORE_TILES = {
         256: ((16, 32), (16, 32)),
     },
 }
-_PLAIN_CORE_TILES = {
+PLAIN_CORE_TILES = {
     FORWARD: {64: ((32, 32), (16, 32)), 128: ((16, 32), (16, 32))},
     QUERY_GRAD: {128: ((16, 32), (16, 32))},
     KEY_VALUE_GRAD: {64: ((16, 32), (16, 32)), 128: ((16, 32), (8, 32))},
@@ -88,7 +88,7 @@ def choose(
 ) -> Tiling:
     key_width, value_width = (width or _PLAIN_CORE_WIDTHS[-1] for width in widths)
     widest = max(key_width, value_width)
-    table = (_TENSOR_CORE_TILES if tensor_cores else _PLAIN_CORE_TILES)[kernel]
+    table = (TENSOR_CORE_TILES if tensor_cores else PLAIN_CORE_TILES)[kernel]
     warp_rows, columns = next(pair for top, pair in table.items() if top >= widest)[has_extras]
     warps = 4
     if dtype == FLOAT64:  # each value takes two registers

@@ -26,9 +26,13 @@ class Variant(NamedTuple):
     mask_grad: bool = False
     hook_grads: bool = False
 
+    @property
+    def has_extras(self) -> bool:
+        """Whether something besides plain attention needs registers."""
+        return self.dropout or any(x is not None for x in (self.mask, self.pages, self.hook))
+
     def tiling(self, shared_limit: int) -> Tiling:
-        has_extras = self.dropout or any(x is not None for x in (self.mask, self.pages, self.hook))
-        return tiling.choose(*self[:4], has_extras, self.few_rows, shared_limit)
+        return tiling.choose(*self[:4], self.has_extras, self.few_rows, shared_limit)
 
     def unit(self, tiles: Tiling) -> Unit:
         constants: dict[str, DType | int] = {

@@ -1,0 +1,121 @@
+// forward.cu on Hopper. A tile's weights are computed while the last tile's values are summed.
+#include "hopper_products.cuh"
+#include "running_softmax.cuh"
+
+struct HopperForwardParams {
+  Feeds feeds;
+  Problem problem;
+  Schedule schedule;
+  Results results;
+};
+
+struct Shared {
+  SwizzledTile<kRows, kKeyWidth> queries[1];
+  SwizzledTile<kColumns, kKeyWidth> keys[kStages];
+  SwizzledTile<kColumns, kValueWidth> values[kStages];
+  Gates<1> query_gates;
+  Gates<kStages> key_gates, value_gates;
+  Turns turns;
+  Agenda agenda;
+
+  INLINE void init() {
+    query_gates.init(kWarps), key_gates.init(kWarps), value_gates.init(kWarps);
+    turns.init(), agenda.init();
+  }
+};
+
+// Every warp of the block goes through the same tiles of queries.
+template <class Visit>
+INLINE void for_each_block(const HopperForwardParams& f, Shared& shared, bool draws, Visit visit) {
+  shared.agenda.for_each_item(f.feeds.queue, draws, [&](unsigned item) VISIT {
+    const QueryBlock block(f.problem, f.schedule, item);
+    if (block.visibility.sequence.is_bad()) {
+      if (block.work.is_first()) spoil_results(f.results, f.problem.layout, block.work);
+    } else if (!block.is_past_the_end()) {
+      visit(block, item);
+    }
+  });
+}
+
+INLINE void produce(const HopperForwardParams& f, Shared& shared) {
+  const Problem& p = f.problem;
+  const int role = producer_index();
+  unsigned n = 0;
+  for_each_block(f, shared, role == 0, [&](const QueryBlock& block, unsigned) VISIT {
+    if (role == 0) {
+      deliver(shared.queries, shared.query_gates, n++, p, p.query, f.feeds.query, block.rows);
+    } else if (role < 3) {
+      Walk walk(block, block.key_tiles(1));
+      while (const Step step = walk.next()) {
+        const KeyRows rows = block.key_rows(step);
+        if (role == 1) deliver(shared.keys, shared.key_gates, n++, p, p.key, f.feeds.key, rows);
+        else deliver(shared.values, shared.value_gates, n++, p, p.value, f.feeds.value, rows);
+      }
+    }
+  });
+}
+
+INLINE void consume(const HopperForwardParams& f, Shared& shared) {
+  Turn turn{shared.turns};
+  unsigned blocks = 0, n = 0;  // how many tiles of queries, and of keys, are done
+  for_each_block(f, shared, false, [&](const QueryBlock& block, unsigned item) VISIT {
+    RunningSoftmax softmax(block);
+    Output<kValueWidth> out;
+    Scores scores;
+    Weights weights;
+    auto start_scores = [&](unsigned tile) VISIT {
+      const auto& keys = shared.keys[shared.key_gates.await(tile)];
+      turn.take();
+      start_dot_rows(scores, shared.queries[0], turn.group, keys);
+    };
+    auto start_out = [&]() VISIT {
+      start_weighted_rows<kValueWidth>(out, weights, shared.values[shared.value_gates.await(n)], 0);
+    };
+
+    Walk walk(block, block.key_tiles(1));
+    const Step first = walk.next();
+    shared.query_gates.await(blocks);
+    if (first) {
+      start_scores(n);
+      turn.pass();
+      await_products<0>(scores);
+      shared.key_gates.release(n);
+      Real unused[kThreadRows][1] = {};
+      softmax.weigh(scores, unused, block, first);
+      weights.round_from(scores);
+
+      while (const Step step = walk.next()) {
+        start_scores(n + 1), start_out();
+        turn.pass();
+        await_products<1>(scores);
+        shared.key_gates.release(n + 1);
+        // `out` is still being written, so its rescaling is noted and done afterwards.
+        Real factors[kThreadRows][1] = {{1}, {1}};
+        softmax.weigh(scores, factors, block, step);
+        await_products<0>(out);
+        shared.value_gates.release(n++);
+        if (__any_sync(kAllLanes, factors[0][0] != 1 || factors[1][0] != 1)) {
+          out.scale_row(0, factors[0][0]), out.scale_row(1, factors[1][0]);
+        }
+        weights.round_from(scores);
+      }
+    }
+    shared.query_gates.release(blocks++);
+    if (first) {
+      start_out();
+      await_products<0>(out);
+      shared.value_gates.release(n++);
+    }
+
+    softmax.close(out, f.problem);
+    const QueryBlock again(f.problem, f.schedule, item);
+    softmax.normalise(out, f.results, again);
+    store_from_registers<kValueWidth>(out, f.results.out, again.rows, 0);
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
+hopper_forward(const __grid_constant__ HopperForwardParams f) {
+  divide_roles<Shared>([&](Shared& shared) VISIT { produce(f, shared); },
+                       [&](Shared& shared) VISIT { consume(f, shared); });
+}

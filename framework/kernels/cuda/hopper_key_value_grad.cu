@@ -1,0 +1,124 @@
+// key_value_grad.cu on Hopper. Two totals leave no registers to overlap a group's own steps, so
+// only the turns keep the tensor cores busy.
+#include "hopper_products.cuh"
+#include "key_side.cuh"
+
+struct HopperBackwardParams {
+  Feeds feeds;
+  BackwardParams backward;
+};
+
+struct Shared {
+  SwizzledTile<kRows, kKeyWidth> keys[1];
+  SwizzledTile<kRows, kValueWidth> values[1];
+  SwizzledTile<kColumns, kKeyWidth> queries[kStages];
+  SwizzledTile<kColumns, kValueWidth> out_grads[kStages];
+  QueryRecord records[kStages][kColumns];
+  Gates<1> key_gates, value_gates;
+  Gates<kStages> query_gates, out_grad_gates, record_gates;
+  Turns turns;
+  Agenda agenda;
+
+  INLINE void init() {
+    key_gates.init(kWarps), value_gates.init(kWarps);
+    query_gates.init(kWarps), out_grad_gates.init(kWarps), record_gates.init(kWarps);
+    turns.init(), agenda.init();
+  }
+};
+
+template <class Visit>
+INLINE void for_each_block(const HopperBackwardParams& h, Shared& shared, bool draws, Visit visit) {
+  const BackwardParams& g = h.backward;
+  shared.agenda.for_each_item(h.feeds.queue, draws, [&](unsigned item) VISIT {
+    const KeyBlock block(g.problem, g.schedule, item);
+    if (block.visibility.sequence.is_bad()) {
+      if (block.work.is_first()) spoil_key_value_grads(g, block.work);
+    } else if (!block.is_past_the_end()) {
+      visit(block, item);
+    }
+  });
+}
+
+INLINE void produce(const HopperBackwardParams& h, Shared& shared) {
+  const BackwardParams& g = h.backward;
+  const Problem& p = g.problem;
+  const Feeds& feeds = h.feeds;
+  const int role = producer_index();
+  unsigned n = 0;
+  for_each_block(h, shared, role == 0, [&](const KeyBlock& block, unsigned) VISIT {
+    if (role == 0) {
+      deliver(shared.keys, shared.key_gates, n, p, p.key, feeds.key, block.rows_to_read());
+      deliver(shared.values, shared.value_gates, n++, p, p.value, feeds.value, block.rows_to_read());
+      return;
+    }
+    Walk walk(block, block.query_tiles());
+    while (const Step step = walk.next()) {
+      const HeadRows rows = block.query_rows(step.tile);
+      if (role == 1) {
+        deliver(shared.queries, shared.query_gates, n++, p, p.query, feeds.query, rows);
+      } else if (role == 2) {
+        deliver(shared.out_grads, shared.out_grad_gates, n++, p, g.out_grad, feeds.out_grad, rows);
+      } else {
+        fetch_records<32>(shared.records[shared.record_gates.reserve(n)], g.records, rows);
+        wait_for_copies();
+        shared.record_gates.publish(n++);
+      }
+    }
+  });
+}
+
+INLINE void consume(const HopperBackwardParams& h, Shared& shared) {
+  const BackwardParams& g = h.backward;
+  Turn turn{shared.turns};
+  unsigned blocks = 0, n = 0;  // how many tiles of keys, and of queries, are done
+  for_each_block(h, shared, false, [&](const KeyBlock& block, unsigned item) VISIT {
+    const int slab = block.work.slab;
+    Output<kKeySlab> key_total;
+    Output<kValueSlab> value_total;
+
+    Walk walk(block, block.query_tiles());
+    shared.key_gates.await(blocks), shared.value_gates.await(blocks);
+    // A turn spans one step's totals and the next step's dot products.
+    turn.take();
+    while (const Step step = walk.next()) {
+      const auto& queries = shared.queries[shared.query_gates.await(n)];
+      const auto& out_grads = shared.out_grads[shared.out_grad_gates.await(n)];
+      Scores scores, grads;
+      start_dot_rows(scores, shared.keys[0], turn.group, queries);
+      start_dot_rows(grads, shared.values[0], turn.group, out_grads);
+      turn.pass();
+      const QueryRecord* records = shared.records[shared.record_gates.await(n)];
+      await_products<0>(scores, grads);
+
+      auto record_of = [&](int, int c) VISIT -> const QueryRecord& {
+        return records[Scores::column(c)];
+      };
+      Collector<Adder<Real>> adders{g, slab == 0};
+      differentiate(scores, grads, block.visibility, block.pairs(step), step.is_full, record_of, adders);
+      adders.finish();
+      shared.record_gates.release(n);
+      Weights weights, score_grads;
+      weights.round_from(scores), score_grads.round_from(grads);
+
+      turn.take();
+      start_weighted_rows<kValueSlab>(value_total, weights, out_grads, slab);
+      start_weighted_rows<kKeySlab>(key_total, score_grads, queries, slab);
+      await_products<0>(value_total, key_total);
+      shared.out_grad_gates.release(n), shared.query_gates.release(n++);
+    }
+    turn.pass();
+    shared.key_gates.release(blocks), shared.value_gates.release(blocks++);
+
+    key_total.scale(g.problem.scale);
+    const KeyBlock again(g.problem, g.schedule, item);
+    const HeadRows rows = again.rows_to_write();
+    store_from_registers<kKeySlab>(key_total, g.key_grad, rows, again.work.slab);
+    store_from_registers<kValueSlab>(value_total, g.value_grad, rows, again.work.slab);
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
+hopper_key_value_grad(const __grid_constant__ HopperBackwardParams h) {
+  divide_roles<Shared>([&](Shared& shared) VISIT { produce(h, shared); },
+                       [&](Shared& shared) VISIT { consume(h, shared); });
+}
