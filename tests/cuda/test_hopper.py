@@ -171,10 +171,12 @@ def test_decode_and_paging_are_left_to_the_portable_kernel(cuda, xp, launched):
 def test_the_switch(cuda, launched, monkeypatch):
     x = cuda.to_device(normal((1, 70, 1, 64), FLOAT16))
     on = cuda.to_host(framework.attention(x, x, x))
-    monkeypatch.delenv(hopper.SWITCH)
+    monkeypatch.setenv(hopper.SWITCH, "0")
     off = cuda.to_host(framework.attention(x, x, x))
     assert launched == KERNELS[:1]
     harness.compare({"out": on}, {"out": off}, FLOAT16)
+    monkeypatch.delenv(hopper.SWITCH)
+    assert hopper.is_enabled() == hopper.ON_BY_DEFAULT
     monkeypatch.setenv(hopper.SWITCH, "yes")
     with pytest.raises(ValueError, match="FRAMEWORK_HOPPER must be 0 or 1, got 'yes'"):
         framework.attention(x, x, x)

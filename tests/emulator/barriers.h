@@ -75,7 +75,7 @@ void fence_async_proxy() {
 // A block starts with all the registers that its threads can have.
 inline void reset_registers() {
   spare_registers = 0;
-  std::fill(std::begin(registers), std::end(registers), std::min(65536 / thread_count / 8 * 8, 255));
+  std::fill_n(registers, kMostWarps, std::min(65536 / thread_count / 8 * 8, 255));
 }
 
 void set_registers(int count, bool grows) {

@@ -73,7 +73,9 @@ void copy_box(void* to, const void* encoded, const int* corner, void* barrier_ad
       const bool has_data = is_inside && corner[0] + 8 * chunk >= 0;
       const size_t size = has_data ? 2 * std::clamp<int64_t>(left, 0, 8) : 0;
       memset(place, 0, 16);
-      if (size) check_global(from + 16 * chunk, size, false), memcpy(place, from + 16 * chunk, size);
+      if (!size) continue;
+      check_global(from + 16 * chunk, size, false);
+      memcpy(place, from + 16 * chunk, size);
     }
   }
   unfenced_bytes[current].resize(unfenced_bytes[current].size() - 128 * rows);

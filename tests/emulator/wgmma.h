@@ -23,12 +23,12 @@ inline std::deque<InFlight> groups[kMostWarps];  // the last is not committed ye
 inline unsigned operand_address(uint64_t descriptor, bool transposed, int outer, int k) {
   auto field = [&](int bit) { return unsigned(descriptor >> bit & 0x3fff) << 4; };
   const unsigned start = field(0), leading = field(16), stride = field(32);
-  if (transposed) return start + outer % 64 * 2 + outer / 64 * leading + k % 8 * 128 + k / 8 * stride;
-  return start + outer % 8 * 128 + outer / 8 * stride + k * 2;
+  if (!transposed) return start + outer % 8 * 128 + outer / 8 * stride + k * 2;
+  return start + outer % 64 * 2 + outer / 64 * leading + k % 8 * 128 + k / 8 * stride;
 }
 
 inline void check_descriptor(uint64_t descriptor) {
-  if ((descriptor & ~0x3fff3fff3fffull) != 1ull << 62) fail("only the 128-byte swizzle is emulated");
+  if ((descriptor & ~0x3fff3fff3fffull) != 1ull << 62) fail("only one swizzle is emulated");
   if (descriptor << 4 & 0x380) fail("misaligned wgmma operand: it would need a base offset");
 }
 
@@ -45,7 +45,7 @@ inline void claim_registers(int thread, const void* first, int count, InFlight& 
   if (!fence_numbers[thread]) fail("missing wgmma fence before the first product");
   RegisterUse* uses = register_uses(first);
   for (int n = 0; n < count; ++n) {
-    if (uses[n].after_fence == fence_numbers[thread]) fail("missing wgmma fence after a register's use");
+    if (uses[n].after_fence == fence_numbers[thread]) fail("missing wgmma fence after a use");
     ++uses[n].products;
   }
   group.registers.emplace_back(first, count);
@@ -97,7 +97,8 @@ inline void run_wgmma(Lane*) {
     for (int i = 0; i < columns / 2; ++i) {
       // Register i of the instruction is this element of the array that hopper_ptx.cuh is given.
       float& sum = mine[lane].sums[i / 2 % 2 * (columns / 4) + i / 4 * 2 + i % 2];
-      sum = (p.adds ? sum : 0) + product[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8];
+      if (!p.adds) sum = 0;
+      sum += product[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8];
     }
   }
 }
@@ -117,7 +118,8 @@ inline void retire_oldest(int warp) {
 inline bool abandon_products() {
   bool found = false;
   for (int warp = 0; warp < kMostWarps; ++warp) {
-    while (!groups[warp].empty()) found |= !groups[warp].front().chunks.empty(), retire_oldest(warp);
+    for (const InFlight& group : groups[warp]) found |= !group.chunks.empty();
+    while (!groups[warp].empty()) retire_oldest(warp);
     groups[warp].emplace_back();
   }
   return found;

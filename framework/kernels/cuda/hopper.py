@@ -17,8 +17,7 @@ from framework.kernels.cuda.variants import Variant
 from framework.kernels.problem import Problem
 
 SWITCH = "FRAMEWORK_HOPPER"
-# To be "1" once these kernels have passed on a real device.
-_DEFAULT = "0"
+ON_BY_DEFAULT = False  # until these kernels have passed on a real device
 
 _MOST_ROWS_OF_DECODE = 64
 _MOST_NARROW_HEAD = 32
@@ -26,10 +25,10 @@ _MOST_ITEMS = 2**31 - 1
 
 
 def is_enabled() -> bool:
-    choice = os.environ.get(SWITCH) or _DEFAULT
-    if choice not in ("0", "1"):
+    choice = os.environ.get(SWITCH, "")
+    if choice not in ("", "0", "1"):
         raise ValueError(f"{SWITCH} must be 0 or 1, got {choice!r}")
-    return choice == "1"
+    return choice == "1" if choice else ON_BY_DEFAULT
 
 
 def takes(device: Device, problem: Problem, *others: Tensor) -> bool:

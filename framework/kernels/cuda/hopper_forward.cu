@@ -64,7 +64,7 @@ INLINE void consume(const HopperForwardParams& f, Shared& shared) {
     Scores scores;
     Weights weights;
     auto start_scores = [&](unsigned tile) VISIT {
-      const auto& keys = shared.keys[shared.key_gates.await(tile)];
+      const auto& keys = shared.keys[shared.key_gates.slot(tile)];
       turn.take();
       start_dot_rows(scores, shared.queries[0], turn.group, keys);
     };
@@ -73,8 +73,14 @@ INLINE void consume(const HopperForwardParams& f, Shared& shared) {
     };
 
     Walk walk(block, block.key_tiles(1));
-    const Step first = walk.next();
+    auto await_step = [&](unsigned tile) VISIT {
+      const Step step = walk.next();
+      if (step) shared.key_gates.await(tile);
+      return step;
+    };
+
     shared.query_gates.await(blocks);
+    const Step first = await_step(n);
     if (first) {
       start_scores(n);
       turn.pass();
@@ -84,7 +90,7 @@ INLINE void consume(const HopperForwardParams& f, Shared& shared) {
       softmax.weigh(scores, unused, block, first);
       weights.round_from(scores);
 
-      while (const Step step = walk.next()) {
+      for (Step step = await_step(n + 1); step;) {
         start_scores(n + 1), start_out();
         turn.pass();
         await_products<1>(scores);
@@ -92,6 +98,10 @@ INLINE void consume(const HopperForwardParams& f, Shared& shared) {
         // `out` is still being written, so its rescaling is noted and done afterwards.
         Real factors[kThreadRows][1] = {{1}, {1}};
         softmax.weigh(scores, factors, block, step);
+        // The pin and this wait's branch keep the compiler from putting the weights off until after
+        // `out` is done, which would undo the overlap.
+        pin(scores.at);
+        step = await_step(n + 2);
         await_products<0>(out);
         shared.value_gates.release(n++);
         if (__any_sync(kAllLanes, factors[0][0] != 1 || factors[1][0] != 1)) {

@@ -47,8 +47,9 @@ INLINE void produce(const HopperBackwardParams& h, Shared& shared) {
   unsigned n = 0;
   for_each_block(h, shared, role == 0, [&](const KeyBlock& block, unsigned) VISIT {
     if (role == 0) {
-      deliver(shared.keys, shared.key_gates, n, p, p.key, feeds.key, block.rows_to_read());
-      deliver(shared.values, shared.value_gates, n++, p, p.value, feeds.value, block.rows_to_read());
+      const KeyRows rows = block.rows_to_read();
+      deliver(shared.keys, shared.key_gates, n, p, p.key, feeds.key, rows);
+      deliver(shared.values, shared.value_gates, n++, p, p.value, feeds.value, rows);
       return;
     }
     Walk walk(block, block.query_tiles());
@@ -94,7 +95,8 @@ INLINE void consume(const HopperBackwardParams& h, Shared& shared) {
         return records[Scores::column(c)];
       };
       Collector<Adder<Real>> adders{g, slab == 0};
-      differentiate(scores, grads, block.visibility, block.pairs(step), step.is_full, record_of, adders);
+      const auto pairs = block.pairs(step);
+      differentiate(scores, grads, block.visibility, pairs, step.is_full, record_of, adders);
       adders.finish();
       shared.record_gates.release(n);
       Weights weights, score_grads;

@@ -11,7 +11,7 @@ constexpr int kEntryRegisters = 65536 / kAllThreads / 8 * 8;
 constexpr int kConsumerRegisters =
     (kEntryRegisters + (kEntryRegisters - kProducerRegisters) / kConsumerGroups) / 8 * 8;
 
-// The shuffle tells the compiler that a warp's lanes agree, so what follows can use uniform registers.
+// The shuffle tells the compiler that the lanes agree, so that it can use uniform registers.
 INLINE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 INLINE int warpgroup_index() { return uniform(threadIdx.x / 128); }
 INLINE int producer_index() { return uniform(warp_index() - kWarps); }
@@ -35,9 +35,18 @@ struct Gates {
   }
 
   // Waits for the readers of the slot's last delivery, of which the first round has none.
-  INLINE int reserve(unsigned n) { return await_phase(&freed[slot(n)], ~(n / kDepth) & 1), slot(n); }
+  INLINE int reserve(unsigned n) {
+    await_phase(&freed[slot(n)], ~(n / kDepth) & 1);
+    return slot(n);
+  }
+
   INLINE void publish(unsigned n) { arrive_as_warp(&filled[slot(n)]); }
-  INLINE int await(unsigned n) { return await_phase(&filled[slot(n)], n / kDepth & 1), slot(n); }
+
+  INLINE int await(unsigned n) {
+    await_phase(&filled[slot(n)], n / kDepth & 1);
+    return slot(n);
+  }
+
   INLINE void release(unsigned n) { arrive_as_warp(&freed[slot(n)]); }
 };
 
@@ -104,7 +113,7 @@ struct Feeds {
 
 template <class Shared, class Produce, class Consume>
 INLINE void divide_roles(Produce produce, Consume consume) {
-  static_assert(sizeof(Shared) + alignof(Shared) <= kSharedBytes, "hopper_tiling.py asks too little");
+  static_assert(sizeof(Shared) + alignof(Shared) <= kSharedBytes, "see hopper_tiling.py");
   char* memory = shared_memory();
   Shared& shared = *reinterpret_cast<Shared*>(memory + -shared_address(memory) % alignof(Shared));
   if (threadIdx.x == 0) shared.init(), fence_async_proxy();

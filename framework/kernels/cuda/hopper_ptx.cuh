@@ -20,7 +20,10 @@ __device__ __forceinline__ void init_barrier(Barrier* barrier, int arrivals) {
 }
 
 __device__ __forceinline__ void arrive(Barrier* barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];"
+               :
+               : "r"(shared_address(barrier))
+               : "memory");
 }
 
 // An arrival that also makes the phase wait for `bytes` from the copy engine.

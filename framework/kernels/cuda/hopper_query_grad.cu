@@ -72,22 +72,29 @@ INLINE void consume(const HopperBackwardParams& h, Shared& shared) {
     Scores scores, grads;
     Weights score_grads;
     auto start_scores = [&](unsigned tile) VISIT {
-      const auto& keys = shared.keys[shared.key_gates.await(tile)];
-      const auto& values = shared.values[shared.value_gates.await(tile)];
+      const auto& keys = shared.keys[shared.key_gates.slot(tile)];
+      const auto& values = shared.values[shared.value_gates.slot(tile)];
       turn.take();
       start_dot_rows(scores, shared.queries[0], turn.group, keys);
       start_dot_rows(grads, shared.out_grads[0], turn.group, values);
     };
     auto find_score_grads = [&](Step step) VISIT {
-      differentiate(scores, grads, block.visibility, block.pairs(step), step.is_full, record_of, peaks);
+      const auto pairs = block.pairs(step);
+      differentiate(scores, grads, block.visibility, pairs, step.is_full, record_of, peaks);
     };
     auto start_total = [&]() VISIT {
       start_weighted_rows<kKeyWidth>(total, score_grads, shared.keys[shared.key_gates.slot(n)], 0);
     };
 
     Walk walk(block, block.key_tiles(1));
-    const Step first = walk.next();
+    auto await_step = [&](unsigned tile) VISIT {
+      const Step step = walk.next();
+      if (step) shared.key_gates.await(tile), shared.value_gates.await(tile);
+      return step;
+    };
+
     shared.query_gates.await(blocks), shared.out_grad_gates.await(blocks);
+    const Step first = await_step(n);
     if (first) {
       start_scores(n);
       turn.pass();
@@ -96,12 +103,15 @@ INLINE void consume(const HopperBackwardParams& h, Shared& shared) {
       find_score_grads(first);
       score_grads.round_from(grads);
 
-      while (const Step step = walk.next()) {
+      for (Step step = await_step(n + 1); step;) {
         start_scores(n + 1), start_total();
         turn.pass();
         await_products<1>(scores, grads);
         shared.value_gates.release(n + 1);
         find_score_grads(step);
+        // As in forward, these two keep dS ahead of the wait for `total`.
+        pin(grads.at);
+        step = await_step(n + 2);
         await_products<0>(total);
         shared.key_gates.release(n++);
         score_grads.round_from(grads);

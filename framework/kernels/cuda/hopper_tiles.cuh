@@ -61,7 +61,8 @@ struct alignas(1024) SwizzledTile {
   // and the step of 8 rows. The top two bits name the swizzle.
   INLINE u64 descriptor() const {
     const unsigned start = shared_address(panels) % (1 << 18) / 16;
-    return (start | sizeof panels[0] / 16 << 16) | u64(8 * sizeof panels[0][0] / 16) << 32 | 1ull << 62;
+    constexpr u64 kPanelStep = sizeof panels[0] / 16, kEightRows = 8 * sizeof panels[0][0] / 16;
+    return start | kPanelStep << 16 | kEightRows << 32 | 1ull << 62;
   }
 
   // What moves a descriptor to this element. The row is a multiple of 8.
@@ -106,7 +107,8 @@ INLINE void store_from_registers(const Output<kWidth>& fragment, const Matrix& m
     Element* elements = reinterpret_cast<Element*>(row.address) + left;
     UNROLL for (int column = 0; column < kWidth; column += 16) {
       const Real* x = &fragment.at[r][column / 4];
-      const unsigned near = pack_pair(x[0], x[1], Element{}), far = pack_pair(x[2], x[3], Element{});
+      const unsigned near = pack_pair(x[0], x[1], Element{});
+      const unsigned far = pack_pair(x[2], x[3], Element{});
       const unsigned traded = __shfl_xor_sync(kAllLanes, is_odd ? near : far, 1);
       const Vector<unsigned, 2> run = {is_odd ? traded : near, is_odd ? far : traded};
       if (row.exists && left + column < matrix.width) {
