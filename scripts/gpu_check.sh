@@ -4,6 +4,9 @@
 # Needs no install: only a Python with CuPy, ml_dtypes, Numba, PyTorch, pytest, pytest-xdist and
 # Hypothesis. Each step's log goes to $OUT (default: build/gpu_check). A step that fails or runs
 # out of time does not stop the later ones.
+#
+# The Hopper kernels' own tests always run. With FRAMEWORK_HOPPER=1, all the other tests and the
+# benchmarks use those kernels too, wherever a call allows.
 set -u
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}
@@ -25,21 +28,27 @@ step() {
     echo $? >"$out/$name.status"
 }
 
-step tests 220 "$python" -m pytest -q -m gpu --numprocesses 8
+# The Hopper tests run apart, since a mistake in a barrier hangs its process.
+hopper_tests=(tests/cuda/test_hopper_emulator.py tests/cuda/test_hopper.py)
+step hopper 200 "$python" -m pytest -v -p no:cacheprovider -m gpu "${hopper_tests[@]}" &
+step tests 220 "$python" -m pytest -q -m gpu --numprocesses 8 "${hopper_tests[@]/#/--ignore=}"
+wait
 
 # CuPy's memory pool would hide overruns and stale reads inside its own large blocks.
 unpooled='import sys, cupy, pytest; cupy.cuda.set_allocator(None); sys.exit(pytest.main(sys.argv[1:]))'
 for tool in memcheck racecheck initcheck; do
-    step "$tool" 150 compute-sanitizer --tool "$tool" --error-exitcode 1 \
-        "$python" -c "$unpooled" -q -p no:cacheprovider -m gpu tests/cuda \
-        --ignore tests/cuda/test_device.py -k "not (graph or captured or past_32_bits)" &
+    sanitized=(compute-sanitizer --tool "$tool" --error-exitcode 1 "$python" -c "$unpooled"
+        -q -p no:cacheprovider -m gpu -k "not (graph or captured or past_32_bits)")
+    step "$tool" 150 "${sanitized[@]}" tests/cuda --ignore tests/cuda/test_device.py \
+        "${hopper_tests[@]/#/--ignore=}" &
+    step "hopper_$tool" 150 "${sanitized[@]}" "${hopper_tests[@]}" &
 done
 wait
 
 step benchmarks 190 "$python" -m benchmarks --device cuda
 
 failed=0
-for name in tests memcheck racecheck initcheck benchmarks; do
+for name in tests {,hopper_}{memcheck,racecheck,initcheck} hopper benchmarks; do
     status=$(cat "$out/$name.status")
     case $status in
         0) verdict=passed ;;
