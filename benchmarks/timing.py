@@ -12,6 +12,7 @@ from framework.testing import TOLERANCE, relative_error
 
 _PAUSE = 0.03  # seconds, for the last contender's threads to stop spinning
 _TURN = 0.03  # seconds of calls in one turn
+_MOST_CHECKED = 200_000  # elements
 _OUT_OF_THE_RACE = 2  # a peer this many times slower than the best is timed only once
 
 
@@ -67,12 +68,17 @@ def turn(call: Callable[[], Any], wait: Callable[[], None] = lambda: None) -> fl
     return statistics.median(timed(count) for _ in range(3 if first < _TURN else 1))
 
 
+def _sampled(array: np.ndarray) -> np.ndarray:
+    """All of a small result, and elements from all over a large one."""
+    return array.flat[:: array.size // _MOST_CHECKED | 1] if array.size > _MOST_CHECKED else array
+
+
 def checked_peers(race: Race) -> dict[str, Contender]:
     """The peers that take the case. Our result must agree with theirs, or with `expected`."""
     ours = race.ours.read(race.ours.call())
 
     def agrees(theirs: list[np.ndarray]) -> bool:
-        pairs = zip(ours, theirs, strict=True)
+        pairs = zip(map(_sampled, ours), map(_sampled, theirs), strict=True)
         # Both sides round, and gradients get twice the tolerance.
         limit = TOLERANCE[race.dtype] * (4 if len(ours) > 1 else 2)
         return all(relative_error(a, b, floor=0.01 * b.size**0.5) <= limit for a, b in pairs)

@@ -73,6 +73,7 @@ pullback(expected)
 row = np.ones((1, 1, 1, 16), np.float32)
 long, out = np.broadcast_to(row, (1, 2**23, 1, 16)), np.zeros((4, 1, 2**23, 1, 16), np.float32)
 problem = Problem(long, long, long, out[0], 1.0, np.zeros((1, 1, 2**23, 2), np.float32))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
 try:
     if {direction == "forward"}:
