@@ -1,6 +1,7 @@
 """Cases whose peers are masked or causal attention."""
 
 import functools
+import os
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from benchmarks.timing import Contender, Race
 _SMALL_ENOUGH_FOR_QUADRATIC_PEERS = 2**28  # scores
 _PAGE_SIZE = 16
 _REACH = 128
+_HOPPER = os.environ.get("FRAMEWORK_HOPPER", "1")
 
 
 @functools.cache
@@ -51,6 +53,7 @@ class Dense(Setting):
     layout: str = "length first"  # or heads first, or paged
     sharpness: float = 1  # multiplies the queries
     against: str = "all"  # or PyTorch, or flex: which peers are ranked
+    portable: bool = False  # whether to turn the Hopper kernels off
     round_trip: bool = False  # whether PyTorch too starts and ends with NumPy arrays
 
     def __str__(self) -> str:
@@ -205,6 +208,7 @@ class Dense(Setting):
         return {"FlexAttention": peers.flex(self, inputs, grad, self._keep(self.torch), score)}
 
     def race(self) -> Race:
+        os.environ["FRAMEWORK_HOPPER"] = "0" if self.portable else _HOPPER
         query_shape = (self.batch, self.heads, self.queries, self.size)
         key_shape = (self.batch, self.key_heads, self.keys, self.size)
         inputs = [

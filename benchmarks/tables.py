@@ -88,7 +88,7 @@ def cuda() -> Iterator[Row]:
     for backward in (False, True):
         kind = "training" if backward else "forward"
         case = dense(4, 4096, 4096, 16, 16, 128, backward=backward, against="PyTorch flash")
-        yield Row(f"{kind}, against flash", case, 0.9)
+        yield Row(f"{kind}, portable kernel", replace(case, portable=True), 0.9)
         for size in (64, 128, 256):
             for length, causal in ((2048, False), (16384, False), (2048, True), (16384, True)):
                 shape = (16384 // length, length, length, 2048 // size, 2048 // size, size)

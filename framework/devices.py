@@ -1,5 +1,6 @@
 """Where an array lives. All CuPy use goes through `Device.xp`, so nothing here imports it."""
 
+import functools
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -20,11 +21,16 @@ class Device(NamedTuple):
     @property
     def capability(self) -> int:
         """A GPU's compute capability, such as 90 for an H100."""
-        return int(self.xp.cuda.Device(self.ordinal).compute_capability)
+        return _capability(self)
 
     def current(self) -> AbstractContextManager[Any]:
         """Direct allocations and launches to this device."""
         return nullcontext() if self.kind == "cpu" else self.xp.cuda.Device(self.ordinal)
+
+
+@functools.cache
+def _capability(device: Device) -> int:
+    return int(device.xp.cuda.Device(device.ordinal).compute_capability)
 
 
 CPU = Device("cpu", 0, np)

@@ -5,8 +5,8 @@
 # Hypothesis. Each step's log goes to $OUT (default: build/gpu_check). A step that fails or runs
 # out of time does not stop the later ones.
 #
-# The Hopper kernels' own tests always run. With FRAMEWORK_HOPPER=1, all the other tests and the
-# benchmarks use those kernels too, wherever a call allows.
+# The tests in tests/cuda run each family of kernels. The other tests and the benchmarks use the
+# Hopper kernels wherever a call allows, unless FRAMEWORK_HOPPER=0. Arguments go to the benchmarks.
 set -u
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}
@@ -30,8 +30,8 @@ step() {
 
 # The Hopper tests run apart, since a mistake in a barrier hangs its process.
 hopper_tests=(tests/cuda/test_hopper_emulator.py tests/cuda/test_hopper.py)
-step hopper 200 "$python" -m pytest -v -p no:cacheprovider -m gpu "${hopper_tests[@]}" &
-step tests 220 "$python" -m pytest -q -m gpu --numprocesses 8 "${hopper_tests[@]/#/--ignore=}"
+step hopper 150 "$python" -m pytest -v -p no:cacheprovider -m gpu "${hopper_tests[@]}" &
+step tests 150 "$python" -m pytest -q -m gpu --numprocesses auto --dist worksteal "${hopper_tests[@]/#/--ignore=}"
 wait
 
 # CuPy's memory pool would hide overruns and stale reads inside its own large blocks.
@@ -45,7 +45,7 @@ for tool in memcheck racecheck initcheck; do
 done
 wait
 
-step benchmarks 190 "$python" -m benchmarks --device cuda
+step benchmarks 280 "$python" -m benchmarks --device cuda --rounds 3 "$@"
 
 failed=0
 for name in tests {,hopper_}{memcheck,racecheck,initcheck} hopper benchmarks; do

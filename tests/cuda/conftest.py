@@ -2,13 +2,18 @@ import sys
 
 import pytest
 
+from framework.kernels.cuda import hopper
 from framework.testing import GPU, available_targets
 from tests.emulator import EMULATOR
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def cuda(request):
-    """Each place that the CUDA kernels run, with its context entered."""
+def cuda(request, monkeypatch):
+    """Each place that the CUDA kernels run, with its context entered.
+
+    These tests are of the portable kernels, unless one turns the Hopper ones back on.
+    """
+    monkeypatch.setenv(hopper.SWITCH, "0")
     if request.param == "gpu" and GPU not in available_targets():
         pytest.skip("no GPU")
     target = GPU if request.param == "gpu" else EMULATOR

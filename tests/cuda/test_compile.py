@@ -106,7 +106,7 @@ def test_every_tiling_fits_in_shared_memory(architecture):
     limit = SHARED_LIMITS[architecture]
     makers = [(tiled, dtype, width) for dtype in FLOATS for width in (32, 64, 128, None)]
     if architecture != "sm_75":
-        makers += [(flash, FLOAT16, width) for width in (32, 64, 96, 128, 192, 256)]
+        makers += [(flash, FLOAT16, width) for width in (32, 64, 96, 128, 192, 256, 384, 512, None)]
     for kernel, (make, dtype, width), dropout in itertools.product(KERNELS, makers, (False, True)):
         variant = make(kernel, dtype, width, dropout=dropout)
         assert variant.tiling(limit).shared_bytes(kernel, dtype, variant.tensor_cores) <= limit

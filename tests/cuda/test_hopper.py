@@ -176,7 +176,7 @@ def test_the_switch(cuda, launched, monkeypatch):
     assert launched == KERNELS[:1]
     harness.compare({"out": on}, {"out": off}, FLOAT16)
     monkeypatch.delenv(hopper.SWITCH)
-    assert hopper.is_enabled() == hopper.ON_BY_DEFAULT
+    assert hopper.is_enabled()
     monkeypatch.setenv(hopper.SWITCH, "yes")
     with pytest.raises(ValueError, match="FRAMEWORK_HOPPER must be 0 or 1, got 'yes'"):
         framework.attention(x, x, x)

@@ -39,6 +39,8 @@ def test_windows(cuda, xp, backend, dtype, fields):
         ("tiled", FLOAT32, (64, 40)),
         ("tiled", FLOAT32, (100, 128)),
         ("tiled", FLOAT16, (264, 24)),
+        ("tiled", BFLOAT16, (512, 512)),
+        ("tiled", FLOAT16, (520, 300)),
         ("tiled", FLOAT64, (130, 259)),
     ],
     ids=str,

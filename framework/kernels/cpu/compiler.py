@@ -63,7 +63,8 @@ def target_machine() -> Any:
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     name, features = processor()
-    return target.create_target_machine(name, features, opt=3, reloc="pic", codemodel="small")
+    # Not the small code model: in a crowded address space, code and constants land far apart.
+    return target.create_target_machine(name, features, opt=3, codemodel="large")
 
 
 @functools.cache

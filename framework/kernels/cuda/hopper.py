@@ -16,8 +16,7 @@ from framework.kernels.cuda.tiling import KEY_VALUE_GRAD, Tiling
 from framework.kernels.cuda.variants import Variant
 from framework.kernels.problem import Problem
 
-SWITCH = "FRAMEWORK_HOPPER"
-ON_BY_DEFAULT = False  # until these kernels have passed on a real device
+SWITCH = "FRAMEWORK_HOPPER"  # 0 keeps every call on the portable kernels
 
 _MOST_ROWS_OF_DECODE = 64
 _MOST_NARROW_HEAD = 32
@@ -28,7 +27,7 @@ def is_enabled() -> bool:
     choice = os.environ.get(SWITCH, "")
     if choice not in ("", "0", "1"):
         raise ValueError(f"{SWITCH} must be 0 or 1, got {choice!r}")
-    return choice == "1" if choice else ON_BY_DEFAULT
+    return choice != "0"
 
 
 def takes(device: Device, problem: Problem, *others: Tensor) -> bool:
@@ -38,7 +37,7 @@ def takes(device: Device, problem: Problem, *others: Tensor) -> bool:
     query, key, value = problem.query, problem.key, problem.value
     return (
         problem.sizes[1] * (query.shape[2] // key.shape[2]) > _MOST_ROWS_OF_DECODE
-        and max(key.shape[3], value.shape[3]) > _MOST_NARROW_HEAD
+        and _MOST_NARROW_HEAD < max(key.shape[3], value.shape[3]) <= hopper_tiling.WIDTHS[-1]
         and all(can_map(tensor) for tensor in (query, key, value, *others))
     )
 

@@ -37,17 +37,17 @@ class Shape(NamedTuple):
 # registers for a mask, a hook or dropout.
 SHAPES = {
     FORWARD: {
-        64: (Shape(2, 128, 3, 40), Shape(2, 64, 3, 56)),
+        64: (Shape(3, 96, 3, 32), Shape(2, 64, 3, 56)),
         128: (Shape(2, 128, 2, 40), Shape(2, 64, 3, 40)),
-        256: (Shape(2, 80, 2, 40), Shape(2, 32, 3, 56)),
+        256: (Shape(2, 80, 2, 40), Shape(2, 64, 2, 56)),
     },
     QUERY_GRAD: {
-        64: (Shape(2, 96, 3, 40), Shape(2, 64, 3, 56)),
+        64: (Shape(3, 64, 3, 32), Shape(2, 64, 3, 56)),
         128: (Shape(2, 64, 3, 40), Shape(2, 48, 3, 56)),
         256: (Shape(2, 32, 2, 40), Shape(2, 32, 2, 56)),
     },
     KEY_VALUE_GRAD: {
-        64: (Shape(2, 80, 3, 40), Shape(2, 48, 3, 56)),
+        64: (Shape(2, 64, 3, 40), Shape(2, 48, 3, 56)),
         128: (Shape(2, 48, 3, 40), Shape(2, 32, 3, 56)),
         256: (Shape(2, 32, 2, 40), Shape(2, 32, 2, 40)),
     },

@@ -8,13 +8,15 @@ from framework.dtypes import ACCUMULATOR, FLOAT64, DType
 FORWARD, QUERY_GRAD, KEY_VALUE_GRAD = "forward", "query_grad", "key_value_grad"
 RECORD_BYTES = 32  # of a QueryRecord
 
-_TENSOR_CORE_WIDTHS = (32, 64, 96, 128, 192, 256)
+_TENSOR_CORE_WIDTHS = (32, 64, 96, 128, 192, 256, 384, 512)
 _PLAIN_CORE_WIDTHS = (32, 64, 128)
+_MOST_OUTPUT_COLUMNS = 256  # that a warp has the registers for
+_WIDE_TILES = ((16, 32), (16, 32))
 
 # (rows per warp, columns), by the widest head size that they serve. The first pair is for plain
 # attention. The second leaves registers for a mask, a hook or dropout.
 TENSOR_CORE_TILES = {
-    FORWARD: {64: ((32, 64), (16, 64)), 128: ((32, 64), (16, 64)), 256: ((16, 64), (16, 32))},
+    FORWARD: {64: ((32, 64), (32, 64)), 128: ((32, 64), (16, 64)), 256: ((16, 64), (16, 32))},
     QUERY_GRAD: {64: ((32, 32), (16, 64)), 128: ((32, 32), (16, 32)), 256: ((16, 32), (16, 32))},
     KEY_VALUE_GRAD: {
         64: ((32, 32), (16, 32)),
@@ -59,7 +61,7 @@ class Tiling(NamedTuple):
         total += 0 if kernel == FORWARD else self.rows * value_row
         total += self.columns * RECORD_BYTES if kernel == KEY_VALUE_GRAD else 0
         total += 0 if tensor_cores else self.rows * (self.columns * real_size + 32)
-        partial_results = self.rows * (self.value_width * real_size + 16)
+        partial_results = self.rows * (self.value_width // self.cuts * real_size + 16)
         return max(total, partial_results) if kernel == FORWARD else total
 
 
@@ -87,10 +89,17 @@ def choose(
     shared_limit: int,
 ) -> Tiling:
     key_width, value_width = (width or _PLAIN_CORE_WIDTHS[-1] for width in widths)
+    if None in widths:
+        key_width, value_width = (min(w, _PLAIN_CORE_WIDTHS[-1]) for w in (key_width, value_width))
     widest = max(key_width, value_width)
     table = (TENSOR_CORE_TILES if tensor_cores else PLAIN_CORE_TILES)[kernel]
-    warp_rows, columns = next(pair for top, pair in table.items() if top >= widest)[has_extras]
+    pairs = (pair for top, pair in table.items() if top >= widest)
+    warp_rows, columns = next(pairs, _WIDE_TILES)[has_extras]
     warps = 4
+    if widest > _MOST_OUTPUT_COLUMNS:
+        # Shared memory holds one such block, so it needs more warps. A cut is whole products.
+        warps = 8
+        key_width, value_width = (-(-width // 64) * 64 for width in (key_width, value_width))
     if dtype == FLOAT64:  # each value takes two registers
         warp_rows //= 2
     if few_rows is not None:
@@ -98,7 +107,8 @@ def choose(
         warp_rows = min(few_rows, 16)
         warps = few_rows // warp_rows
         columns = 32 if warps == 1 else min(columns, 64)
-    cuts = 2 if kernel == KEY_VALUE_GRAD and key_width + value_width > 256 else 1
+    output_columns = key_width * (kernel != FORWARD) + value_width * (kernel != QUERY_GRAD)
+    cuts = next(n for n in (1, 2, 4) if output_columns <= n * _MOST_OUTPUT_COLUMNS)
     tiling = Tiling(warps, warp_rows, columns, key_width, value_width, cuts, None in widths)
     while tiling.shared_bytes(kernel, dtype, tensor_cores) > shared_limit and tiling.columns > 16:
         if tiling.warps > 1:

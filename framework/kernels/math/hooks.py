@@ -58,7 +58,7 @@ class ArrayHook:
         )
 
     def run(self, program: Program, **values: Tensor) -> tuple[Tensor, ...]:
-        names = {"__builtins__": {}, **self.names, **values}
+        names = self.names | values
         exec(_compiled(program), names)  # codegen printed this text from allow-listed nodes
         return names["results"]
 
