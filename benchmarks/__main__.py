@@ -32,7 +32,7 @@ def _run(suite: str, options: argparse.Namespace, limits: dict[str, float]) -> r
     for row, one_thread in tqdm(_rows(suite, options), desc=suite, leave=False, disable=None):
         for library in (framework, torch):
             library.set_num_threads(1 if one_thread else threads)
-        result = timing.run(row.case.race(), options.rounds or (3 if suite == "sweep" else 9))
+        result = timing.run(row.case.race(), options.rounds or (2 if suite == "sweep" else 5))
         results.append((row, result))
         tqdm.write(report.line(row, result, {} if one_thread else limits))
     framework.set_num_threads(threads)

@@ -250,6 +250,7 @@ class Dense(Setting):
             rivals,
             flops=4 * scores * share * self.size * (3.5 if self.backward else 1),
             bytes_read=2 * inputs[1].nbytes if self.queries <= 16 else 0,
+            least=0.05 * self.sharpness,
             unranked=unranked,
         )
         if self.dropout:

@@ -29,6 +29,7 @@ class Race:
     dtype: np.dtype
     flops: float = 0
     bytes_read: float = 0
+    least: float = 0.05  # errors are relative to at least this size, as a gradient may cancel to 0
     expected: Callable[[], list[np.ndarray]] | None = None  # for results that no peer can match
     wait: Callable[[], None] = lambda: None  # until the device is idle
     unranked: dict[str, Contender] = field(default_factory=dict)  # timed, but never the best peer
@@ -65,7 +66,7 @@ def turn(call: Callable[[], Any], wait: Callable[[], None] = lambda: None) -> fl
     if first > 10 * _TURN:
         return first
     count = max(1, round(_TURN / 3 / timed(1))) if first < _TURN / 3 else 1
-    return statistics.median(timed(count) for _ in range(3 if first < _TURN else 1))
+    return statistics.median(timed(count) for _ in range(3 if first < 4 * _TURN else 1))
 
 
 def _sampled(array: np.ndarray) -> np.ndarray:
@@ -81,7 +82,7 @@ def checked_peers(race: Race) -> dict[str, Contender]:
         pairs = zip(map(_sampled, ours), map(_sampled, theirs), strict=True)
         # Both sides round, and gradients get twice the tolerance.
         limit = TOLERANCE[race.dtype] * (4 if len(ours) > 1 else 2)
-        return all(relative_error(a, b, floor=0.01 * b.size**0.5) <= limit for a, b in pairs)
+        return all(relative_error(a, b, floor=race.least * b.size**0.5) <= limit for a, b in pairs)
 
     confirmed, peers = race.expected is not None and agrees(race.expected()), {}
     for name, peer in race.peers.items():

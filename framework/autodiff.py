@@ -1,15 +1,16 @@
 """Gradients, driven by the spec's backward entries alone."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from framework.arguments import admit_tensor, naming
+from framework.arguments import admit_tensor, named, naming
 from framework.devices import device_of
 from framework.dispatch import Execution, execute
 from framework.dtypes import FLOATS, Tensor
 from framework.interop import library_of
 from framework.kernels.hooks import NO_GRADIENT
-from framework.planning import kernel_function, name_outputs
+from framework.planning import Plan, kernel_function, name_outputs
 from framework.registry import Arg, Backward, Op, lookup, resolve
 from framework.selection import select
 
@@ -45,8 +46,21 @@ def gradient_metas(op: Op, metas: Mapping[str, Any]) -> dict[str, Any]:
     path, params = backward.infer_meta
     with naming(op):
         inferred = resolve(path)(*(metas[name] for name in params))
-    named = name_outputs(path, backward.outputs, inferred)
-    return {name.removesuffix("_grad"): meta for name, meta in named.items() if meta is not None}
+    metas = name_outputs(path, backward.outputs, inferred)
+    return {name.removesuffix("_grad"): meta for name, meta in metas.items() if meta is not None}
+
+
+class BackwardPlan(NamedTuple):
+    metas: dict[str, Any]
+    run: Callable[..., None]
+
+
+def backward_plan(op: Op, plan: Plan) -> BackwardPlan:
+    if not plan.backward:
+        chosen = select(op, plan.device, plan.metas, [plan.selection.backend], backward=True)
+        run = kernel_function(chosen, _backward_of(op).kernels.calls_ops)
+        plan.backward.append(BackwardPlan(gradient_metas(op, plan.metas), run))
+    return plan.backward[0]
 
 
 def _output_grad(execution: Execution, name: str, grad: Any) -> Tensor:
@@ -65,6 +79,13 @@ def _output_grad(execution: Execution, name: str, grad: Any) -> Tensor:
     return grad.astype(output.dtype, copy=False)
 
 
+@functools.cache
+def _differentiated(op: Op) -> list[tuple[int, str]]:
+    """The arguments and outputs that have gradients, with their positions."""
+    inputs = gradient_names(op)
+    return [pair for pair in enumerate(op.names) if pair[1] in inputs or has_gradient(op, pair[1])]
+
+
 def _operands(execution: Execution, grads: dict[str, Tensor]) -> tuple[Any, ...]:
     """The backward kernel's arguments. `grads` holds every gradient, as `<name>_grad`."""
     op, plan, values = execution
@@ -75,8 +96,8 @@ def _operands(execution: Execution, grads: dict[str, Tensor]) -> tuple[Any, ...]
         return tuple(known.get(name) for name in names)
     # A gradient is laid out like its tensor, so the same lowering serves both.
     mirrored = list(values)
-    for position, name in enumerate(op.names):
-        if values[position] is not None and f"{name}_grad" in (*grads, *backward.args):
+    for position, name in _differentiated(op):
+        if values[position] is not None:
             mirrored[position] = grads.get(f"{name}_grad")
             if mirrored[position] is None and op.variant and op.variant.depends_on(name):
                 mirrored[position] = NO_GRADIENT
@@ -89,20 +110,22 @@ def gradients(
     """The gradients named in `wrt`, from those of the outputs, which are keyed by output name."""
     op, plan, _ = execution
     backward, xp = _backward_of(op), plan.device.xp
-    metas = gradient_metas(op, plan.metas)
+    metas, run = backward_plan(op, plan)
     wanted = list(metas) if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
-    with naming(op), plan.device.current():
-        for name in wanted:
-            if name not in metas:
-                raise ValueError(
-                    f"wrt names {name!r}, but this call has gradients for {list(metas)}"
-                )
-        grads = {
-            f"{name}_grad": _output_grad(execution, name, grad)
-            for name, grad in output_grads.items()
-            if grad is not None
-        }
+    for name in wanted:
+        if name not in metas:
+            raise ValueError(
+                f"{op.name}: wrt names {name!r}, but this call has gradients for {list(metas)}"
+            )
     with plan.device.current():
+        try:
+            grads = {
+                f"{name}_grad": _output_grad(execution, name, grad)
+                for name, grad in output_grads.items()
+                if grad is not None
+            }
+        except (ValueError, TypeError) as error:
+            raise named(op, error) from None
         first = op.outputs[plan.returned[0]].name
         if f"{first}_grad" not in grads:
             grads[f"{first}_grad"] = xp.zeros(plan.metas[first].shape, plan.metas[first].dtype)
@@ -113,15 +136,16 @@ def gradients(
                 allocate = xp.zeros if output.zeroed or plan.run is None else xp.empty
                 grads[output.name] = allocate(metas[name].shape, metas[name].dtype)
         if plan.run is not None and wanted:
-            chosen = select(op, plan.device, plan.metas, [plan.selection.backend], backward=True)
-            kernel_function(chosen, backward.kernels.calls_ops)(*_operands(execution, grads))
+            run(*_operands(execution, grads))
     return {name: grads[f"{name}_grad"] for name in wanted}
 
 
 def by_output(op: Op, grad: Any) -> dict[str, Any]:
     """A pullback's `grad`, which is one array or a tuple in the outputs' order, by output name."""
     names = [output.name for output in op.outputs if not output.intermediate]
-    given = list(grad) if isinstance(grad, tuple | list) else [grad]
+    if grad is not None and not isinstance(grad, tuple | list):
+        return {names[0]: grad}
+    given = list(grad or ())
     accepted = [name for name in names if has_gradient(op, name)]
     pairs = {name: each for name, each in zip(names, given, strict=False) if each is not None}
     if len(given) > len(names) or not pairs or not set(pairs) <= set(accepted):

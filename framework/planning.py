@@ -27,6 +27,7 @@ class Plan(NamedTuple):
     run: Callable[..., None] | None  # None when every output is empty
     seed_position: int | None
     returned: tuple[int, ...]
+    backward: list[Any]  # holds the plan of its backward, once there has been one
 
 
 def infer(op: Op, args: Sequence[Any]) -> dict[str, Any]:
@@ -141,4 +142,5 @@ def make_plan(op: Op, args: Sequence[Any], order: Sequence[str], for_backward: b
         kernel_function(selection, op.kernels.calls_ops) if has_work else None,
         op.position[SEED_OUTPUT] if metas.get(SEED_OUTPUT) is not None else None,
         returned,
+        [],
     )

@@ -1,10 +1,10 @@
 """What generated code says about each op. `codegen` prints these records from a spec."""
 
 import functools
-import inspect
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 from framework.kernels.hooks import Variant
@@ -99,8 +99,12 @@ class Op:
         )
 
     @functools.cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+    def _listing(self) -> Callable[..., list[Any]]:
+        """The public function, made to return its arguments. `inspect` binds 30 times slower."""
+        names = self.function.__globals__ | {"_call": lambda _, args: args}
+        twin = FunctionType(self.function.__code__, names, argdefs=self.function.__defaults__)
+        twin.__kwdefaults__ = self.function.__kwdefaults__
+        return twin
 
     def choices(self, backward: bool = False) -> tuple[Kernel, ...]:
         kernels = self.backward.kernels if backward and self.backward else self.kernels
@@ -108,14 +112,9 @@ class Op:
             return lookup(kernels.choices).choices(backward)
         return kernels.choices
 
-    def bind(self, *args: Any, **kwargs: Any) -> list[Any]:
+    def bind(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         """A call to the public function as one value for each of `self.args`."""
-        try:
-            bound = self.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{self.name}: {error}") from None
-        bound.apply_defaults()
-        return self.unpacked(list(bound.arguments.values()))
+        return self.unpacked(self._listing(*args, **kwargs))
 
     def unpacked(self, args: list[Any]) -> list[Any]:
         if self.unpack is not None:

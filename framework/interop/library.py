@@ -8,7 +8,7 @@ import numpy as np
 
 from framework import dispatch
 from framework.arguments import mixed_kinds, named
-from framework.autodiff import gradient_metas, gradient_names, gradients
+from framework.autodiff import backward_plan, gradient_names, gradients
 from framework.dtypes import Tensor
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.planning import Plan
@@ -129,7 +129,7 @@ class Library(ABC):
                 arrays.append(None if output is None or recipe is None else self.to_array(output))
             wanted = wrt
             if skip_unused and wrt is not None:
-                unused = gradient_names(op) - gradient_metas(op, plan.metas).keys()
+                unused = gradient_names(op) - backward_plan(op, plan).metas.keys()
                 wanted = [name for name in wrt if name not in unused]
             grads = {name: self._gradient(op, name, grad) for name, grad in output_grads.items()}
             found = gradients(dispatch.Execution(op, plan, arrays), grads, wanted)

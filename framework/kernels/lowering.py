@@ -19,16 +19,8 @@ from framework.kernels.problem import Problem, Rows
 _OPEN = 4 * MAX_LENGTH  # a window side this wide hides nothing
 
 
-def _scale(scale: float | None, query: Tensor) -> float:
-    return (query.shape[-1] or 1) ** -0.5 if scale is None else scale
-
-
 def _rank4(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None or tensor.ndim == 4 else tensor[(None,) * (4 - tensor.ndim)]
-
-
-def _dropout(rate: float | None, seed_offset: Tensor | None) -> Dropout | None:
-    return None if seed_offset is None or not rate else Dropout(rate, seed_offset)
 
 
 def _sides(window: tuple[int | None, ...] | None, causal: bool) -> tuple[int | None, int | None]:
@@ -52,10 +44,14 @@ def sdpa(
 ) -> Problem:
     if query.ndim == 3:
         query, key, value, out = query[None], key[None], value[None], out[None]
-    return Problem(
-        *(query, key, value, out, _scale(scale, query), state),
-        *(0 if causal else None, _rank4(mask), _dropout(rate, seed_offset)),
-    )
+    if scale is None:
+        scale = (query.shape[3] or 1) ** -0.5
+    problem = Problem(query, key, value, out, scale, state, 0 if causal else None)
+    if mask is not None:
+        problem.mask = _rank4(mask)
+    if seed_offset is not None and rate:
+        problem.dropout = Dropout(rate, seed_offset)
+    return problem
 
 
 def flash(

@@ -8,6 +8,10 @@ from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Tensor
 TOLERANCE = {FLOAT16: 3e-3, BFLOAT16: 2e-2, FLOAT32: 2e-5, FLOAT64: 1e-10}
 
 
+def _norm(x: Tensor) -> float:
+    return float(np.square(x).sum()) ** 0.5  # BLAS would leave its threads spinning
+
+
 def relative_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
     """Infinite unless both are non-finite in the same way. `floor` is the least divisor."""
     actual, expected = (np.asarray(x).astype(np.float64) for x in (actual, expected))
@@ -17,8 +21,8 @@ def relative_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> floa
         and np.isfinite(actual[finite]).all()
     ):
         return float("inf")
-    error = float(np.linalg.norm(actual[finite] - expected[finite]))
-    scale = max(float(np.linalg.norm(expected[finite])), floor)
+    error = _norm(actual[finite] - expected[finite])
+    scale = max(_norm(expected[finite]), floor)
     return error and (error / scale if scale else float("inf"))
 
 

@@ -27,7 +27,7 @@ def forward(problem: Problem) -> None:
         tiles = schedule.tiles_in_unit(plan, fields["query_lengths"][order], shapes.dtype)
         ends = np.cumsum(-(-tiles // plan.tiles) * plan.key_heads)
         fields |= {"order": order, "task_ends": ends}
-        tasks, work = int(ends[-1]) * plan.splits, work * share
+        tasks, work = -(-int(ends[-1]) * plan.splits // plan.grain), work * share
     if plan.splits > 1:
         fields["partials"] = np.empty((tasks, plan.tiles, (plan.row + 2) * TILE_BYTES), np.uint8)
         fields["arrivals"] = np.zeros(tasks // plan.splits, INT64)

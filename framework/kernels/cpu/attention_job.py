@@ -16,25 +16,32 @@ from framework.kernels.cpu.attention_records import (
     Plan,
 )
 from framework.kernels.cpu.compiler import Build, kernel
-from framework.kernels.cpu.records import KINDS, address
+from framework.kernels.cpu.records import KINDS
 from framework.kernels.cpu.schedule import Schedule, Shapes
 from framework.kernels.hooks import BoundHook, Hook
 from framework.kernels.problem import Problem
 
 Fields = dict[str, Any]  # optional `Job` fields; an array stands for its `Array`
+# A job is built as a list, which takes a microsecond less than a `Job`.
+_DEFAULTS = tuple(Job._field_defaults.values())
+_POSITIONS = {name: position for position, name in enumerate(Job._fields)}
 
 
 def shapes_of(problem: Problem) -> Shapes:
-    sequences, query_length, key_length = problem.sizes
+    sequences, query_length, heads, size = problem.query.shape
+    _, key_length, key_heads, value_size = problem.value.shape
     if problem.queries is not None:
-        query_length = int(problem.queries.lengths.max(initial=0))
+        sequences = len(problem.queries.lengths)
+        query_length = max(problem.queries.lengths.tolist(), default=0)
     if problem.keys is not None:
         key_length = max(problem.keys.lengths.tolist(), default=0)
-    query, (_, _, key_heads, value_size) = problem.query, problem.value.shape
-    return Shapes(
-        *(sequences, query_length, key_length, query.shape[2], key_heads),
-        *(query.shape[3], value_size, query.dtype, problem.hook is not None),
+    dtype, has_hook = problem.query.dtype, problem.hook is not None
+    return _shapes(
+        sequences, query_length, key_length, heads, key_heads, size, value_size, dtype, has_hook
     )
+
+
+_shapes = functools.lru_cache(maxsize=4096)(Shapes)
 
 
 def _hook_table(hook: BoundHook, operands: list[Tensor], grads: list[Tensor | None]) -> Tensor:
@@ -113,19 +120,23 @@ def launch(
     work: float,
     hook_grads: list[Tensor | None] | None = None,
 ) -> None:
-    values = (
-        {name: id(v) if type(v) is np.ndarray else v for name, v in fields.items()}
-        if fields
-        else fields
-    )
-    query, hook = problem.query, problem.hook
+    query, hook, state = problem.query, problem.hook, problem.state
+    job = [
+        scheduled.pinned[1],
+        id(query),
+        id(problem.key),
+        id(problem.value),
+        id(problem.out),
+        0 if state is None else id(state),
+        problem.scale,
+        OPEN if problem.right is None else problem.right,
+        *_DEFAULTS,
+    ]
+    for name, value in fields.items():
+        job[_POSITIONS[name]] = id(value) if type(value) is np.ndarray else value
     if hook is not None:
         operands = hook.operands(CPU, ACCUMULATOR[query.dtype])
         table = _hook_table(hook, operands, hook_grads or [None] * len(operands))
-        values = values | {"hook": table.ctypes.data}
-    arrays = map(address, (query, problem.key, problem.value, problem.out, problem.state))
-    right = OPEN if problem.right is None else problem.right
-    required: tuple[Any, ...] = (scheduled.pinned[1], *arrays, problem.scale, right)
-    job = Job(*required, **values)
+        job[_POSITIONS["hook"]] = table.ctypes.data
     entry = _entry(function, query.dtype, None if hook is None else hook.code, scheduled.narrow)
     pool.launch(entry, Job, job, tasks, work, scheduled.scratch_bytes)

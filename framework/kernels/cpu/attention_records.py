@@ -10,6 +10,7 @@ from framework.kernels.cpu.records import Array, Int32s, Ints, Matrix, Reals
 
 TILE_BYTES = 256  # a tile has this many bytes of lanes: 64 in float32, 32 in float64
 BLOCK = 64  # keys
+LOOKAHEAD_ROWS = 2048
 OPEN = 2**40  # a window side that hides nothing
 ABSENT: Any = 0  # a null pointer
 HOOK_SLOTS = 8  # the most reals, integers and tensors that a hook has
@@ -38,7 +39,9 @@ class Plan(NamedTuple):
     unit_tiles: int  # in the longest unit
     unit_chunks: int
     tile_heads: int  # key heads in a tile; above 1 only in the narrow kernel
+    chunks: int  # in all, if the sequences are not ragged
     splits: int  # tasks that share a chunk's keys
+    grain: int  # chunks in a task, which lets small ones look ahead to the next
     slices: int  # backward: sets of units
     parts: int  # backward: tasks that share a unit
 
@@ -153,12 +156,19 @@ class Work:
     key_start: int
     key_length: int
     offset: int
+    is_one_chunk: int
     # The block. Its list leaves out keys that a padding mask hides, and repeats the last one to a
     # multiple of 4. `count` is negative until the list is made.
     block: int
+    end_block: int  # after the last one of this task
     count: int
+    is_even: int  # its rows are evenly spaced
     is_packed: int
     padding_level: float
+    keys_at: Reals  # the block as products take it: packed, or where it lies
+    keys_row: int
+    values_at: Reals
+    values_row: int
     index: Indices
     key_rows: Indices
     value_rows: Indices
@@ -174,6 +184,7 @@ class Work:
     lane1: int
     next_key: int
     addresses: Indices
+    ahead: Annotated[Ints, 8 * (LOOKAHEAD_ROWS + 8)]
     scores: Scores
     bias_rows: Scores
     bias: Scores

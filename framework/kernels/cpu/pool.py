@@ -6,8 +6,11 @@ job, and what a task computes never depends on who runs it.
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import os
+import struct
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -27,11 +30,8 @@ _KEPT_SCRATCH = 64 << 20
 SEATS, FINISHED, FUNCTION, ARGUMENT, HELPERS, ACQUIRE, RELEASE, WORKERS, FIRST_WORKER = range(9)
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_entries: dict[int, Callable[[int], None]] = {}
-
-
-def _callable(entry: int) -> Callable[[int], None]:
-    return _entries.get(entry) or _entries.setdefault(entry, _Entry(entry))
+_current_cpu = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
+_callable = functools.cache(_Entry)
 
 
 class OpenMpTeam(NamedTuple):
@@ -50,7 +50,8 @@ class _Workers:
     def __init__(self, forked: bool = False) -> None:
         self.forked = forked  # OpenMP teams do not survive a fork
         self.lock = threading.Lock()
-        self.count = 0
+        self.threads: list[threading.Thread] = []
+        self.leader_cpu = -1
         self.board = np.zeros(FIRST_WORKER + 2 * limits.MAX_THREADS, np.int64)
         self.cells, self.address = self.board.data, self.board.ctypes.data
         self.lead: Callable[[int], None] | None = None
@@ -64,16 +65,27 @@ class _Workers:
         for cell, name in ((ACQUIRE, "PyThread_acquire_lock"), (RELEASE, "PyThread_release_lock")):
             self.cells[cell] = ctypes.cast(api[name], ctypes.c_void_p).value or 0
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", api))
-        while self.count < count:
-            self.cells[FIRST_WORKER + 2 * self.count + 1] = new_lock()
+        while len(self.threads) < count:
+            self.cells[FIRST_WORKER + 2 * len(self.threads) + 1] = new_lock()
             # The thread holds the board as an array, so that it outlives this module.
-            threading.Thread(target=serve, args=(self.board.ctypes,), daemon=True).start()
-            self.count += 1
+            thread = threading.Thread(target=serve, args=(self.board.ctypes,), daemon=True)
+            thread.start()
+            self.threads.append(thread)
+        self.leader_cpu = -1
+
+    def _keep_off(self, cpu: int) -> None:
+        """In a virtual machine, Linux often wakes a worker on its waker's core, to wait there."""
+        self.leader_cpu, others = cpu, os.sched_getaffinity(0) - {cpu}
+        for thread in self.threads if others else ():
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(thread.native_id or 0, others)
 
     def run(self, entry: int, argument: int, threads: int) -> None:
         with self.lock:
-            if self.count < threads - 1:
+            if len(self.threads) < threads - 1:
                 self._grow(threads - 1)
+            if _current_cpu is not None and (cpu := _current_cpu()) != self.leader_cpu:
+                self._keep_off(cpu)
             cells = self.cells
             cells[FUNCTION], cells[ARGUMENT], cells[HELPERS] = entry, argument, threads - 1
             self.lead(self.address)  # type: ignore[misc]
@@ -85,13 +97,20 @@ class _Caller(threading.local):
     def __init__(self) -> None:
         self.buffer = bytearray(1024)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
-        self.scratch: Any = None
-        self.scratch_address = self.scratch_size = 0
+        self.scratch: tuple[Any, int, int] = (None, 0, 0)  # its buffer, address and size
         self.in_task = False
 
 
 _workers, _caller = _Workers(), _Caller()
-_HEADER = packer(Launch)
+
+
+@functools.cache
+def _packer(job: type) -> Callable[..., None]:
+    """Writes a `Launch` and the job that follows it."""
+    header = packer(Launch)
+    return struct.Struct(
+        f"{header.format}{JOB_OFFSET - header.size}x{packer(job).format}"
+    ).pack_into
 
 
 def _after_fork() -> None:
@@ -159,22 +178,24 @@ def launch(
 ) -> None:
     """Run a `compiler.kernel` on `tasks` tasks. Each thread gets `scratch_bytes` of its own."""
     caller = _caller
-    threads = 1 if tasks <= 1 else min(thread_count(work), tasks)
-    scratch_bytes = -(-scratch_bytes // 4096) * 4096
-    size = scratch_bytes * threads
-    if size > caller.scratch_size:
-        scratch, scratch_address = aligned_bytes(size)
-        if size <= _KEPT_SCRATCH:
-            caller.scratch, caller.scratch_address = scratch, scratch_address
-            caller.scratch_size = size
-    else:
-        scratch_address = caller.scratch_address
-    _HEADER.pack_into(caller.buffer, 0, 0, threads, 0, tasks, scratch_address, scratch_bytes)
-    packer(job).pack_into(caller.buffer, JOB_OFFSET, *fields)
+    threads = 1 if work < 2 * WORK_PER_THREAD or tasks <= 1 else min(thread_count(work), tasks)
+    scratch_bytes = (scratch_bytes + 4095) & -4096
+    buffer, argument, (scratch, scratch_address, room) = (
+        caller.buffer,
+        caller.address,
+        caller.scratch,
+    )
+    if scratch_bytes * threads > room:
+        scratch, scratch_address = aligned_bytes(room := scratch_bytes * threads)
+        if room <= _KEPT_SCRATCH:
+            caller.scratch = scratch, scratch_address, room
+    _packer(job)(buffer, 0, 0, threads, 0, tasks, scratch_address, scratch_bytes, *fields)
     if work > LONG_WORK and threading.current_thread() is threading.main_thread():
         _run_interruptibly(entry, caller, threads)
+    elif threads == 1:
+        _callable(entry)(argument)
     else:
-        _run(entry, caller.address, threads)
+        _run(entry, argument, threads)
 
 
 def run_python(function: Callable[[int], None], tasks: int, work: float) -> None:

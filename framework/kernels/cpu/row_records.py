@@ -27,6 +27,7 @@ class SparseJob(NamedTuple):
     scale: float
     row: int  # the reals in a scratch row, which holds either head size
     band: int  # the query rows, or for key gradients the keys, of one task
+    copies_head: int  # whether a task first copies its keys and values to aligned, whole vectors
     out_grad: Array
     query_grad: Array
     key_grad: Array
@@ -35,7 +36,7 @@ class SparseJob(NamedTuple):
 
 
 class SparseWork:
-    """After the matrices come STRETCH staged rows, or a band's key and value gradients."""
+    """At `rest` lie STRETCH staged rows, a head's copy, or a band's key and value gradients."""
 
     matrix_bytes: int
     entries: Annotated[Ints, _LIST_BYTES]
@@ -43,7 +44,6 @@ class SparseWork:
     addresses: Annotated[Ints, _LIST_BYTES]
     scores: Annotated[Reals, _LIST_BYTES]
     products: Annotated[Reals, _LIST_BYTES]
-    dots: Annotated[Reals, 4 * TILE_BYTES]
     query: Matrix
     out_grad: Matrix
     sums: Matrix

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from framework.dtypes import ACCUMULATOR, DType, Tensor
@@ -11,12 +12,16 @@ from framework.kernels.cpu.records import CACHE_LINE, pin, round_up, size_of
 
 _CHUNK_BYTES = 256 << 10  # of tile matrices in a chunk, which should stay in the L2 cache
 _MAX_TILES = 8
+_MAX_GRAIN, _TASK_WORK = 16, 3e8
 _TASKS_PER_THREAD = 4  # enough to even out unequal tasks
 _MIN_SPLIT = 2 * BLOCK  # keys
 _MEMORY_BOUND_ROWS = 16  # reading a key takes as long as multiplying it with this many queries
 
 
-class Shapes(NamedTuple):
+@dataclass(eq=False)
+class Shapes:
+    """Made through a cache, so that one object stands for one set of sizes."""
+
     sequences: int
     query_length: int
     key_length: int
@@ -27,7 +32,7 @@ class Shapes(NamedTuple):
     dtype: DType
     has_hook: bool
 
-    @property
+    @functools.cached_property
     def work(self) -> float:
         rows = max(self.query_length * self.heads, _MEMORY_BOUND_ROWS * self.key_heads)
         per_score = self.dtype.itemsize / 2 if self.dtype.itemsize > 4 else 2
@@ -75,7 +80,17 @@ def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Plan:
         fold=1 if shapes.has_hook and not narrow else group,
         tiles=max(1, min(_MAX_TILES, _CHUNK_BYTES // (matrices * features * TILE_BYTES))),
         **dict.fromkeys(
-            ("unit_tiles", "unit_chunks", "tile_heads", "splits", "slices", "parts"), 1
+            (
+                "unit_tiles",
+                "unit_chunks",
+                "tile_heads",
+                "chunks",
+                "splits",
+                "grain",
+                "slices",
+                "parts",
+            ),
+            1,
         ),
     )
     return plan._replace(unit_tiles=tiles_in_unit(plan, shapes.query_length, shapes.dtype))
@@ -118,7 +133,13 @@ def forward(shapes: Shapes, threads: int) -> Schedule:
         plan = _in_chunks(plan, _divide_up(wanted, units))
         chunks = units * plan.unit_chunks
     splits = min(most_splits, _divide_up(wanted, max(chunks, 1)))
-    return _scheduled(plan._replace(splits=splits), narrow, chunks * splits)
+    grain = 1
+    if splits == 1 and chunks:
+        grain = max(
+            1, min(_MAX_GRAIN, chunks // (2 * wanted), int(_TASK_WORK * chunks / shapes.work))
+        )
+    plan = plan._replace(chunks=chunks, splits=splits, grain=grain)
+    return _scheduled(plan, narrow, _divide_up(chunks * splits, grain))
 
 
 @functools.lru_cache(maxsize=4096)

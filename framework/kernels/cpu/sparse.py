@@ -11,7 +11,9 @@ from framework.kernels.cpu.records import address, round_up, size_of
 from framework.kernels.cpu.row_records import MOST_LANES, STRETCH, SparseJob, SparseWork
 from framework.kernels.sparse import SparseProblem
 
-_TASK_WORK = 1e6
+_TASK_WORK = 2e7
+_LEAST_TASKS = 64
+_REUSE, _MOST_COPIED = 16, 4 << 20
 _GATHER_COST = 8  # operations that take as long as reading one scattered element
 
 
@@ -28,6 +30,7 @@ def _launch(
     band: int,
     spare_rows: int,
     *grads: Tensor,
+    copies_head: bool = False,
 ) -> None:
     """Run a task for each `band` of rows in each head of `tensor`."""
     query, key, value, *pattern, out, state = problem
@@ -35,7 +38,7 @@ def _launch(
     fields = (
         *map(address, (query, key, value, out, state, *pattern)),
         *(0 if array is None else array.itemsize for array in pattern),
-        *(problem.scale, row, band, *map(address, grads or [None] * 5)),
+        *(problem.scale, row, band, copies_head, *map(address, grads or [None] * 5)),
     )
     row_bytes = row * ACCUMULATOR[query.dtype].itemsize
     scratch_bytes = size_of(SparseWork, row_bytes) + spare_rows * row_bytes
@@ -45,8 +48,17 @@ def _launch(
 
 
 def _by_query(function: str, problem: SparseProblem, *grads: Tensor) -> None:
-    """Tasks are small, as rows may differ widely in length."""
-    band = math.ceil(math.prod(problem.query.shape[:3]) * _TASK_WORK / _work(problem))
+    (batch, heads, rows, size), keys = problem.query.shape, problem.key.shape[2]
+    pieces = -(-4 * pool.thread_count(_work(problem)) // (batch * heads))
+    head_bytes = 2 * keys * max(size, problem.value.shape[3]) * problem.key.itemsize
+    # A row that straddles cache lines is slower to read, which counts when it is read often.
+    if problem.columns.shape[2] >= _REUSE * pieces * keys > 0 and head_bytes <= _MOST_COPIED:
+        _launch(
+            function, problem, problem.query, -(-rows // pieces), 2 * keys, *grads, copies_head=True
+        )
+        return
+    # Tasks are small, as rows may differ widely in length.
+    band = math.ceil(batch * heads * rows / max(_LEAST_TASKS, _work(problem) / _TASK_WORK))
     _launch(function, problem, problem.query, band, STRETCH, *grads)
 
 

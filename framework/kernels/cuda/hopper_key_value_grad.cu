@@ -21,7 +21,7 @@ struct Shared {
 
   INLINE void init() {
     key_gates.init(kWarps), value_gates.init(kWarps);
-    query_gates.init(kWarps), out_grad_gates.init(kWarps), record_gates.init(kWarps);
+    query_gates.init(kWarps), out_grad_gates.init(kWarps), record_gates.init(kWarps, 32);
     turns.init(), agenda.init();
   }
 };
@@ -62,7 +62,8 @@ INLINE void produce(const HopperBackwardParams& h, Shared& shared) {
       } else {
         fetch_records<32>(shared.records[shared.record_gates.reserve(n)], g.records, rows);
         wait_for_copies();
-        shared.record_gates.publish(n++);
+        // Each lane vouches for its own copies.
+        arrive(&shared.record_gates.filled[shared.record_gates.slot(n++)]);
       }
     }
   });

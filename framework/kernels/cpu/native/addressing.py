@@ -5,7 +5,8 @@ import math
 from framework.kernels.cpu.attention_records import BLOCK, Job, Tile, Work
 from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.language import inline, native
-from framework.kernels.cpu.native.memory import fetch_kind, ints_at, locate, store
+from framework.kernels.cpu.native.memory import fetch_kind, ints_at, load, locate, store
+from framework.kernels.cpu.native.simd import lane_numbers, minimum
 from framework.kernels.cpu.native.structs import given, viewer
 from framework.kernels.cpu.records import Array, Ints
 
@@ -61,22 +62,29 @@ def place_tile(job: Job, work: Work, tile: Tile, number: int) -> None:
     tile.first_row, tile.first_head = row, head
     tile.last_row = min(length - 1, (start + count - 1) // fold)
     tile.last_head = head + fold * work.tile_heads - 1
-    for lane in range(width):
-        rows[lane], heads[lane] = row, head + member
-        if lane + 1 < count:
-            member += 1
-            if member == fold:
-                row, member = row + 1, 0
-                if row == length:
-                    row, head = 0, head + group
+    if fold == 1 and work.tile_heads == 1:
+        for lane in range(0, width, build.LANES):
+            store(rows + lane, minimum(lane_numbers() + (row + lane), length - 1))
+            store(heads + lane, head)
+    else:
+        for lane in range(width):
+            rows[lane], heads[lane] = row, head + member
+            if lane + 1 < count:
+                member += 1
+                if member == fold:
+                    row, member = row + 1, 0
+                    if row == length:
+                        row, head = 0, head + group
     tile.matrix_bytes, tile.number, tile.count, tile.width = work.matrix_bytes, number, count, width
 
 
 @native
 def lane_addresses(target: Ints, tile: Tile, start: int, row_stride: int, head_stride: int) -> None:
     rows, heads = tile.row, tile.head
-    for lane in range(tile.width):
-        target[lane] = start + rows[lane] * row_stride + heads[lane] * head_stride
+    for lane in range(0, tile.width, build.LANES):
+        store(
+            target + lane, load(rows + lane) * row_stride + load(heads + lane) * head_stride + start
+        )
 
 
 @inline
@@ -115,6 +123,23 @@ def block_keys(work: Work) -> tuple[int, int]:
     return first, min(BLOCK, work.key_length - first)
 
 
+@inline
+def page_of(job: Job, work: Work, key: int) -> tuple[int, int, int]:
+    """A key's page, what to add to a key to get its row there, and the key that ends the page.
+
+    Storage that is not paged is a single page.
+    """
+    if not given(job.block_table):
+        return work.sequence, work.key_start, work.key_length
+    size, table = job.key.shape[1], job.block_table
+    number = key // size
+    return (
+        entry(table, work.sequence * table.shape[1] + number, 0),
+        -number * size,
+        (number + 1) * size,
+    )
+
+
 @native
 def list_keys(job: Job, work: Work) -> None:
     """List the block's keys with their rows, leaving out those that a padding mask hides."""
@@ -130,12 +155,13 @@ def list_keys(job: Job, work: Work) -> None:
             index[count], bias[count] = first + n, bias[n]
             count += bias[n] != -math.inf
     else:
-        for n in range(size):
-            index[n] = first + n
+        for n in range(0, size, build.LANES):
+            store(index + n, lane_numbers() + (first + n))
     work.count = count
     if count == 0:
         return
     padded = (count + 3) & -4
+    work.is_even = index[count - 1] - index[0] == count - 1 and not given(job.block_table)
     for n in range(count, padded):
         index[n] = index[count - 1]
 
@@ -143,14 +169,13 @@ def list_keys(job: Job, work: Work) -> None:
     key_stride, value_stride = key.strides[1], value.strides[1]
     n = 0
     while n < padded:
-        # A run of keys in one page. Storage that is not paged is a single page.
-        page, row, end = work.sequence, work.key_start, work.key_length
-        if given(job.block_table):
-            number = index[n] // key.shape[1]
-            page = entry(job.block_table, work.sequence * job.block_table.shape[1] + number, 0)
-            row, end = -number * key.shape[1], (number + 1) * key.shape[1]
+        page, row, end = page_of(job, work, index[n])
         key_start = locate(key, page, 0, work.key_head) + row * key_stride
         value_start = locate(value, page, 0, work.key_head) + row * value_stride
+        while n + build.LANES <= padded and index[n + build.LANES - 1] < end:
+            store(key_rows + n, load(index + n) * key_stride + key_start)
+            store(value_rows + n, load(index + n) * value_stride + value_start)
+            n += build.LANES
         while n < padded and index[n] < end:
             key_rows[n] = key_start + index[n] * key_stride
             value_rows[n] = value_start + index[n] * value_stride

@@ -1,12 +1,12 @@
 """Attention's backward pass, with the weights recomputed from each row's saved state.
 
-With P the weights and G the dropout gains: dV = (P G)^T dO, dS = P (G dO V^T - delta), dQ = dS K
-and dK = dS^T Q. In one phase, no two tasks share a query row or a key of a unit, so every sum has
-a fixed order and needs no lock.
+With P the weights and G the dropout gains: dV = (P G)^T dO, dS = P (G dO V^T - delta),
+dQ = scale dS K and dK = scale dS^T Q. In one phase, no two tasks share a query row or a key of a
+unit, so every sum has a fixed order and needs no lock.
 """
 
 from framework.kernels.cpu.attention_records import BLOCK, Job, Tile, Work
-from framework.kernels.cpu.native import build, softmax
+from framework.kernels.cpu.native import build, lookahead, softmax
 from framework.kernels.cpu.native.addressing import (
     block_keys,
     column_stride,
@@ -27,7 +27,7 @@ from framework.kernels.cpu.native.matmul import matmul
 from framework.kernels.cpu.native.memory import fetch, load, locate, reals_at, store
 from framework.kernels.cpu.native.packing import (
     clear,
-    pack_features,
+    operand,
     pack_lanes,
     pack_rows,
     pair_keys,
@@ -151,9 +151,8 @@ def _add_weighted_lanes(
     weights: Reals,
     rows: Reals,
     size: int,
-    factor: float,
 ) -> None:
-    """`sums[key][feature] += factor * weights rows`, summed over the patch's lanes."""
+    """`sums[key][feature] += weights rows`, summed over the patch's lanes."""
     row = job.plan.row
     matmul(
         (sums + work.key0 * row, row),
@@ -162,8 +161,9 @@ def _add_weighted_lanes(
         work.key1 - work.key0,
         size,
         words(min(work.lane1, tile.count) - work.lane0),
-        factor,
+        1.0,
         True,
+        work.ahead,
     )
 
 
@@ -171,30 +171,24 @@ def _add_weighted_lanes(
 def _patch(job: Job, work: Work, tile: Tile) -> None:
     size, value_size, scale = job.plan.size, job.plan.value_size, job.scale
     scores, grads = work.scores, work.score_grads
-    keys_times_lanes(job, work, scores, work.keys, tile.queries, size, scale)
+    keys, values = (work.keys_at, work.keys_row), (work.values_at, work.values_row)
+    keys_times_lanes(work, scores, keys, tile.queries, size, scale)
     if build.hook.CHANGES_SCORES:
         for at in range(work.key0 * build.TILE, work.key1 * build.TILE, build.LANES):
             store(work.raw_scores + at, load(scores + at))
     finish_scores(job, work, tile)
-    keys_times_lanes(job, work, grads, work.values, tile.out_grads, value_size, 1.0)
+    keys_times_lanes(work, grads, values, tile.out_grads, value_size, 1.0)
     _score_gradients(job, work, tile)
-    _add_weighted_lanes(
-        job, work, tile, work.value_grads, scores, tile.out_grad_rows, value_size, 1.0
-    )
+    _add_weighted_lanes(job, work, tile, work.value_grads, scores, tile.out_grad_rows, value_size)
     if given(job.grads.mask):
         _add_mask_gradient(job, work, tile)
     for lane in range(work.lane0, work.lane1, build.LANES):
         build.hook.score_grad(job, work, tile, lane)
-    _add_weighted_lanes(job, work, tile, work.key_grads, grads, tile.query_rows, size, scale)
-    keys = work.keys_by_rows if build.PAIRED else work.keys
+    _add_weighted_lanes(job, work, tile, work.key_grads, grads, tile.query_rows, size)
+    if build.PAIRED:
+        keys = work.keys_by_rows, job.plan.row
     add_weighted_keys(
-        job,
-        work,
-        _query_sums(job, work, tile),
-        keys,
-        pair_keys(work.pairs, grads, work),
-        size,
-        scale,
+        work, _query_sums(job, work, tile), keys, pair_keys(work.pairs, grads, work), size
     )
 
 
@@ -212,7 +206,8 @@ def _add_row(target: Reals, source: Reals, size: int) -> None:
 
 
 @native
-def _block(job: Job, work: Work, tiles: int, key_sums: Reals) -> None:
+def _block(job: Job, work: Work, tiles: int) -> None:
+    """Leaves the listed keys' gradients in `work`, if it packs the block."""
     row = job.plan.row
     for slot in range(tiles):
         tile = tile_in_slot(job, work, slot)
@@ -223,21 +218,50 @@ def _block(job: Job, work: Work, tiles: int, key_sums: Reals) -> None:
             if work.count < 0:
                 list_keys(job, work)
             keys = listed_rows(work, work.key_rows, job.key)
-            pack_features(work.keys, row, keys)
+            work.keys_at, work.keys_row = operand(work, work.keys, row, keys, False)
             if build.PAIRED:
                 pack_rows(work.keys_by_rows, row, keys)
-            pack_features(work.values, row, listed_rows(work, work.value_rows, job.value))
+            values = listed_rows(work, work.value_rows, job.value)
+            work.values_at, work.values_row = operand(work, work.values, row, values, False)
             clear(work.key_grads, keys[1] * row)
             clear(work.value_grads, keys[1] * row)
             work.is_packed = 1
-        while next_patch(work, tile):
+            lookahead.expect_block(job, work, work.block + job.plan.parts)
+        while next_patch(job, work, tile):
             _patch(job, work, tile)
-    if work.is_packed:
-        split, length = _sums_row(job)
-        for n in range(work.count):
-            sums = key_sums + work.index[n] * length
-            _add_row(sums, work.key_grads + n * row, job.plan.size)
-            _add_row(sums + split, work.value_grads + n * row, job.plan.value_size)
+
+
+@inline
+def _put_key(job: Job, work: Work, key: int, key_grad: Reals, value_grad: Reals) -> None:
+    grads, row = job.grads, work.key_start + key
+    put_row(
+        locate(grads.key, work.sequence, row, work.key_head), key_grad, job.plan.size, job.scale
+    )
+    put_row(
+        locate(grads.value, work.sequence, row, work.key_head), value_grad, job.plan.value_size, 1.0
+    )
+
+
+@native
+def _add_block(job: Job, work: Work, key_sums: Reals) -> None:
+    row, (split, length) = job.plan.row, _sums_row(job)
+    for n in range(work.count if work.is_packed else 0):
+        sums = key_sums + work.index[n] * length
+        _add_row(sums, work.key_grads + n * row, job.plan.size)
+        _add_row(sums + split, work.value_grads + n * row, job.plan.value_size)
+
+
+@native
+def _put_block(job: Job, work: Work) -> None:
+    """For a unit that is one chunk, whose block has nothing more to add."""
+    (first, count), row, zeros, n = block_keys(work), job.plan.row, work.spare, 0
+    clear(zeros, row)
+    for key in range(first, first + count):
+        if work.is_packed and n < work.count and work.index[n] == key:
+            _put_key(job, work, key, work.key_grads + n * row, work.value_grads + n * row)
+            n += 1
+        else:
+            _put_key(job, work, key, zeros, zeros)
 
 
 @native
@@ -246,13 +270,22 @@ def _chunk(
 ) -> None:
     plan = job.plan
     begin, end = open_chunk(job, work, first_tile, tiles)
+    lookahead.forget(job, work)
     for slot in range(tiles):
-        _load_tile(job, work, tile_in_slot(job, work, slot))
+        tile = tile_in_slot(job, work, slot)
+        _load_tile(job, work, tile)
+        lookahead.expect(work, query_rows(work, tile, job.grads.query)[0], tile.count)
+    if work.is_one_chunk:
+        begin, end = 0, (work.key_length + BLOCK - 1) // BLOCK
     for block in range(begin + (key_part - begin) % plan.parts, end, plan.parts):
         if cancelled(job):
             return
         open_block(job, work, block)
-        _block(job, work, tiles, key_sums)
+        _block(job, work, tiles)
+        if work.is_one_chunk:
+            _put_block(job, work)
+        else:
+            _add_block(job, work, key_sums)
     for slot in range(tiles if job.phase == plan.parts - 1 else 0):
         tile = tile_in_slot(job, work, slot)
         transpose(
@@ -260,15 +293,18 @@ def _chunk(
         )
         rows = query_rows(work, tile, job.grads.query)[0]
         for lane in range(tile.count):
-            put_row(rows[lane], work.spare + lane * plan.row, plan.size, 1.0)
+            put_row(rows[lane], work.spare + lane * plan.row, plan.size, job.scale)
 
 
 @native
 def _cell(job: Job, work: Work, tiles: int, part: int, key_sums: Reals) -> None:
     """One part of a unit's chunks against one part of its blocks."""
-    plan, grads = job.plan, job.grads
+    plan = job.plan
+    work.is_one_chunk = plan.parts == 1 and 0 < tiles <= plan.tiles
     parts, (split, length) = plan.parts, _sums_row(job)
     key_part, blocks = (part + job.phase) % parts, (work.key_length + BLOCK - 1) // BLOCK
+    if work.is_one_chunk:
+        blocks = 0  # no block goes through `key_sums`
     for block in range(key_part, blocks if job.phase == 0 else 0, parts):
         work.block = block
         first, count = block_keys(work)
@@ -283,10 +319,7 @@ def _cell(job: Job, work: Work, tiles: int, part: int, key_sums: Reals) -> None:
         work.block = block
         first, count = block_keys(work)
         for key in range(first, first + count):
-            sums, row = key_sums + key * length, work.key_start + key
-            put_row(locate(grads.key, work.sequence, row, work.key_head), sums, plan.size, 1.0)
-            value_row = locate(grads.value, work.sequence, row, work.key_head)
-            put_row(value_row, sums + split, plan.value_size, 1.0)
+            _put_key(job, work, key, key_sums + key * length, key_sums + (key * length + split))
 
 
 @native

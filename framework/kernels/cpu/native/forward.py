@@ -1,12 +1,14 @@
 """Attention's forward pass. A task is a chunk of query tiles against a range of key blocks."""
 
-from framework.kernels.cpu.attention_records import Job, Tile, Work
-from framework.kernels.cpu.native import build, softmax
+from framework.kernels.cpu.attention_records import BLOCK, Job, Tile, Work
+from framework.kernels.cpu.native import build, lookahead, softmax
 from framework.kernels.cpu.native.addressing import (
     entry,
     list_keys,
     open_unit,
     open_work,
+    place_tile,
+    query_rows,
     tile_in_slot,
 )
 from framework.kernels.cpu.native.dropout import kept
@@ -82,7 +84,7 @@ def _sweep(job: Job, work: Work, tiles: int, first: int, end: int, faint: bool) 
                 continue
             if work.count < 0:
                 list_keys(job, work)
-            while next_patch(work, tile):
+            while next_patch(job, work, tile):
                 build.products.multiply_keys(job, work, tile)
                 finish_scores(job, work, tile)
                 softmax.update(job, work, tile)
@@ -98,8 +100,21 @@ def _partial(job: Job, task: int, slot: int) -> Reals:
 
 
 @native
-def task(job: Job, index: int, scratch: int) -> None:
-    work, splits = open_work(job, index, scratch), job.plan.splits
+def _expect_chunk(job: Job, work: Work, number: int) -> None:
+    first_tile, tiles = _open_task(job, work, number)
+    for slot in range(tiles):
+        tile = tile_in_slot(job, work, 0)
+        place_tile(job, work, tile, first_tile + slot)
+        lookahead.expect(work, query_rows(work, tile, job.query)[0], tile.count)
+        if slot == 0:
+            lookahead.expect_block(
+                job, work, max(tile.first_row + work.offset - job.left, 0) // BLOCK
+            )
+
+
+@native
+def _chunk(job: Job, work: Work, index: int) -> None:
+    splits = job.plan.splits
     number, split = divmod(index, splits)
     first_tile, tiles = _open_task(job, work, number)
     begin, end = open_chunk(job, work, first_tile, tiles)
@@ -107,12 +122,15 @@ def task(job: Job, index: int, scratch: int) -> None:
         tile = tile_in_slot(job, work, slot)
         build.products.load_queries(job, work, tile)
         softmax.start(job, tile, split == 0)
+        if not build.NARROW:
+            lookahead.expect(work, query_rows(work, tile, job.out)[0], tile.count)
 
     # Faint blocks come last, when the rows' maxima can show that they do not matter.
     first, end = (
         begin + (end - begin) * split // splits,
         begin + (end - begin) * (split + 1) // splits,
     )
+    work.end_block = end
     for faint in range(2):
         if not _sweep(job, work, tiles, first, end, faint == 1):
             break
@@ -132,3 +150,17 @@ def task(job: Job, index: int, scratch: int) -> None:
             for other in range(1, splits):
                 softmax.merge(job, work, tile, whole, _partial(job, number * splits + other, slot))
             softmax.finish(job, work, tile, whole, whole + build.TILE, whole + 2 * build.TILE)
+
+
+@native
+def task(job: Job, index: int, scratch: int) -> None:
+    work, plan = open_work(job, index, scratch), job.plan
+    end = min(
+        (index + 1) * plan.grain,
+        entry(job.task_ends, plan.sequences - 1, plan.chunks) * plan.splits,
+    )
+    for number in range(index * plan.grain, end):
+        lookahead.forget(job, work)
+        if not build.NARROW and number + 1 < end:
+            _expect_chunk(job, work, number + 1)
+        _chunk(job, work, number)

@@ -28,10 +28,10 @@ def {name}(job, work, tile, lane):
 """
 _BOUNDS = """
 @native
-def bounds(job, work, tile, j_lo, j_hi):
+def bounds(job, work, tile, first_row, last_row, j_lo, j_hi):
 {operands}
     b, h_lo, h_hi = work.sequence, tile.first_head, tile.last_head
-    i_lo, i_hi = tile.first_row + work.offset, tile.last_row + work.offset
+    i_lo, i_hi = first_row + work.offset, last_row + work.offset
 {body}
 """
 

@@ -14,14 +14,15 @@ from framework.kernels.cpu.native.language import (
     primitive,
     real_type,
 )
-from framework.kernels.cpu.native.memory import load_vector, read_whole, store_vector
+from framework.kernels.cpu.native.memory import load_vector, prefetch, read_whole, store_vector
 from framework.kernels.cpu.native.pairs import dot_pairs
 from framework.kernels.cpu.native.simd import fma, real, shuffle, spread, sums_of, vector_of
-from framework.kernels.cpu.records import Ints, Reals
+from framework.kernels.cpu.records import CACHE_LINE, Ints, Reals
 
 ROWS = 4
 VECTORS = 4 if build.AVX512 else 3  # ROWS x VECTORS sums, and their operands, fill the registers
 DOT_KEYS = 4 if build.AVX512 else 2
+_ROW_DOT_KEYS = 8  # as many addresses as stay in registers
 
 
 def summed(
@@ -74,6 +75,7 @@ def _register_tile(
     depth: Value,
     factor: Value,
     add: Value,
+    ahead: Value,
 ) -> None:
     lanes = I64(build.LANES)
     factor = real.source(builder, factor)
@@ -83,6 +85,8 @@ def _register_tile(
             return load_vector(builder, _offset(builder, b[0], (b[1], step), (lanes, vector)))
         row = builder.add(builder.load(builder.gep(b[0], [step])), b[1])
         address = builder.add(row, I64(vector * build.LANES * build.STORED_BYTES))
+        if ahead.type == I64 and vector * build.LANES * build.STORED_BYTES % CACHE_LINE == 0:
+            prefetch.source(builder, builder.add(address, ahead))
         return read_whole(builder, address, build.current.dtype)
 
     def tile(height: int, width: int) -> None:
@@ -104,7 +108,7 @@ def _register_tile(
                 with branch:
                     for total, target in zip(sums, targets, strict=True):
                         if adds:
-                            total = fma.source(builder, total, factor, load_vector(builder, target))
+                            total = builder.fadd(total, load_vector(builder, target))
                         store_vector(
                             builder, target, total if adds else builder.fmul(total, factor)
                         )
@@ -125,12 +129,16 @@ def matmul(
     depth: int,
     factor: float,
     add: bool,
+    ahead: Ints | int | None,
 ) -> None:
-    """`C = factor * A B`, or `C +=` it. Columns lie along the lanes, and round up to a vector.
+    """`C = factor * A B`, or if `add`, `C += A B`. Columns round up to a vector.
 
     `c` is (start, row stride) and `a` (start, row stride, depth stride). In wide kernels `b` is
     (start, depth stride), and rows round up to ROWS. In narrow ones it is (row addresses, 0) of a
     user's tensor, whose elements are converted as they are loaded.
+
+    Meanwhile memory is fetched `ahead`: in wide kernels the `lookahead` stack, and in narrow ones
+    whatever lies this many bytes past each element of `b`, or nothing if None.
     """
     column = 0
     while column < columns:
@@ -142,7 +150,8 @@ def matmul(
         )
         for row in range(0, rows, ROWS):
             target, source = (c[0] + (row * c[1] + column), c[1]), (a[0] + row * a[1], a[1], a[2])
-            _register_tile(rows - row, vectors, target, source, panel, depth, factor, add)
+            _register_tile(rows - row, vectors, target, source, panel, depth, factor, add, ahead)
+            build.products.between_tiles(ahead, depth * vectors)
         column += vectors * build.LANES
 
 
@@ -155,10 +164,12 @@ def dots(
     keys: Value,
     size: Value,
     factor: Value,
+    ahead: Value,
 ) -> None:
     """`scores[key][row] = factor * query . key`, for DOT_KEYS row addresses and up to ROWS rows.
 
-    Features lie along the lanes, so each product ends in a sum across them.
+    Features lie along the lanes, so each product ends in a sum across them. `ahead` is as in
+    `matmul`.
     """
     lanes, scale = I64(build.LANES), real.source(builder, factor)
     steps = builder.sdiv(builder.add(size, I64(build.LANES - 1)), lanes)
@@ -167,6 +178,8 @@ def dots(
     def tile(height: int) -> None:
         def terms(step: Value) -> list[tuple[Value, Value]]:
             shift = builder.mul(step, I64(build.LANES * build.STORED_BYTES))
+            for start in starts:
+                prefetch.source(builder, builder.add(builder.add(start, ahead), shift))
             across = [
                 read_whole(builder, builder.add(start, shift), build.current.dtype)
                 for start in starts
@@ -191,3 +204,24 @@ def dots(
                 builder.store(builder.extract_element(totals, I32(lane)), target)
 
     _for_each_size(builder, rows, range(1, ROWS + 1), tile)
+
+
+@primitive
+def row_dots(builder: Builder, row: Value, keys: Value, size: Value) -> Value:
+    """The products of one row with a vector's worth of row addresses, one in each lane."""
+    steps = builder.sdiv(builder.add(size, I64(build.LANES - 1)), I64(build.LANES))
+    sums = []
+    for first in range(0, build.LANES, _ROW_DOT_KEYS):
+        numbers = range(first, min(first + _ROW_DOT_KEYS, build.LANES))
+        starts = [builder.load(builder.gep(keys, [I64(n)])) for n in numbers]
+
+        def terms(step: Value, starts: list[Value] = starts) -> list[tuple[Value, Value]]:
+            x = load_vector(builder, _offset(builder, row, (I64(build.LANES), step)))
+            shift, dtype = (
+                builder.mul(step, I64(build.LANES * build.STORED_BYTES)),
+                build.current.dtype,
+            )
+            return [(read_whole(builder, builder.add(start, shift), dtype), x) for start in starts]
+
+        sums += summed(builder, steps, terms, len(starts))
+    return sums_of(builder, sums)

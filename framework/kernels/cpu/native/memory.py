@@ -39,6 +39,7 @@ extend(operator.add, lambda builder, p, n: builder.gep(p, [n]), (types.CPointer,
 reals_at = primitive(lambda builder, address: builder.inttoptr(address, real_type().as_pointer()))
 doubles_at = primitive(lambda builder, address: builder.inttoptr(address, F64.as_pointer()))
 ints_at = primitive(lambda builder, address: builder.inttoptr(address, I64.as_pointer()))
+int32s_at = primitive(lambda builder, address: builder.inttoptr(address, I32.as_pointer()))
 address_of = primitive(lambda builder, pointer: builder.ptrtoint(pointer, I64))
 
 

@@ -20,19 +20,23 @@ from framework.kernels.cpu.records import Array, Vec
 from framework.kernels.cpu.row_records import MOST_LANES, MergeJob, MergeWork
 
 Place = tuple[int, int, int]  # batch, position, head
+Row = tuple[int, int, int]  # address, stride, size
 _as_work = viewer(MergeWork)
 
 
 @inline
-def _features(tensor: Array, place: Place, at: int) -> Vec:
-    start, stride = locate(tensor, place[0], place[1], place[2]), tensor.strides[3]
-    return fetch(start + at * stride, stride, tensor.shape[3] - at)
+def _row(tensor: Array, place: Place) -> Row:
+    return locate(tensor, place[0], place[1], place[2]), tensor.strides[3], tensor.shape[3]
 
 
 @inline
-def _put_features(tensor: Array, place: Place, at: int, x: Vec) -> None:
-    start = locate(tensor, place[0], place[1], place[2])
-    put(start + at * build.STORED_BYTES, x, tensor.shape[3] - at)
+def _get(row: Row, at: int) -> Vec:
+    return fetch(row[0] + at * row[1], row[1], row[2] - at)
+
+
+@inline
+def _set(row: Row, at: int, x: Vec) -> None:
+    put(row[0] + at * build.STORED_BYTES, x, row[2] - at)
 
 
 @native
@@ -63,9 +67,9 @@ def forward(job: MergeJob, task: int, scratch: int) -> None:
             put_reals(locate(job.lse, b, h, first), _shares(job, work, b, first, h, count), count)
             for n in range(count):
                 place, share_a, share_b = (b, first + n, h), work.share_a[n], work.share_b[n]
-                for at in range(0, job.out.shape[3], build.LANES):
-                    x, y = _features(job.out_a, place, at), _features(job.out_b, place, at)
-                    _put_features(job.out, place, at, fma(x, share_a, y * share_b))
+                a, b_row, out = _row(job.out_a, place), _row(job.out_b, place), _row(job.out, place)
+                for at in range(0, out[2], build.LANES):
+                    _set(out, at, fma(_get(a, at), share_a, _get(b_row, at) * share_b))
 
 
 @native
@@ -77,12 +81,13 @@ def backward(job: MergeJob, task: int, scratch: int) -> None:
             _shares(job, work, b, first, h, count)
             for n in range(count):
                 place, gap = (b, first + n, h), real(0)
-                for at in range(0, job.out.shape[3], build.LANES):
-                    grad = _features(job.out, place, at)
-                    x, y = _features(job.out_a, place, at), _features(job.out_b, place, at)
-                    gap = fma(grad, x - y, gap)
-                    _put_features(job.out_a_grad, place, at, grad * work.share_a[n])
-                    _put_features(job.out_b_grad, place, at, grad * work.share_b[n])
+                a, b_row, out = _row(job.out_a, place), _row(job.out_b, place), _row(job.out, place)
+                a_grad, b_grad = _row(job.out_a_grad, place), _row(job.out_b_grad, place)
+                for at in range(0, out[2], build.LANES):
+                    grad = _get(out, at)
+                    gap = fma(grad, _get(a, at) - _get(b_row, at), gap)
+                    _set(a_grad, at, grad * work.share_a[n])
+                    _set(b_grad, at, grad * work.share_b[n])
                 work.gaps[n] = lane_sum(gap)
             share_a, share_b, lse_grad = load(work.share_a), load(work.share_b), real(0)
             if given(job.lse):

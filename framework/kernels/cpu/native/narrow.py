@@ -1,19 +1,25 @@
 """Forward's products for decoding, when a key head has too few query rows to fill a vector.
 
 Features lie along the lanes, and K and V are read in place, once. A tile holds the rows of several
-key heads, which walk each strip of keys together so that memory is read in order.
+key heads, which walk each strip of keys together so that memory is read in order. While
+a block's keys are multiplied its values are fetched, and while those are, the next block's keys.
 """
 
-from framework.kernels.cpu.attention_records import Job, Tile, Work
+from framework.kernels.cpu.attention_records import BLOCK, Job, Tile, Work
 from framework.kernels.cpu.native import build
-from framework.kernels.cpu.native.addressing import query_rows
+from framework.kernels.cpu.native.addressing import page_of, query_rows
 from framework.kernels.cpu.native.language import inline, native
 from framework.kernels.cpu.native.matmul import DOT_KEYS, ROWS, dots, matmul
-from framework.kernels.cpu.native.memory import address_of, fetch, load, put, store
+from framework.kernels.cpu.native.memory import address_of, fetch, load, locate, put, store
 from framework.kernels.cpu.native.packing import pack_features
 from framework.kernels.cpu.records import Array, Ints, Reals
 
 _STRIP = 8  # keys
+
+
+@inline
+def between_tiles(ahead: int, steps: int) -> None:
+    """The narrow products look ahead as they load."""
 
 
 @inline
@@ -47,12 +53,22 @@ def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
         count = min(_STRIP, end - first)
         for head in range(work.tile_heads):
             keys = _strip(job, work, job.key, work.key_rows + first, count, head)
+            ahead = work.value_rows[first] + head * job.value.strides[2] - keys[0]
             for n in range(0, count, DOT_KEYS):
                 for member in range(0, rows, ROWS):
                     lane = head * rows + member
                     scores = work.scores + ((first + n) * build.TILE + lane)
                     queries = tile.queries + lane * row, row
-                    dots(rows - member, scores, queries, keys + n, job.plan.size, job.scale)
+                    dots(rows - member, scores, queries, keys + n, job.plan.size, job.scale, ahead)
+
+
+@inline
+def _key_a_block_later(job: Job, work: Work, n: int) -> int:
+    key = work.index[n] + BLOCK
+    if key >= min(work.key_length, work.end_block * BLOCK):
+        return work.key_rows[n]
+    page, row, _ = page_of(job, work, key)
+    return locate(job.key, page, row + key, work.key_head)
 
 
 @native
@@ -60,11 +76,13 @@ def add_values(job: Job, work: Work, tile: Tile) -> None:
     row, rows = job.plan.row, tile.count // work.tile_heads
     for first in range(work.key0, work.key1, _STRIP):
         count = min(_STRIP, work.key1 - first)
+        next_key = _key_a_block_later(job, work, first)
         for head in range(work.tile_heads):
             values = _strip(job, work, job.value, work.value_rows + first, count, head)
             sums = tile.sums + head * rows * row, row
             weights = work.scores + (first * build.TILE + head * rows), 1, build.TILE
-            matmul(sums, weights, (values, 0), rows, job.plan.value_size, count, 1.0, True)
+            ahead = next_key + head * job.key.strides[2] - values[0]
+            matmul(sums, weights, (values, 0), rows, job.plan.value_size, count, 1.0, True, ahead)
 
 
 @inline

@@ -12,6 +12,7 @@ from framework.kernels.cpu.native.memory import (
     fetch_reals,
     load,
     put,
+    reals_at,
     store,
     transpose_square,
 )
@@ -37,18 +38,24 @@ def pack_features(target: Reals, target_row: int, rows: Rows) -> None:
     """`[row][feature]`, for a product that sums over features."""
     addresses, count, tensor = rows
     size, stride = tensor.shape[3], tensor.strides[3]
-    is_in_pairs = build.PAIRED and stride == 2 and size % 2 == 0
+    step = build.DEPTH * build.LANES
+    whole = size & -step if stride == build.STORED_BYTES else 0
     for n in range(count):
-        row = addresses[n]
-        for at in range(0, size, build.DEPTH * build.LANES):
-            if is_in_pairs:
-                x = fetch_reals(row + 2 * at, 4, (size - at) >> 1)
+        row, line, at = addresses[n], target + n * target_row, 0
+        while at < whole:
+            start = row + at * build.STORED_BYTES
+            if build.PAIRED:  # neighbours are already paired in memory
+                store(line + (at >> 1), fetch_reals(start, build.REAL_BYTES, build.LANES))
             else:
-                x = fetch(row + at * stride, stride, size - at)
-                if build.PAIRED:
-                    after = at + build.LANES
-                    x = pair_neighbours(x, fetch(row + after * stride, stride, size - after))
-            store(target + (n * target_row + at // build.DEPTH), x)
+                store(line + at, fetch(start, build.STORED_BYTES, build.LANES))
+            at += step
+        while at < size:
+            x = fetch(row + at * stride, stride, size - at)
+            if build.PAIRED:
+                after = at + build.LANES
+                x = pair_neighbours(x, fetch(row + after * stride, stride, size - after))
+            store(line + words(at), x)
+            at += step
 
 
 @native
@@ -117,5 +124,35 @@ def pair_lanes(target: Reals, scores: Reals, work: Work) -> Reals:
 
 @inline
 def put_row(address: int, source: Reals, size: int, factor: float) -> None:
-    for at in range(0, size, build.LANES):
+    at = 0
+    while at + build.LANES <= size:
+        put(address + at * build.STORED_BYTES, load(source + at) * factor, build.LANES)
+        at += build.LANES
+    if at < size:
         put(address + at * build.STORED_BYTES, load(source + at) * factor, size - at)
+
+
+@inline
+def _lies_ready(work: Work, rows: Rows) -> bool:
+    """Whether products can read the rows in place: evenly spaced, whole tiles of reals."""
+    addresses, count, tensor = rows
+    stride = tensor.strides[1]
+    if build.KIND != build.REAL_KIND or tensor.strides[3] != build.REAL_BYTES or not work.is_even:
+        return False
+    return (count - work.count) | (tensor.shape[3] % 4) | (
+        (addresses[0] | stride) % build.REAL_BYTES
+    ) == 0
+
+
+@native
+def operand(
+    work: Work, target: Reals, target_row: int, rows: Rows, by_rows: bool
+) -> tuple[Reals, int]:
+    """The start and row stride of a block's keys or values, which are packed if they must be."""
+    if _lies_ready(work, rows):
+        return reals_at(rows[0][0]), rows[2].strides[1] // build.REAL_BYTES
+    if by_rows:
+        pack_rows(target, target_row, rows)
+    else:
+        pack_features(target, target_row, rows)
+    return target, target_row

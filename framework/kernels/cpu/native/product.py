@@ -29,13 +29,16 @@ def cast(job: CastJob, task: int, scratch: int) -> None:
 @native
 def _by_dense_rows(job: ProductJob, work: ProductWork, start: int, columns: int) -> None:
     rows, depth = job.a.shape[0], job.a.shape[1]
+    ahead = _STRIP * job.b.strides[0]
     clear(work.sums, rows * job.band)
     for first in range(0, depth, _STRIP):
         count = min(_STRIP, depth - first)
         for n in range(count):
             work.addresses[n] = start + (first + n) * job.b.strides[0]
         a = work.a + first, job.a_row, 1
-        matmul((work.sums, job.band), a, (work.addresses, 0), rows, columns, count, 1.0, True)
+        matmul(
+            (work.sums, job.band), a, (work.addresses, 0), rows, columns, count, 1.0, True, ahead
+        )
 
 
 @native
@@ -46,7 +49,7 @@ def _by_dense_columns(job: ProductJob, work: ProductWork, start: int, columns: i
             work.addresses[n] = start + min(first + n, columns - 1) * job.b.strides[1]
         for top in range(0, rows, ROWS):
             a = work.a + top * job.a_row, job.a_row
-            dots(rows - top, work.dots, a, work.addresses, depth, 1.0)
+            dots(rows - top, work.dots, a, work.addresses, depth, 1.0, DOT_KEYS * job.b.strides[1])
             for row in range(min(ROWS, rows - top)):
                 for n in range(DOT_KEYS):
                     work.sums[(top + row) * job.band + first + n] = work.dots[n * build.TILE + row]

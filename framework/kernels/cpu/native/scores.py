@@ -33,37 +33,39 @@ def open_chunk(job: Job, work: Work, first_tile: int, count: int) -> tuple[int, 
 
 @native
 def keys_times_lanes(
-    job: Job, work: Work, target: Reals, keys: Reals, lanes: Reals, size: int, factor: float
+    work: Work, target: Reals, keys: tuple[Reals, int], lanes: Reals, size: int, factor: float
 ) -> None:
     """The patch of `target = factor * keys lanes`, summed over `size` features."""
-    key0, lane0, row = work.key0, work.lane0, job.plan.row
+    key0, lane0, row = work.key0, work.lane0, keys[1]
     matmul(
         (target + (key0 * build.TILE + lane0), build.TILE),
-        (keys + key0 * row, row, 1),
+        (keys[0] + key0 * row, row, 1),
         (lanes + lane0, build.TILE),
         work.key1 - key0,
         work.lane1 - lane0,
         words(size),
         factor,
         False,
+        work.ahead,
     )
 
 
 @native
 def add_weighted_keys(
-    job: Job, work: Work, sums: Reals, keys: Reals, weights: Reals, size: int, factor: float
+    work: Work, sums: Reals, keys: tuple[Reals, int], weights: Reals, size: int
 ) -> None:
-    """`sums[feature][lane] += factor * keys^T weights`, summed over the patch's keys."""
-    row = job.plan.row
+    """`sums[feature][lane] += keys^T weights`, summed over the patch's keys."""
+    row = keys[1]
     matmul(
         (sums + work.lane0, build.TILE),
-        (keys + words(work.key0) * row, 1, row),
+        (keys[0] + words(work.key0) * row, 1, row),
         (weights, build.TILE),
         size,
         work.lane1 - work.lane0,
         words(work.key1 - work.key0),
-        factor,
+        1.0,
         True,
+        work.ahead,
     )
 
 

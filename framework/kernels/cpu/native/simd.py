@@ -5,6 +5,7 @@ copies. `>>` shifts zeros in.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 
@@ -210,10 +211,18 @@ any_lane = primitive(_across("or"))
 all_lanes = primitive(_across("and"))
 
 
+def _folded(builder: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    while (half := x.type.count // 2) > 0:
+        x = combine(*(shuffle(builder, x, x, range(n, n + half)) for n in (0, half)))
+    return builder.extract_element(x, I32(0))
+
+
 @primitive
 def lane_maximum(builder: Builder, x: Value) -> Value:
     """Ignores NaN."""
-    return _across("fmax" if is_real(x) else "smax")(builder, x)
+    if is_real(x):
+        x = maximum.source(builder, x, F64(-math.inf))
+    return _folded(builder, x, functools.partial(maximum.source, builder))
 
 
 def sums_of(builder: Builder, vectors: Sequence[Value]) -> Value:
@@ -232,12 +241,7 @@ def sums_of(builder: Builder, vectors: Sequence[Value]) -> Value:
 
 @primitive
 def lane_sum(builder: Builder, x: Value) -> Value:
-    def fold(total: Value, half: int) -> Value:
-        halves = (shuffle(builder, total, total, range(n, n + half)) for n in (0, half))
-        return builder.fadd(*halves)
-
-    halves = [build.LANES >> n for n in range(1, build.LANES.bit_length())]
-    return builder.extract_element(functools.reduce(fold, halves, x), I32(0))
+    return _folded(builder, x, builder.fadd)
 
 
 @primitive

@@ -6,10 +6,11 @@ from typing import Any
 from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.elementary import exp
 from framework.kernels.cpu.native.language import I8, I16, I32, I64, inline, native, primitive
-from framework.kernels.cpu.native.matmul import DOT_KEYS, dots, matmul
+from framework.kernels.cpu.native.matmul import matmul, row_dots
 from framework.kernels.cpu.native.memory import (
     address_of,
     fetch,
+    int32s_at,
     load,
     locate,
     put,
@@ -21,6 +22,7 @@ from framework.kernels.cpu.native.rows import read_row
 from framework.kernels.cpu.native.simd import (
     first_lane,
     fma,
+    int64s,
     lane_maximum,
     lane_numbers,
     lane_sum,
@@ -34,6 +36,7 @@ from framework.kernels.cpu.records import Array, Reals, Vec
 from framework.kernels.cpu.row_records import STRETCH, SparseJob, SparseWork
 
 Place = tuple[int, int, int]  # batch, head, row
+_KEYS, _VALUES = range(2)
 _as_work = viewer(SparseWork)
 
 
@@ -109,7 +112,12 @@ def _list_visible(job: SparseJob, work: SparseWork, place: Place, first: int, en
     b, h, row = place
     start, stride, count = locate(job.columns, b, h, 0), job.columns.strides[2], 0
     is_masked = given(job.key_mask) or given(job.pair_mask)
-    for entry in range(first, min(first + STRETCH, end)):
+    end = min(first + STRETCH, end)
+    while not is_masked and stride == job.column_bytes == 4 and first + build.LANES <= end:
+        store(work.entries + count, lane_numbers() + first)
+        store(work.columns + count, int64s(load(int32s_at(start + 4 * first))) & 0xFFFFFFFF)
+        first, count = first + build.LANES, count + build.LANES
+    for entry in range(first, end):
         column = _unsigned(start + entry * stride, job.column_bytes)
         work.entries[count], work.columns[count] = entry, column
         count += not is_masked or (
@@ -119,22 +127,55 @@ def _list_visible(job: SparseJob, work: SparseWork, place: Place, first: int, en
     return count
 
 
-@native
-def _find_rows(job: SparseJob, work: SparseWork, tensor: Array, place: Place, count: int) -> None:
-    """Address the listed keys or values, which are copied unless they are whole vectors."""
+@inline
+def _stage(copy: int, address: int, tensor: Array) -> None:
+    size, stride = tensor.shape[3], tensor.strides[3]
+    for at in range(0, size, build.LANES):
+        put(
+            copy + at * build.STORED_BYTES,
+            fetch(address + at * stride, stride, size - at),
+            build.LANES,
+        )
+
+
+@inline
+def _head(job: SparseJob, work: SparseWork, place: Place, side: int) -> tuple[Array, int, int]:
+    """The keys or the values, where this head's start, and where their copy does."""
+    tensor = job.key if side == _KEYS else job.value
     start = locate(tensor, place[0], place[1] // (job.query.shape[1] // tensor.shape[1]), 0)
-    size, row_stride, stride = tensor.shape[3], tensor.strides[2], tensor.strides[3]
-    addresses = work.addresses
-    for n in range(count):
-        addresses[n] = start + work.columns[n] * row_stride
-    if stride != build.STORED_BYTES or size % build.LANES:
+    return (
+        tensor,
+        start,
+        address_of(work.rest) + side * tensor.shape[2] * job.row * build.STORED_BYTES,
+    )
+
+
+@native
+def _copy_head(job: SparseJob, work: SparseWork, place: Place) -> None:
+    for side in range(2 * job.copies_head):
+        tensor, start, copy = _head(job, work, place, side)
+        for key in range(tensor.shape[2]):
+            _stage(
+                copy + key * job.row * build.STORED_BYTES, start + key * tensor.strides[2], tensor
+            )
+
+
+@native
+def _find_rows(job: SparseJob, work: SparseWork, side: int, place: Place, count: int) -> None:
+    """Address the listed keys or values, which are copied unless they are whole vectors."""
+    tensor, start, copy = _head(job, work, place, side)
+    addresses, row_stride = work.addresses, tensor.strides[2]
+    if job.copies_head:
+        start, row_stride = copy, job.row * build.STORED_BYTES
+    for n in range(0, count, build.LANES):
+        store(addresses + n, load(work.columns + n) * row_stride + start)
+    if not job.copies_head and (
+        tensor.strides[3] != build.STORED_BYTES or tensor.shape[3] % build.LANES
+    ):
         for n in range(count):
-            copy = address_of(work.rest + n * job.row)
-            for at in range(0, size, build.LANES):
-                x = fetch(addresses[n] + at * stride, stride, size - at)
-                put(copy + at * build.STORED_BYTES, x, build.LANES)
-            addresses[n] = copy
-    for n in range(count, (count + DOT_KEYS - 1) & -DOT_KEYS):
+            _stage(address_of(work.rest + n * job.row), addresses[n], tensor)
+            addresses[n] = address_of(work.rest + n * job.row)
+    for n in range(count, (count + build.LANES - 1) & -build.LANES):
         addresses[n] = addresses[0]
 
 
@@ -143,15 +184,13 @@ def _dots(
     work: SparseWork, target: Reals, row: Reals, size: int, count: int, factor: float
 ) -> None:
     """`factor` times the product of `row` with each row that was last found."""
-    for first in range(0, count, DOT_KEYS):
-        dots(1, work.dots, (row, 0), work.addresses + first, size, factor)
-        for n in range(DOT_KEYS):
-            target[first + n] = work.dots[n * build.TILE]
+    for first in range(0, count, build.LANES):
+        store(target + first, row_dots(row, work.addresses + first, size) * factor)
 
 
 @inline
 def _add_rows(work: SparseWork, weights: Reals, size: int, count: int) -> None:
-    matmul((work.sums, 0), (weights, 0, 1), (work.addresses, 0), 1, size, count, 1.0, True)
+    matmul((work.sums, 0), (weights, 0, 1), (work.addresses, 0), 1, size, count, 1.0, True, None)
 
 
 @inline
@@ -174,7 +213,7 @@ def _attend(job: SparseJob, work: SparseWork, place: Place) -> None:
     start, end = _span(job, place)
     for first in range(start, end, STRETCH):
         count = _list_visible(job, work, place, first, end)
-        _find_rows(job, work, job.key, place, count)
+        _find_rows(job, work, _KEYS, place, count)
         _dots(work, work.scores, work.query, size, count, job.scale)
         earlier = top
         for at in range(0, count, build.LANES):
@@ -189,7 +228,7 @@ def _attend(job: SparseJob, work: SparseWork, place: Place) -> None:
             weights = _relative(_scores_at(work, at, count), top)
             store(work.scores + at, weights)
             totals += weights
-        _find_rows(job, work, job.value, place, count)
+        _find_rows(job, work, _VALUES, place, count)
         _add_rows(work, work.scores, value_size, count)
     total = lane_sum(totals)
     _write(job.out, place, work.sums, 1.0 / total if total != 0 else 0.0)
@@ -202,6 +241,7 @@ def _attend(job: SparseJob, work: SparseWork, place: Place) -> None:
 def forward(job: SparseJob, task: int, scratch: int) -> None:
     work = _open(job, scratch)
     b, h, first, end = _band(job, job.query, task)
+    _copy_head(job, work, (b, h, 0))
     for row in range(first, end):
         _attend(job, work, (b, h, row))
 
@@ -224,9 +264,9 @@ def _differentiate(job: SparseJob, work: SparseWork, place: Place) -> None:
     start, end = _span(job, place)
     for first in range(start, end, STRETCH):
         count = _list_visible(job, work, place, first, end)
-        _find_rows(job, work, job.value, place, count)
+        _find_rows(job, work, _VALUES, place, count)
         _dots(work, work.products, work.out_grad, value_size, count, 1.0)
-        _find_rows(job, work, job.key, place, count)
+        _find_rows(job, work, _KEYS, place, count)
         _dots(work, work.scores, work.query, size, count, job.scale)
         for at in range(0, count, build.LANES):
             weights = _relative(_scores_at(work, at, count), top) * inverse_total
@@ -243,6 +283,7 @@ def _differentiate(job: SparseJob, work: SparseWork, place: Place) -> None:
 def query_grad(job: SparseJob, task: int, scratch: int) -> None:
     work = _open(job, scratch)
     b, h, first, end = _band(job, job.query, task)
+    _copy_head(job, work, (b, h, 0))
     for row in range(first, end):
         _differentiate(job, work, (b, h, row))
 

@@ -23,6 +23,7 @@ from framework.kernels.cpu.native.memory import (
     fetch_kind,
     load,
     locate,
+    prefetch,
     store,
 )
 from framework.kernels.cpu.native.packing import transpose
@@ -38,6 +39,7 @@ from framework.kernels.cpu.native.simd import (
     where,
 )
 from framework.kernels.cpu.native.structs import given
+from framework.kernels.cpu.records import CACHE_LINE
 
 HIDDEN, MIXED, CLEAR = -math.inf, 1.0, 2.0
 FAINT = -1000.0
@@ -93,6 +95,8 @@ def _scan_mask(job: Job, work: Work, tile: Tile) -> float:
     for lane in range(tile.count):
         if lane and rows[lane] == rows[lane - 1]:
             continue
+        for line in range(0, BLOCK * stride if 0 < stride <= 8 else 0, CACHE_LINE):
+            prefetch(rows[lane] + (first + 2 * BLOCK) * stride + line)
         for at in range(0, size, build.LANES):
             bias = fetch_kind(kind, rows[lane] + (first + at) * stride, stride, size - at)
             if size - at < build.LANES:
@@ -127,7 +131,7 @@ def classify(job: Job, work: Work, tile: Tile) -> float:
     end = first + size
     if end <= tile.begin or first >= tile.end:
         return HIDDEN
-    some, every = build.hook.bounds(job, work, tile, first, end - 1)
+    some, every = build.hook.bounds(job, work, tile, tile.first_row, tile.last_row, first, end - 1)
     if not some:
         return HIDDEN
     level = _mask_level(job, work, tile)
@@ -175,13 +179,22 @@ def underflows(job: Job, work: Work, tile: Tile, level: float) -> bool:
 
 
 @native
-def next_patch(work: Work, tile: Tile) -> bool:
-    """Move to the next rectangle of the block that the tile's intervals reach, if there is one."""
+def _sees_none(job: Job, work: Work, tile: Tile, lane: int, low: int, high: int) -> bool:
+    """Whether keys low..high are surely hidden from a vector of lanes, along which rows rise."""
+    last = lane + build.LANES - 1
+    if tile.end_key[last] <= low or tile.first_key[lane] > high:
+        return True
+    return not build.hook.bounds(job, work, tile, tile.row[lane], tile.row[last], low, high)[0]
+
+
+@native
+def next_patch(job: Job, work: Work, tile: Tile) -> bool:
+    """Move to the next rectangle of the block that may hold visible keys, if there is one."""
     count, index = work.count, work.index
     is_staircase = max(tile.end - tile.solid_end, tile.solid_begin - tile.begin) > _STRIP
     while work.next_key < count:
         key0, key1, lane0, lane1 = work.next_key, count, 0, tile.width
-        if work.is_cut and is_staircase:
+        if (work.is_cut and is_staircase) or (work.is_filtered and not build.NARROW):
             key1 = min(count, key0 + _STRIP)
         work.next_key = key1
         if work.is_cut:
@@ -191,11 +204,12 @@ def next_patch(work: Work, tile: Tile) -> bool:
                 key0 += 4
             if key0 == key1:
                 continue
-            if not build.NARROW:  # rows rise along the lanes
-                while lane0 < lane1 and tile.end_key[lane0 + build.LANES - 1] <= index[key0]:
-                    lane0 += build.LANES
-                while lane1 > lane0 and tile.first_key[lane1 - build.LANES] > index[key1 - 1]:
-                    lane1 -= build.LANES
+        if (work.is_cut or work.is_filtered) and not build.NARROW:
+            low, high = index[key0], index[key1 - 1]
+            while lane0 < lane1 and _sees_none(job, work, tile, lane0, low, high):
+                lane0 += build.LANES
+            while lane1 > lane0 and _sees_none(job, work, tile, lane1 - build.LANES, low, high):
+                lane1 -= build.LANES
         if lane0 < lane1:
             work.key0, work.key1, work.lane0, work.lane1 = key0, key1, lane0, lane1
             return True
@@ -215,7 +229,7 @@ def _add_mask(job: Job, work: Work, tile: Tile) -> None:
     kind, stride = job.mask_kind, column_stride(job.mask)
     rows, biases = work.bias_rows, work.bias
     for lane in range(lane0, lane1, build.LANES):
-        for n in range(build.LANES):
+        for n in range(min(build.LANES, tile.count - lane) if build.NARROW else build.LANES):
             start = tile.mask_rows[lane + n] + work.index[key0] * stride
             for key in range(0, count, build.LANES):
                 store(

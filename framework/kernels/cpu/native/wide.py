@@ -1,18 +1,23 @@
 """Forward's products when a key head has many query rows: K and V are packed once for a chunk."""
 
 from framework.kernels.cpu.attention_records import Job, Tile, Work
-from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native import build, lookahead
 from framework.kernels.cpu.native.addressing import listed_rows, query_rows
 from framework.kernels.cpu.native.language import inline
 from framework.kernels.cpu.native.packing import (
-    pack_features,
+    operand,
     pack_lanes,
-    pack_rows,
     pair_keys,
     transpose,
 )
 from framework.kernels.cpu.native.scores import add_weighted_keys, keys_times_lanes
-from framework.kernels.cpu.records import Reals
+from framework.kernels.cpu.records import Ints, Reals
+
+
+@inline
+def between_tiles(ahead: Ints, steps: int) -> None:
+    """Ask for as much as memory gives during a register tile of this many vector steps."""
+    lookahead.fetch_some(ahead, steps // 6)
 
 
 @inline
@@ -23,16 +28,26 @@ def load_queries(job: Job, work: Work, tile: Tile) -> None:
 @inline
 def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
     if not work.is_packed:
-        pack_features(work.keys, job.plan.row, listed_rows(work, work.key_rows, job.key))
-        pack_rows(work.values, job.plan.row, listed_rows(work, work.value_rows, job.value))
+        keys, values = (
+            listed_rows(work, work.key_rows, job.key),
+            listed_rows(work, work.value_rows, job.value),
+        )
+        work.keys_at, work.keys_row = operand(work, work.keys, job.plan.row, keys, False)
+        work.values_at, work.values_row = operand(work, work.values, job.plan.row, values, True)
         work.is_packed = 1
-    keys_times_lanes(job, work, work.scores, work.keys, tile.queries, job.plan.size, job.scale)
+        if work.block + 1 < work.end_block:
+            lookahead.expect_block(job, work, work.block + 1)
+    keys_times_lanes(
+        work, work.scores, (work.keys_at, work.keys_row), tile.queries, job.plan.size, job.scale
+    )
 
 
 @inline
 def add_values(job: Job, work: Work, tile: Tile) -> None:
     weights = pair_keys(work.pairs, work.scores, work)
-    add_weighted_keys(job, work, tile.sums, work.values, weights, job.plan.value_size, 1.0)
+    add_weighted_keys(
+        work, tile.sums, (work.values_at, work.values_row), weights, job.plan.value_size
+    )
 
 
 @inline
