@@ -38,7 +38,7 @@ def is_symbolic(value: Any) -> bool:
 
 def _index_tensor(arg: Arg, value: Any) -> torch.Tensor:
     if isinstance(value, torch.SymInt):
-        return torch.full((), value, dtype=torch.int64, device="cpu")  # type: ignore[call-overload]
+        return torch.full((), value, dtype=torch.int64, device="cpu")
     if isinstance(value, list | tuple) and is_symbolic(value):
         return torch.stack([_index_tensor(arg, each) for each in value])
     array: np.ndarray = admit_tensor(arg, value)

@@ -112,7 +112,7 @@ def attention_forward(
         return_lse=sinks is not None,
     )
     if sinks is None:
-        return result, None  # type: ignore[return-value]
+        return result, None
     out, lse = result
     share = torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)
     return (out * share).to(out.dtype), None

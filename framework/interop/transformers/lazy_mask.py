@@ -42,7 +42,7 @@ class LazyMask(torch.Tensor):
     ) -> None:
         self.keep, self.band, self.built = keep, band, None
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"LazyMask(shape={tuple(self.shape)}, {self.band})"
 
     def full(self) -> torch.Tensor:
@@ -59,10 +59,10 @@ class LazyMask(torch.Tensor):
             self.built = additive(keep, self.dtype).contiguous()
         return self.built
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Activation checkpointing and `torch.compile` detach their inputs.
         if func is torch.ops.aten.detach.default and args[0].built is None:
             return cls(args[0].keep, args[0].band, args[0].shape, args[0].dtype)

@@ -23,12 +23,16 @@ _kept = _Kept()
 
 
 class _Tools:
-    matmul = staticmethod(product.matmul)
     forward = staticmethod(step.forward)
     backward = staticmethod(step.backward)
 
     def __init__(self) -> None:
         self.used = 0
+
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        used = self.used
+        product.matmul(a, b, out, self.empty)
+        self.used = used
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         start, size = self.used, math.prod(shape) * dtype.itemsize

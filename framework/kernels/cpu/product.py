@@ -1,8 +1,10 @@
 """The fused blocks' matrix product: slices of NumPy's BLAS call, on our threads."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from framework.dtypes import ACCUMULATOR, FLOAT32, Tensor
+from framework.dtypes import ACCUMULATOR, FLOAT32, DType, Tensor
 from framework.kernels.cpu import blas, pool
 from framework.kernels.cpu.compiler import Build, kernel
 from framework.kernels.cpu.records import address, round_up, size_of
@@ -15,6 +17,8 @@ _STREAM_COST = 16  # of one element read from memory
 _CAST_TASK = 32768  # elements
 # Up to this many rows, BLAS would spend longer packing the weights than multiplying by them.
 _THIN_ROWS = 16
+
+Allocator = Callable[[tuple[int, ...], DType], Tensor]
 
 
 def _has_dense_rows(matrix: Tensor) -> bool:
@@ -45,16 +49,16 @@ def _cast(stored: Tensor, reals: Tensor, widens: bool) -> None:
     pool.launch(entry, CastJob, fields, -(-stored.shape[0] // band), stored.size * _STREAM_COST)
 
 
-def _for_blas(matrix: Tensor) -> Tensor:
+def _for_blas(matrix: Tensor, empty: Allocator) -> Tensor:
     """The matrix in a dtype and a layout that BLAS takes."""
     if not _has_dense_rows(matrix) and _has_dense_rows(matrix.T):
-        return _for_blas(matrix.T).T
+        return _for_blas(matrix.T, empty).T
     spaced = matrix.strides[0] >= matrix.shape[1] * matrix.itemsize
     if not (_has_dense_rows(matrix) and spaced and matrix.flags.aligned):
         matrix = matrix.copy()
     if matrix.itemsize > 2:
         return matrix
-    reals = np.empty(matrix.shape, FLOAT32)
+    reals = empty(matrix.shape, FLOAT32)
     _cast(matrix, reals, True)
     return reals
 
@@ -83,7 +87,7 @@ def _blas_product(a: Tensor, b: Tensor, out: Tensor) -> None:
         pool.run_python(multiply, -(-length // band), work)
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
+def matmul(a: Tensor, b: Tensor, out: Tensor, empty: Allocator = np.empty) -> None:
     if not out.flags.c_contiguous:
         a, b, out = b.T, a.T, out.T
     is_half = out.itemsize == 2
@@ -96,8 +100,8 @@ def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
     ):
         _thin_product(a, b, out)
     elif is_half:
-        reals = np.empty(out.shape, FLOAT32)
-        _blas_product(_for_blas(a), _for_blas(b), reals)
+        reals = empty(out.shape, FLOAT32)
+        _blas_product(_for_blas(a, empty), _for_blas(b, empty), reals)
         _cast(out, reals, False)
     else:
-        _blas_product(_for_blas(a), _for_blas(b), out)
+        _blas_product(_for_blas(a, empty), _for_blas(b, empty), out)

@@ -41,6 +41,7 @@ from framework.kernels.cpu.native.scores import (
     finish_scores,
     keys_times_lanes,
     open_chunk,
+    pack_queries,
 )
 from framework.kernels.cpu.native.simd import fma, lane_sum, real, where
 from framework.kernels.cpu.native.structs import cancelled, given
@@ -67,9 +68,8 @@ def _query_sums(job: Job, work: Work, tile: Tile) -> Reals:
 @native
 def _load_tile(job: Job, work: Work, tile: Tile) -> None:
     grads, row, size = job.grads, job.plan.row, job.plan.value_size
-    rows = query_rows(work, tile, job.query)
-    pack_lanes(tile.queries, work.spare, row, rows)
-    pack_rows(tile.query_rows, row, rows)
+    pack_queries(job, work, tile)
+    pack_rows(tile.query_rows, row, query_rows(work, tile, job.query))
     rows = query_rows(work, tile, grads.out)
     pack_lanes(tile.out_grads, work.spare, row, rows)
     pack_rows(tile.out_grad_rows, row, rows)

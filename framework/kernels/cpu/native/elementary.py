@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,15 +44,17 @@ def _one_plus_x_times(function: Callable[[Any], Any], end: float, degrees: dict[
         fit = Chebyshev.interpolate(function, degree - 1, domain=[0, end])
         return [1.0, *map(float, fit.convert(kind=Polynomial).coef)]
 
-    def horner(builder: Builder, x: Value) -> Value:
-        *rest, total = (
-            x.type([c] * build.LANES) for c in coefficients(degrees[build.STORED_BYTES])
-        )
-        for coefficient in reversed(rest):
-            total = fma.source(builder, total, x, coefficient)
-        return total
+    def horner(builder: Builder, xs: Sequence[Value]) -> list[Value]:
+        kind = xs[0].type
+        *rest, last = (kind([c] * build.LANES) for c in coefficients(degrees[build.STORED_BYTES]))
+        totals = [last] * len(xs)
+        for c in reversed(rest):
+            totals = [fma.source(builder, total, x, c) for total, x in zip(totals, xs, strict=True)]
+        return totals
 
-    return primitive(horner)
+    polynomial = primitive(lambda builder, x: horner(builder, [x])[0])
+    polynomial.in_step = horner
+    return polynomial
 
 
 # 2**x, atanh(r) / r and tanh(r) / r, where r is the square root of x.
@@ -65,17 +67,26 @@ _tanh_ratio = _one_plus_x_times(
 )
 
 
-@primitive
-def _exp2_avx512(builder: Builder, x: Value) -> Value:
-    """VREDUCE gives x - floor(x), and VSCALEF multiplies by 2**floor(x). Both handle infinities."""
+def exp_in_step(builder: Builder, xs: Sequence[Value]) -> list[Value]:
+    """AVX-512's exp of several vectors, a stage at a time so that their latencies overlap.
+
+    VREDUCE gives x - floor(x), and VSCALEF multiplies by 2**floor(x). Both handle infinities.
+    """
     if not build.AVX512:
-        return x
-    kind = "ps" if build.REAL_BYTES == 4 else "pd"
+        return list(xs)
+    kind, suffix = xs[0].type, "ps.512" if build.REAL_BYTES == 4 else "pd.512"
     every_lane, round_down, current_mode = ir.IntType(build.LANES)(-1), I32(9), I32(4)
-    prefix, tail = "llvm.x86.avx512.mask", (x, every_lane, current_mode)
-    fraction = call(builder, f"{prefix}.reduce.{kind}.512", x.type, x, round_down, *tail)
-    power = _exp2_fraction.source(builder, fraction)
-    return call(builder, f"{prefix}.scalef.{kind}.512", x.type, power, x, *tail)
+
+    def apply(name: str, *operands: Value) -> Value:
+        name = f"llvm.x86.avx512.mask.{name}.{suffix}"
+        return call(builder, name, kind, *operands, operands[0], every_lane, current_mode)
+
+    xs = [builder.fmul(x, kind([LOG2_E] * build.LANES)) for x in xs]
+    powers = _exp2_fraction.in_step(builder, [apply("reduce", x, round_down) for x in xs])
+    return [apply("scalef", power, x) for power, x in zip(powers, xs, strict=True)]
+
+
+_exp_avx512 = primitive(lambda builder, x: exp_in_step(builder, [x])[0])
 
 
 @inline
@@ -86,9 +97,9 @@ def _float_format() -> tuple[int, int]:
 
 @inline
 def exp(x: Vec) -> Vec:
-    x = real(x) * LOG2_E
     if build.AVX512:
-        return _exp2_avx512(x)
+        return _exp_avx512(real(x))
+    x = real(x) * LOG2_E
     mantissa, bias = _float_format()
     x = minimum(bias + 1, maximum(-bias, x))
     whole = floor(x)

@@ -21,6 +21,7 @@ from framework.kernels.cpu.records import CACHE_LINE, Ints, Reals
 
 ROWS = 4
 VECTORS = 4 if build.AVX512 else 3  # ROWS x VECTORS sums, and their operands, fill the registers
+_TALL = 6 if build.AVX512 else ROWS  # taller tiles load less; two of them make three of ROWS
 DOT_KEYS = 4 if build.AVX512 else 2
 _ROW_DOT_KEYS = 8  # as many addresses as stay in registers
 
@@ -109,14 +110,19 @@ def _register_tile(
                     for total, target in zip(sums, targets, strict=True):
                         if adds:
                             total = builder.fadd(total, load_vector(builder, target))
-                        store_vector(
-                            builder, target, total if adds else builder.fmul(total, factor)
-                        )
+                        elif build.PAIRED:
+                            total = builder.fmul(total, factor)
+                        store_vector(builder, target, total)
 
     def tiles_of_height(height: int) -> None:
         _for_each_size(builder, vectors, range(1, VECTORS + 1), lambda width: tile(height, width))
 
-    _for_each_size(builder, rows, range(1 if build.NARROW else ROWS, ROWS + 1), tiles_of_height)
+    _for_each_size(
+        builder,
+        rows,
+        range(1, ROWS + 1) if build.NARROW else sorted({ROWS, _TALL}, reverse=True),
+        tiles_of_height,
+    )
 
 
 @native
@@ -131,7 +137,9 @@ def matmul(
     add: bool,
     ahead: Ints | int | None,
 ) -> None:
-    """`C = factor * A B`, or if `add`, `C += A B`. Columns round up to a vector.
+    """`C = A B`, or if `add`, `C += A B`. Columns round up to a vector.
+
+    A product of pairs is stored times `factor`, as scaling an operand would round it again.
 
     `c` is (start, row stride) and `a` (start, row stride, depth stride). In wide kernels `b` is
     (start, depth stride), and rows round up to ROWS. In narrow ones it is (row addresses, 0) of a
@@ -148,10 +156,13 @@ def matmul(
             b[0] + (0 if build.NARROW else column),
             column * build.STORED_BYTES if build.NARROW else b[1],
         )
-        for row in range(0, rows, ROWS):
+        row, tall_rows = 0, 0 if build.NARROW else (rows + ROWS - 1) // (2 * _TALL) * (2 * _TALL)
+        while row < rows:
+            height = _TALL if row < tall_rows else min(ROWS, rows - row)
             target, source = (c[0] + (row * c[1] + column), c[1]), (a[0] + row * a[1], a[1], a[2])
-            _register_tile(rows - row, vectors, target, source, panel, depth, factor, add, ahead)
-            build.products.between_tiles(ahead, depth * vectors)
+            _register_tile(height, vectors, target, source, panel, depth, factor, add, ahead)
+            build.products.between_tiles(ahead, depth * vectors * height)
+            row += height
         column += vectors * build.LANES
 
 

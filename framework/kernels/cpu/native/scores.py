@@ -2,12 +2,13 @@
 
 from framework.kernels.cpu.attention_records import BLOCK, Job, Tile, Work
 from framework.kernels.cpu.native import build
-from framework.kernels.cpu.native.addressing import place_tile, tile_in_slot
+from framework.kernels.cpu.native.addressing import place_tile, query_rows, tile_in_slot
 from framework.kernels.cpu.native.dropout import row_keys
 from framework.kernels.cpu.native.language import inline, native
 from framework.kernels.cpu.native.matmul import matmul
 from framework.kernels.cpu.native.memory import ints_at, load, store
-from framework.kernels.cpu.native.packing import words
+from framework.kernels.cpu.native.packing import pack_lanes, words
+from framework.kernels.cpu.native.simd import real
 from framework.kernels.cpu.native.structs import given
 from framework.kernels.cpu.native.visibility import hide, open_view
 from framework.kernels.cpu.records import Reals
@@ -32,10 +33,20 @@ def open_chunk(job: Job, work: Work, first_tile: int, count: int) -> tuple[int, 
 
 
 @native
+def pack_queries(job: Job, work: Work, tile: Tile) -> None:
+    """With the scale taken in, unless they are paired."""
+    pack_lanes(tile.queries, work.spare, job.plan.row, query_rows(work, tile, job.query))
+    queries, scale = tile.queries, real(job.scale)
+    for feature in range(0 if build.PAIRED else job.plan.size):
+        for at in range(feature * build.TILE, feature * build.TILE + tile.width, build.LANES):
+            store(queries + at, load(queries + at) * scale)
+
+
+@native
 def keys_times_lanes(
     work: Work, target: Reals, keys: tuple[Reals, int], lanes: Reals, size: int, factor: float
 ) -> None:
-    """The patch of `target = factor * keys lanes`, summed over `size` features."""
+    """The patch of `target = keys lanes`, over `size` features. See `matmul` for `factor`."""
     key0, lane0, row = work.key0, work.lane0, keys[1]
     matmul(
         (target + (key0 * build.TILE + lane0), build.TILE),

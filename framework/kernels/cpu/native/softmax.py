@@ -8,9 +8,16 @@ import math
 from framework.kernels.cpu.attention_records import Job, Tile, Work
 from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.addressing import figure_rows, query_rows
-from framework.kernels.cpu.native.elementary import exp, log
-from framework.kernels.cpu.native.language import inline, native
-from framework.kernels.cpu.native.memory import doubles_at, load, reals_at, store
+from framework.kernels.cpu.native.elementary import exp, exp_in_step, log
+from framework.kernels.cpu.native.language import I64, Builder, Value, inline, native, primitive
+from framework.kernels.cpu.native.memory import (
+    doubles_at,
+    load,
+    load_vector,
+    reals_at,
+    store,
+    store_vector,
+)
 from framework.kernels.cpu.native.packing import clear, put_row
 from framework.kernels.cpu.native.simd import any_lane, fma, maximum, real, where
 from framework.kernels.cpu.native.structs import given
@@ -18,6 +25,7 @@ from framework.kernels.cpu.records import Reals, Vec
 
 # A row's reference point may lag its true maximum by this much, so sums are rarely rescaled.
 _SLACK = 5.0
+_RUN = 8  # keys whose weights are computed in step
 
 
 @inline
@@ -68,6 +76,18 @@ def _rescale(job: Job, work: Work, tile: Tile, lane: int, factor: Vec) -> None:
             store(at, load(at) * factor)
 
 
+@primitive
+def _weigh_run(builder: Builder, column: Value, shift: Value) -> Value:
+    """Turn a run of a column's scores into weights, and give their sum."""
+    cells = [builder.gep(column, [I64(n * build.TILE)]) for n in range(_RUN)]
+    weights = exp_in_step(builder, [builder.fsub(load_vector(builder, c), shift) for c in cells])
+    for cell, weight in zip(cells, weights, strict=True):
+        store_vector(builder, cell, weight)
+    while len(weights) > 1:
+        weights = list(map(builder.fadd, weights[::2], weights[1::2]))
+    return weights[0]
+
+
 @native
 def update(job: Job, work: Work, tile: Tile) -> None:
     """Turn the patch's scores into weights, and take them into the state."""
@@ -93,16 +113,17 @@ def update(job: Job, work: Work, tile: Tile) -> None:
             reference, total = top, total * factor
             store(tile.maximum + lane, reference)
 
-        shift, added = shift_for(reference), real(0)
-        for n in range(first, end, 4 * row):
-            at = column + n
-            w0, w1 = exp(load(at) - shift), exp(load(at + row) - shift)
-            w2, w3 = exp(load(at + 2 * row) - shift), exp(load(at + 3 * row) - shift)
-            store(at, w0)
-            store(at + row, w1)
-            store(at + 2 * row, w2)
-            store(at + 3 * row, w3)
-            added += (w0 + w1) + (w2 + w3)
+        shift, added, n = shift_for(reference), real(0), first
+        while build.AVX512 and n + _RUN * row <= end:
+            added += _weigh_run(column + n, shift)
+            n += _RUN * row
+        while n < end:
+            weight = exp(load(column + n) - shift)
+            store(column + n, weight)
+            added, n = added + weight, n + row
+        # Padding keys weigh nothing.
+        for n in range(end, ((work.key1 + 3) & -4) * row, row):
+            store(column + n, 0.0)
         store(tile.total + lane, total + added)
 
 

@@ -2,27 +2,24 @@
 
 from framework.kernels.cpu.attention_records import Job, Tile, Work
 from framework.kernels.cpu.native import build, lookahead
-from framework.kernels.cpu.native.addressing import listed_rows, query_rows
+from framework.kernels.cpu.native.addressing import listed_rows
 from framework.kernels.cpu.native.language import inline
 from framework.kernels.cpu.native.packing import (
     operand,
-    pack_lanes,
     pair_keys,
     transpose,
 )
-from framework.kernels.cpu.native.scores import add_weighted_keys, keys_times_lanes
+from framework.kernels.cpu.native.scores import add_weighted_keys, keys_times_lanes, pack_queries
 from framework.kernels.cpu.records import Ints, Reals
 
 
 @inline
 def between_tiles(ahead: Ints, steps: int) -> None:
-    """Ask for as much as memory gives during a register tile of this many vector steps."""
-    lookahead.fetch_some(ahead, steps // 6)
+    """Ask for as much as memory gives during a register tile of this many multiply-adds."""
+    lookahead.fetch_some(ahead, steps // 24)
 
 
-@inline
-def load_queries(job: Job, work: Work, tile: Tile) -> None:
-    pack_lanes(tile.queries, work.spare, job.plan.row, query_rows(work, tile, job.query))
+load_queries = pack_queries
 
 
 @inline
