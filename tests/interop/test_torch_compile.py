@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework import attn_bias, autodiff, registry
+from framework import attn_bias, autodiff, dispatch, registry
 from framework.dtypes import BFLOAT16
 from tests.interop.calls import differentiable, every_op, good_calls, listed
 
@@ -110,6 +110,7 @@ def test_a_size_that_depends_on_an_attribute_is_right_for_each_value():
 
 
 def test_backend_is_selected_at_run_time_and_reused(launches, monkeypatch):
+    monkeypatch.setattr(dispatch, "_plans", {})  # a plan remembers its backward
     orders, select = [], autodiff.select
     monkeypatch.setattr(autodiff, "select", lambda *a, **k: orders.append(a[3]) or select(*a, **k))
     counter = CompileCounterWithBackend("aot_eager")

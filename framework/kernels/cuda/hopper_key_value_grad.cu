@@ -21,7 +21,7 @@ struct Shared {
 
   INLINE void init() {
     key_gates.init(kWarps), value_gates.init(kWarps);
-    query_gates.init(kWarps), out_grad_gates.init(kWarps), record_gates.init(kWarps, 32);
+    query_gates.init(kWarps), out_grad_gates.init(kWarps), record_gates.init(kWarps);
     turns.init(), agenda.init();
   }
 };
@@ -60,10 +60,12 @@ INLINE void produce(const HopperBackwardParams& h, Shared& shared) {
       } else if (role == 2) {
         deliver(shared.out_grads, shared.out_grad_gates, n++, p, g.out_grad, feeds.out_grad, rows);
       } else {
-        fetch_records<32>(shared.records[shared.record_gates.reserve(n)], g.records, rows);
-        wait_for_copies();
-        // Each lane vouches for its own copies.
-        arrive(&shared.record_gates.filled[shared.record_gates.slot(n++)]);
+        // Plain stores, as this warp has nothing to overlap, and racecheck can follow them.
+        QueryRecord* records = shared.records[shared.record_gates.reserve(n)];
+        fetch_records<32>(records, g.records, rows, [](uint4* to, const char* from, bool exists) {
+          *to = exists ? *reinterpret_cast<const uint4*>(from) : uint4{};
+        });
+        shared.record_gates.publish(n++);
       }
     }
   });

@@ -28,9 +28,9 @@ struct Gates {
 
   static INLINE int slot(unsigned n) { return n % kDepth; }
 
-  INLINE void init(int reading_warps, int writers = 1) {
+  INLINE void init(int reading_warps) {
     UNROLL for (int n = 0; n < kDepth; ++n) {
-      init_barrier(&filled[n], writers), init_barrier(&freed[n], reading_warps);
+      init_barrier(&filled[n], 1), init_barrier(&freed[n], reading_warps);
     }
   }
 

@@ -56,7 +56,7 @@ extern "C" __global__ void make_query_records(const __grid_constant__ QueryRecor
   QueryRecord& record = *sequence.row_of<QueryRecord>(p.records, query);
   // Records are copied whole, so their padding is written too.
   char* bytes = reinterpret_cast<char*>(&record);
-  UNROLL for (int n = 16; n < int(sizeof record); ++n) bytes[n] = 0;
+  UNROLL for (int n = 0; n < int(sizeof record); ++n) bytes[n] = 0;
   record.shift = softmax.shift(), record.inverse_sum = softmax.inverse_sum();
   record.delta = delta, record.dropout = {};
   if (p.dropout.seed_offset) record.dropout = p.dropout.key(sequence.b, query.head, query.index);
