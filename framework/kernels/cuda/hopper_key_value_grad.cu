@@ -60,11 +60,8 @@ INLINE void produce(const HopperBackwardParams& h, Shared& shared) {
       } else if (role == 2) {
         deliver(shared.out_grads, shared.out_grad_gates, n++, p, g.out_grad, feeds.out_grad, rows);
       } else {
-        // Plain stores, as this warp has nothing to overlap, and racecheck can follow them.
-        QueryRecord* records = shared.records[shared.record_gates.reserve(n)];
-        fetch_records<32>(records, g.records, rows, [](uint4* to, const char* from, bool exists) {
-          *to = exists ? *reinterpret_cast<const uint4*>(from) : uint4{};
-        });
+        fetch_records<32>(shared.records[shared.record_gates.reserve(n)], g.records, rows);
+        wait_for_copies();
         shared.record_gates.publish(n++);
       }
     }

@@ -3,15 +3,14 @@
 #include "key_block.cuh"
 #include "score_grads.cuh"
 
-// Copies a tile of queries' records among kWorkers neighbouring threads.
-template <int kWorkers, class Copy>
-INLINE void fetch_records(QueryRecord* records, const Strided<3>& array, const HeadRows& rows,
-                          Copy copy) {
+// Starts the copies of a tile of queries' records, among kWorkers neighbouring threads.
+template <int kWorkers>
+INLINE void fetch_records(QueryRecord* records, const Strided<3>& array, const HeadRows& rows) {
   UNROLL for (int first = 0; first < 2 * kColumns; first += kWorkers) {
     const int chunk = first + unsigned(afresh(threadIdx.x)) % kWorkers;
     if (chunk >= 2 * kColumns) break;
     const Row row = rows(array, chunk / 2);
-    copy(reinterpret_cast<uint4*>(records) + chunk, row.address + chunk % 2 * 16, row.exists);
+    copy_async(reinterpret_cast<uint4*>(records) + chunk, row.address + chunk % 2 * 16, row.exists);
   }
 }
 

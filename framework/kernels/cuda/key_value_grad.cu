@@ -42,10 +42,7 @@ key_value_grad(const __grid_constant__ BackwardParams g) {
   while (step) {
     await_loads();
     out_grads.fetch(block.query_rows(step.tile));
-    fetch_records<kThreads>(shared.records, g.records, block.query_rows(step.tile),
-                            [](uint4* to, const char* from, bool exists) {
-                              copy_async(to, from, exists);
-                            });
+    fetch_records<kThreads>(shared.records, g.records, block.query_rows(step.tile));
     Scores scores = dot_rows(keys, queries);
     await_loads();
     Scores grads = dot_rows(values, out_grads);
