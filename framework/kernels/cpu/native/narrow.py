@@ -10,8 +10,9 @@ from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.addressing import page_of, query_rows
 from framework.kernels.cpu.native.language import inline, native
 from framework.kernels.cpu.native.matmul import DOT_KEYS, ROWS, dots, matmul
-from framework.kernels.cpu.native.memory import address_of, fetch, load, locate, put, store
+from framework.kernels.cpu.native.memory import address_of, load, locate, store
 from framework.kernels.cpu.native.packing import pack_features
+from framework.kernels.cpu.native.rows import stage_row
 from framework.kernels.cpu.records import Array, Ints, Reals
 
 _STRIP = 8  # keys
@@ -38,9 +39,7 @@ def _strip(job: Job, work: Work, tensor: Array, rows: Ints, count: int, head: in
     if stride != build.STORED_BYTES or size % build.LANES:
         for n in range(count):
             copy = address_of(work.spare + n * job.plan.row)
-            for at in range(0, size, build.LANES):
-                x = fetch(addresses[n] + at * stride, stride, size - at)
-                put(copy + at * build.STORED_BYTES, x, build.LANES)
+            stage_row(copy, addresses[n], tensor)
             addresses[n] = copy
     return addresses
 

@@ -9,16 +9,14 @@ from framework.kernels.cpu.native.language import I8, I16, I32, I64, inline, nat
 from framework.kernels.cpu.native.matmul import matmul, row_dots
 from framework.kernels.cpu.native.memory import (
     address_of,
-    fetch,
     int32s_at,
     load,
     locate,
-    put,
     reals_at,
     store,
 )
 from framework.kernels.cpu.native.packing import clear, put_row
-from framework.kernels.cpu.native.rows import read_row
+from framework.kernels.cpu.native.rows import read_row, stage_row
 from framework.kernels.cpu.native.simd import (
     first_lane,
     fma,
@@ -128,17 +126,6 @@ def _list_visible(job: SparseJob, work: SparseWork, place: Place, first: int, en
 
 
 @inline
-def _stage(copy: int, address: int, tensor: Array) -> None:
-    size, stride = tensor.shape[3], tensor.strides[3]
-    for at in range(0, size, build.LANES):
-        put(
-            copy + at * build.STORED_BYTES,
-            fetch(address + at * stride, stride, size - at),
-            build.LANES,
-        )
-
-
-@inline
 def _head(job: SparseJob, work: SparseWork, place: Place, side: int) -> tuple[Array, int, int]:
     """The keys or the values, where this head's start, and where their copy does."""
     tensor = job.key if side == _KEYS else job.value
@@ -155,7 +142,7 @@ def _copy_head(job: SparseJob, work: SparseWork, place: Place) -> None:
     for side in range(2 * job.copies_head):
         tensor, start, copy = _head(job, work, place, side)
         for key in range(tensor.shape[2]):
-            _stage(
+            stage_row(
                 copy + key * job.row * build.STORED_BYTES, start + key * tensor.strides[2], tensor
             )
 
@@ -173,7 +160,7 @@ def _find_rows(job: SparseJob, work: SparseWork, side: int, place: Place, count:
         tensor.strides[3] != build.STORED_BYTES or tensor.shape[3] % build.LANES
     ):
         for n in range(count):
-            _stage(address_of(work.rest + n * job.row), addresses[n], tensor)
+            stage_row(address_of(work.rest + n * job.row), addresses[n], tensor)
             addresses[n] = address_of(work.rest + n * job.row)
     for n in range(count, (count + build.LANES - 1) & -build.LANES):
         addresses[n] = addresses[0]
