@@ -43,8 +43,7 @@ def cpu_limits() -> dict[str, float]:
     def seconds(name: str, dtype: np.dtype, steps: int, tasks: int) -> float:
         entry = compiler.compile_and_load(f"benchmarks.probes:{name}", Probe, compiler.Build(dtype))
         return min(
-            turn(lambda: pool.launch(entry, Probe, (id(data), steps), tasks, 1e9, 64))
-            for _ in range(7)
+            turn(lambda: pool.launch(entry, Probe(data, steps), tasks, 1e9, 64)) for _ in range(7)
         )
 
     for dtype in (FLOAT32, BFLOAT16, FLOAT64):

@@ -11,6 +11,7 @@ import numpy as np
 from framework.devices import is_native
 from framework.dtypes import INT64, Tensor
 from framework.interop import library_of
+from framework.kernels.phantom import Phantom
 from framework.registry import Arg, Op
 
 
@@ -42,6 +43,8 @@ def mixed_kinds(name: str, value: object, others: str) -> TypeError:
 
 def admit_tensor(arg: Arg, value: Any) -> Tensor:
     """`value` as a plain NumPy or CuPy array, without a copy."""
+    if type(value) is Phantom:
+        return value
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{arg.name} is a masked array; pass its data, and the mask as an argument")
     if is_native(value):

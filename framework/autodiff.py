@@ -4,15 +4,17 @@ import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from framework import replay
 from framework.arguments import admit_tensor, named, naming
 from framework.devices import device_of
-from framework.dispatch import Execution, execute
+from framework.dispatch import Execution, execute, prepare
 from framework.dtypes import FLOATS, Tensor
 from framework.interop import library_of
 from framework.kernels.hooks import NO_GRADIENT
+from framework.kernels.tracing import allocate
 from framework.planning import Plan, kernel_function, name_outputs
 from framework.registry import Arg, Backward, Op, lookup, resolve
-from framework.selection import select
+from framework.selection import enabled, select
 
 
 class Pullback(Protocol):
@@ -56,11 +58,11 @@ class BackwardPlan(NamedTuple):
 
 
 def backward_plan(op: Op, plan: Plan) -> BackwardPlan:
-    if not plan.backward:
+    if BackwardPlan not in plan.derived:
         chosen = select(op, plan.device, plan.metas, [plan.selection.backend], backward=True)
         run = kernel_function(chosen, _backward_of(op).kernels.calls_ops)
-        plan.backward.append(BackwardPlan(gradient_metas(op, plan.metas), run))
-    return plan.backward[0]
+        plan.derived[BackwardPlan] = BackwardPlan(gradient_metas(op, plan.metas), run)
+    return plan.derived[BackwardPlan]
 
 
 def _output_grad(execution: Execution, name: str, grad: Any) -> Tensor:
@@ -105,13 +107,19 @@ def _operands(execution: Execution, grads: dict[str, Tensor]) -> tuple[Any, ...]
 
 
 def gradients(
-    execution: Execution, output_grads: Mapping[str, Any], wrt: Collection[str] | None = None
+    execution: Execution,
+    output_grads: Mapping[str, Any],
+    wrt: Collection[str] | None = None,
+    into: Mapping[str, Tensor] | None = None,
 ) -> dict[str, Tensor]:
-    """The gradients named in `wrt`, from those of the outputs, which are keyed by output name."""
+    """The gradients named in `wrt`, from those of the outputs, which are keyed by output name.
+
+    `into` gives places for some of them, with contiguous rows. Nothing zeroes those.
+    """
     op, plan, _ = execution
     backward, xp = _backward_of(op), plan.device.xp
     metas, run = backward_plan(op, plan)
-    wanted = list(metas) if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
+    wanted = list(metas if wrt is None else wrt)
     for name in wanted:
         if name not in metas:
             raise ValueError(
@@ -128,29 +136,62 @@ def gradients(
             raise named(op, error) from None
         first = op.outputs[plan.returned[0]].name
         if f"{first}_grad" not in grads:
-            grads[f"{first}_grad"] = xp.zeros(plan.metas[first].shape, plan.metas[first].dtype)
+            grads[f"{first}_grad"] = allocate(
+                xp, plan.metas[first].shape, plan.metas[first].dtype, True
+            )
         for output in backward.outputs:
             name = output.name.removesuffix("_grad")
-            grads[output.name] = None
-            if name in metas and (name in wanted or not output.optional):
-                allocate = xp.zeros if output.zeroed or plan.run is None else xp.empty
-                grads[output.name] = allocate(metas[name].shape, metas[name].dtype)
+            grad = grads[output.name] = into.get(name) if into else None
+            if grad is None and name in metas and (name in wanted or not output.optional):
+                zeroed = output.zeroed or plan.run is None
+                grads[output.name] = allocate(xp, metas[name].shape, metas[name].dtype, zeroed)
         if plan.run is not None and wanted:
             run(*_operands(execution, grads))
     return {name: grads[f"{name}_grad"] for name in wanted}
 
 
-def by_output(op: Op, grad: Any) -> dict[str, Any]:
-    """A pullback's `grad`, which is one array or a tuple in the outputs' order, by output name."""
-    names = [output.name for output in op.outputs if not output.intermediate]
+def pull(
+    values: list[Any], op: Op, backend: str, wrt: tuple[str, ...] | None, skip_unused: bool
+) -> tuple[list[str], list[Tensor]]:
+    """The names and values of the gradients in `wrt`, on NumPy or CuPy arrays.
+
+    `values` are a forward call's arguments, its outputs, and a gradient or None for each of those.
+    With `skip_unused`, a tensor that the call did not use gets no entry rather than an error.
+    """
+    count, arrays = len(op.names), values[: len(op.args)]
+    plan = prepare(op, arrays, (backend,), True)
+    outputs = zip(values[len(arrays) : count], plan.recipes, strict=True)
+    arrays += [None if recipe is None else output for output, recipe in outputs]
+    if skip_unused and wrt is not None:
+        unused = gradient_names(op) - backward_plan(op, plan).metas.keys()
+        wrt = tuple(name for name in wrt if name not in unused)
+    grads = dict(zip(op.names[len(op.args) :], values[count:], strict=True))
+    found = gradients(Execution(op, plan, arrays), grads, wrt)
+    return list(found), list(found.values())
+
+
+def by_output(op: Op, grad: Any) -> list[Any]:
+    """A pullback's `grad`, which is one array or a tuple of them, as a value for each output."""
+    grads, public = [None] * len(op.outputs), op.public_outputs
     if grad is not None and not isinstance(grad, tuple | list):
-        return {names[0]: grad}
+        grads[public[0]] = grad
+        return grads
     given = list(grad or ())
-    accepted = [name for name in names if has_gradient(op, name)]
-    pairs = {name: each for name, each in zip(names, given, strict=False) if each is not None}
-    if len(given) > len(names) or not pairs or not set(pairs) <= set(accepted):
-        raise ValueError(f"{op.name}: grad must be an array for each of {accepted}, in that order")
-    return pairs
+    accepted = [index for index in public if has_gradient(op, op.outputs[index].name)]
+    pairs = {index: each for index, each in zip(public, given, strict=False) if each is not None}
+    if len(given) > len(public) or not pairs or not set(pairs) <= set(accepted):
+        names = [op.outputs[index].name for index in accepted]
+        raise ValueError(f"{op.name}: grad must be an array for each of {names}, in that order")
+    return [pairs.get(index) for index in range(len(op.outputs))]
+
+
+def keep_as_checked(op: Op, plan: Plan, args: list[Any], copied: Any = list) -> None:
+    """Make `args` safe from later edits to their attributes, and to indices of a `copied` type."""
+    for position, value in plan.attributes:
+        args[position] = value
+    for position in op.forward_positions.indices:
+        if isinstance(value := args[position], copied):
+            args[position] = admit_tensor(op.args[position], value).copy()
 
 
 def vjp(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> tuple[Any, Pullback]:
@@ -164,17 +205,24 @@ def vjp(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> tuple[Any
     record = lookup(op)
     _backward_of(record)
     values = record.bind(*args, **kwargs)
-    if (library := library_of(values[record.position[record.data_type]])) is not None:
+    library, context = library_of(values[record.lead]), (record, enabled.get(), True)
+    if library is not None:
         plan, outputs = library.forward(record, values, for_backward=True)
-
-        def library_pullback(grad: Any, wrt: Collection[str] | None = None) -> dict[str, Tensor]:
-            backend, grads = plan.selection.backend, by_output(record, grad)
-            return library.backward(record, [*values, *outputs], backend, grads, wrt)
-
-        return record.result(outputs, plan.returned), library_pullback
-    execution = execute(record, values, for_backward=True)
+    else:
+        plan, outputs = replay.attempt(
+            replay.ARRAYS, execute, values, record.forward_positions, *context
+        ) or execute(values, *context)
+    keep_as_checked(record, plan, values)
 
     def pullback(grad: Any, wrt: Collection[str] | None = None) -> dict[str, Tensor]:
-        return gradients(execution, by_output(record, grad), wrt)
+        known, backend = [*values, *outputs, *by_output(record, grad)], plan.selection.backend
+        wanted = None if wrt is None else (wrt,) if isinstance(wrt, str) else tuple(wrt)
+        if library is not None:
+            return library.backward(record, known, backend, wanted)
+        context = record, backend, wanted, False
+        names, grads = replay.attempt(
+            replay.ARRAYS, pull, known, record.backward_positions, *context
+        ) or pull(known, *context)
+        return dict(zip(names, grads, strict=True))
 
-    return execution.result, pullback
+    return record.result(outputs, plan.returned), pullback

@@ -1,20 +1,23 @@
-"""The way of a call: plan it (once for each signature), allocate its outputs, run its kernel."""
+"""The way of a call: plan it (once for each signature), allocate its outputs, run its kernel.
+
+`replay` stands in for all of that once a call repeats.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework import random
+from framework import random, replay
 from framework.arguments import admit_tensor, named
 from framework.devices import CPU, device_of
 from framework.dtypes import Tensor
 from framework.interop import library_of
+from framework.kernels.tracing import Allocation, allocate
 from framework.planning import Plan, make_plan
 from framework.registry import FIXED_SEED_ARG, Op
 from framework.selection import enabled
 
 _MAX_PLANS = 4096
-_PLAIN = (type(None), bool, int, float, str, tuple, np.generic)
 _plans: dict[tuple[Any, ...], Plan] = {}
 
 
@@ -25,14 +28,6 @@ class Execution(NamedTuple):
     plan: Plan
     values: list[Any]  # the checked arguments, then the outputs
 
-    @property
-    def outputs(self) -> list[Tensor]:
-        return self.values[len(self.op.args) :]
-
-    @property
-    def result(self) -> Any:
-        return self.op.result(self.outputs, self.plan.returned)
-
 
 def prepare(op: Op, values: list[Any], order: tuple[str, ...], for_backward: bool) -> Plan:
     """Check the arguments in `values`, in place, and find their plan."""
@@ -40,7 +35,7 @@ def prepare(op: Op, values: list[Any], order: tuple[str, ...], for_backward: boo
     for position in op.tensor_positions:
         tensor = values[position]
         if type(tensor) is np.ndarray:
-            signature[position] = (tensor.shape, tensor.dtype)
+            signature[position] = (tensor.shape, tensor.dtype, CPU)
         elif tensor is not None:
             try:
                 tensor = values[position] = admit_tensor(op.args[position], tensor)
@@ -52,7 +47,7 @@ def prepare(op: Op, values: list[Any], order: tuple[str, ...], for_backward: boo
         plan = _plans[key]
     except (KeyError, TypeError):  # TypeError: an attribute, such as a list, has no hash
         plan = make_plan(op, values, order, for_backward)
-        if all(_is_plain(values[position]) for position, _ in plan.attributes):
+        if all(replay.is_plain(values[position]) for position, _ in plan.attributes):
             if len(_plans) >= _MAX_PLANS:
                 _plans.clear()
             _plans[key] = plan
@@ -61,17 +56,12 @@ def prepare(op: Op, values: list[Any], order: tuple[str, ...], for_backward: boo
     return plan
 
 
-def _is_plain(value: object) -> bool:
-    """Whether `value` cannot change after it becomes part of a key."""
-    return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, _PLAIN)
-
-
 def _launch(op: Op, plan: Plan, values: list[Any], seed_offset: Tensor | None) -> None:
     for recipe in plan.recipes:
-        if type(recipe) is tuple:
-            values.append(recipe[0](recipe[1], recipe[2]))
+        if isinstance(recipe, Allocation):
+            values.append(allocate(plan.device.xp, *recipe))
         else:
-            values.append(None if recipe is None else values[recipe])  # type: ignore[index]
+            values.append(None if recipe is None else values[recipe])
     try:
         operands = plan.lower(values)
     except (ValueError, TypeError) as error:
@@ -101,31 +91,24 @@ def run(op: Op, plan: Plan, values: list[Any], seed_offset: Tensor | None = None
 
 
 def execute(
-    op: Op,
-    args: list[Any],
-    *,
-    for_backward: bool = False,
-    backend: str | None = None,
-    seed_offset: Tensor | None = None,
-) -> Execution:
-    """Run `op` on NumPy or CuPy arguments, as `Op.bind` lists them.
-
-    `backend` stands in for the enabled backends, and `seed_offset` for the next random state.
-    """
-    values = list(args)
-    plan = prepare(op, values, enabled.get() if backend is None else (backend,), for_backward)
-    run(op, plan, values, seed_offset)
-    return Execution(op, plan, values)
+    values: list[Any], op: Op, order: tuple[str, ...], for_backward: bool
+) -> tuple[Plan, list[Tensor]]:
+    """Run `op` on NumPy or CuPy arguments, as `Op.bind` lists them. Gives all of its outputs."""
+    values = list(values)
+    plan = prepare(op, values, order, for_backward)
+    run(op, plan, values)
+    return plan, values[len(op.args) :]
 
 
 def call(op: Op, args: list[Any]) -> Any:
     """What every generated function forwards to."""
-    lead = args[op.position[op.data_type]]
+    lead = args[op.lead]
     if type(lead) is not np.ndarray and (library := library_of(lead)) is not None:
         return library.call(op, args)
     if op.unpack is not None:
         args = op.unpacked(args)
-    count = len(args)
-    plan = prepare(op, args, enabled.get(), False)
-    run(op, plan, args)
-    return op.result(args[count:], plan.returned)
+    order = enabled.get()
+    plan, outputs = replay.attempt(
+        replay.ARRAYS, execute, args, op.forward_positions, op, order, False
+    ) or execute(args, op, order, False)
+    return op.result(outputs, plan.returned)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from framework.arguments import admit_attribute, admit_tensor, naming
 from framework.devices import CPU, Device, device_of
-from framework.dtypes import DType
 from framework.infermeta.meta_tensor import MetaTensor
+from framework.kernels import tracing
+from framework.kernels.tracing import Allocation
 from framework.registry import SEED_OUTPUT, TENSOR_TYPES, Op, Output, resolve
 from framework.selection import Selection, backend_name, select
 
-# How to get an output: a function, its shape and its dtype; an argument's position; or nothing.
-Recipe = tuple[Callable[..., Any], tuple[int, ...], DType] | int | None
+# How to get an output: allocate it, take the argument at this position, or leave it out.
+Recipe = Allocation | int | None
 
 
 class Plan(NamedTuple):
@@ -27,7 +28,7 @@ class Plan(NamedTuple):
     run: Callable[..., None] | None  # None when every output is empty
     seed_position: int | None
     returned: tuple[int, ...]
-    backward: list[Any]  # holds the plan of its backward, once there has been one
+    derived: dict[type, Any]  # records that follow from this one, such as its backward's plan
 
 
 def infer(op: Op, args: Sequence[Any]) -> dict[str, Any]:
@@ -76,12 +77,19 @@ def common_device(op: Op, args: Sequence[Any]) -> Device:
     return CPU if first is None else first[1]
 
 
-def recipe(device: Device, output: Output, meta: Any) -> Recipe:
-    return (device.xp.zeros if output.zeroed else device.xp.empty), meta.shape, meta.dtype
+def _untraced(function: Callable[..., Any], path: str) -> Callable[..., Any]:
+    """`function`, which refuses a trace unless it is written for one. It may have side effects."""
+
+    def refusing(*args: Any, **kwargs: Any) -> Any:
+        tracing.refuse()
+        return function(*args, **kwargs)
+
+    is_ours = path.startswith("framework.kernels.") and ".math." not in path
+    return function if is_ours else refusing
 
 
 def kernel_function(selection: Selection, calls_ops: bool) -> Callable[..., None]:
-    run = resolve(selection.kernel.run)
+    run = _untraced(resolve(selection.kernel.run), selection.kernel.run)
     return functools.partial(run, backend=selection.backend) if calls_ops else run
 
 
@@ -91,7 +99,7 @@ def _lowering(op: Op) -> Callable[[Sequence[Any]], Any]:
     pick = operator.itemgetter(*(op.position[name] for name in names))
     if op.kernels.lower is None:
         return pick
-    lower, variant = resolve(op.kernels.lower), op.variant
+    lower, variant = _untraced(resolve(op.kernels.lower), op.kernels.lower), op.variant
 
     def operands(values: Sequence[Any]) -> tuple[Any, ...]:
         if variant is None:
@@ -124,9 +132,8 @@ def make_plan(op: Op, args: Sequence[Any], order: Sequence[str], for_backward: b
         ):
             recipes.append(None)
             continue
-        recipes.append(
-            op.position[output.inplace] if output.inplace else recipe(device, output, meta)
-        )
+        fresh = Allocation(meta.shape, meta.dtype, output.zeroed)
+        recipes.append(op.position[output.inplace] if output.inplace else fresh)
         has_work |= index in returned and not is_seed and math.prod(meta.shape) > 0
     return Plan(
         device,
@@ -142,5 +149,5 @@ def make_plan(op: Op, args: Sequence[Any], order: Sequence[str], for_backward: b
         kernel_function(selection, op.kernels.calls_ops) if has_work else None,
         op.position[SEED_OUTPUT] if metas.get(SEED_OUTPUT) is not None else None,
         returned,
-        [],
+        {},
     )

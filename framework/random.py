@@ -7,6 +7,7 @@ import secrets
 
 from framework.devices import Device
 from framework.dtypes import Tensor
+from framework.kernels import tracing
 from framework.registry import resolve
 
 
@@ -26,7 +27,9 @@ def next_state() -> tuple[int, int]:
 
 
 def draw(device: Device, seed_offset: Tensor) -> None:
-    if device.kind == "cpu":
+    if (trace := tracing.current.get()) is not None:
+        trace.seed_slot = seed_offset.memory.slot
+    elif device.kind == "cpu":
         seed_offset[0], seed_offset[1] = next_state()
     else:
         resolve("framework.kernels.cuda.seed:fill")(seed_offset, *next_state())

@@ -73,6 +73,14 @@ class Unpack(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
+class Positions(NamedTuple):
+    """Where a call's values may hold tensors. The first of `data` always does."""
+
+    data: tuple[int, ...]
+    indices: tuple[int, ...]
+    written: tuple[int, ...]
+
+
 @dataclass(eq=False)
 class Op:
     name: str
@@ -97,6 +105,17 @@ class Op:
         self.tensor_positions = tuple(
             index for index, arg in enumerate(self.args) if arg.type in TENSOR_TYPES
         )
+        self.public_outputs = tuple(n for n, out in enumerate(self.outputs) if not out.intermediate)
+        self.lead = self.position[self.data_type]
+        indices = tuple(p for p in self.tensor_positions if self.args[p].type == "IntArray")
+        data = tuple(
+            dict.fromkeys(p for p in (self.lead, *self.tensor_positions) if p not in indices)
+        )
+        written = tuple(self.position[output.inplace] for output in self.outputs if output.inplace)
+        self.forward_positions = Positions(data, indices, written)
+        # Backward's values are the arguments, the outputs, and then the outputs' gradients.
+        results = range(len(self.args), len(self.args) + 2 * len(self.outputs))
+        self.backward_positions = Positions((*data, *results), indices, ())
 
     @functools.cached_property
     def _listing(self) -> Callable[..., list[Any]]:

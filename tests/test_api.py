@@ -206,6 +206,7 @@ def test_opcheck_finds_planted_faults(monkeypatch, kernel, fault, complaint):
         fault(*args)
 
     monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr("framework.replay._scripts", {})
     monkeypatch.setattr(
         "framework.planning.resolve",
         lambda path: faulty if path.endswith(kernel) else registry.resolve(path),

@@ -101,22 +101,20 @@ print('numba' in sys.modules, sum(path.startswith('forward') for path, _ in comp
 
 def test_racing_processes_and_a_truncated_cache(tmp_path):
     body = """
-from framework.kernels.cpu import pool
-done = []
-pool.run_python(done.append, 5, 1e9)
-print(sorted(done))
+part, lse = np.ones((1, 64, 64, 32), np.float32), np.zeros((1, 64, 64), np.float32)
+print(framework.merge_attention(part, lse, 3 * part, lse)[0].mean())
 """
 
     def run(_=None):
         return script(body, FRAMEWORK_CACHE_DIR=tmp_path)
 
     with ThreadPoolExecutor(2) as threads:
-        assert set(threads.map(run, range(2))) == {"[0, 1, 2, 3, 4]\n"}
+        assert set(threads.map(run, range(2))) == {"2.0\n"}
     whole = {file: file.stat().st_size for file in tmp_path.iterdir()}
     assert whole
     for file, size in whole.items():
         file.write_bytes(file.read_bytes()[: size // 2])
-    assert run() == "[0, 1, 2, 3, 4]\n"
+    assert run() == "2.0\n"
     assert all(file.stat().st_size > size // 2 for file, size in whole.items())
 
 

@@ -7,7 +7,7 @@ import mmap
 import numpy as np
 import pytest
 
-from framework import dispatch, registry
+from framework import registry, replay
 from framework.dtypes import FLOAT16, FLOAT32, FLOATS
 from framework.testing import CPU, Case
 from framework.testing.checks import check_forward, check_gradients
@@ -93,7 +93,7 @@ def test_no_stray_access_and_every_element_written(op, target, monkeypatch):
     samples = odd_samples(op, 12 if target is CPU else 4)
     if target is CPU:
         target = CPU._replace(to_device=fences.copy)
-        monkeypatch.setattr(dispatch, "_plans", {})  # plans hold the allocator
+        monkeypatch.setattr(replay, "_scripts", {})  # scripts hold the allocator
         monkeypatch.setattr(np, "empty", fences.empty)
         monkeypatch.setattr(np, "zeros", fences.zeros)
     for index, sample in enumerate(samples):

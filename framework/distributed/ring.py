@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from framework import ops, registry
+from framework.autodiff import by_output
 from framework.distributed.arrays import check_tensors, on_tensors
 from framework.distributed.link import Link
 from framework.distributed.sharding import TIMEOUT, check_layout, front_length
@@ -91,9 +92,8 @@ class _Ring:
         for step, (rows, keys, args) in enumerate(self.visits(query, key, value)):
             outputs = {"out": out[:, rows], "softmax_state": state[:, :, rows].contiguous()}
             values = [*args, *(outputs.get(output.name) for output in _ATTENTION.outputs)]
-            found = TORCH.backward(
-                _ATTENTION, values, self.backend, {"out": out_grad[:, rows]}, names
-            )
+            values += by_output(_ATTENTION, out_grad[:, rows])
+            found = TORCH.backward(_ATTENTION, values, self.backend, tuple(names))
             if query_grad is not None:
                 query_grad[:, rows] += found["query"]
             # Gradient sums follow their keys, one step behind, and the last hop takes them home.

@@ -1,16 +1,17 @@
 """What the ops need from a tensor library, and the calls that are built on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from framework import dispatch
+from framework import dispatch, replay
 from framework.arguments import mixed_kinds, named
-from framework.autodiff import backward_plan, gradient_names, gradients
+from framework.autodiff import pull
 from framework.dtypes import Tensor
 from framework.infermeta.meta_tensor import MetaTensor
+from framework.kernels.tracing import Allocation
 from framework.planning import Plan
 from framework.registry import FIXED_SEED_ARG, Op
 from framework.selection import enabled
@@ -23,6 +24,7 @@ class Library(ABC):
 
     kind: str  # as in "a PyTorch tensor"
     tensor_type: type
+    replayable: replay.Arrays | None = None
 
     @abstractmethod
     def to_array(self, tensor: Tensor) -> Tensor:
@@ -83,17 +85,26 @@ class Library(ABC):
 
         Kernels leave an intermediate's padding rows unwritten. `repeatable` makes them zero.
         """
-        like = args[op.position[op.data_type]]
+        order = enabled.get()
+        if self.replayable is not None and seed_offset is None and not repeatable:
+            positions = op.forward_positions
+            done = replay.attempt(
+                self.replayable, dispatch.execute, args, positions, op, order, for_backward
+            )
+            if done is not None:
+                for position in positions.written:
+                    self.mark_written(args[position])
+                return done
+        like = args[op.lead]
 
         def launch() -> tuple[Plan, list[Tensor]]:
             values = self.converted(op, args, self.to_array)
-            plan = dispatch.prepare(op, values, enabled.get(), for_backward)
+            plan = dispatch.prepare(op, values, order, for_backward)
             seed = None if seed_offset is None else self.to_array(seed_offset)
             if plan.seed_position is not None and seed is None and not fixes_seed(op, args):
                 seed = self.draw_seed(like)
-            for recipe in plan.recipes:
-                if type(recipe) is int:
-                    self.mark_written(args[recipe])
+            for position in op.forward_positions.written:
+                self.mark_written(args[position])
             dispatch.run(
                 op, _with_zeroed_intermediates(op, plan) if repeatable else plan, values, seed
             )
@@ -110,32 +121,28 @@ class Library(ABC):
     def backward(
         self,
         op: Op,
-        values: Sequence[Any],
+        values: list[Any],
         backend: str,
-        output_grads: Mapping[str, Tensor | None],
-        wrt: Collection[str] | None,
+        wrt: tuple[str, ...] | None,
         skip_unused: bool = False,
     ) -> dict[str, Tensor]:
-        """The gradients in `wrt`. `values` are a forward call's arguments, then its outputs.
+        """`autodiff.pull` on this library's tensors."""
+        context = op, backend, wrt, skip_unused
+        if self.replayable is not None:
+            done = replay.attempt(self.replayable, pull, values, op.backward_positions, *context)
+            if done is not None:
+                return dict(zip(*done, strict=True))
+        like, count = values[op.lead], len(op.args)
 
-        With `skip_unused`, a tensor that the call did not use gets no entry rather than an error.
-        """
-        like, count = values[op.position[op.data_type]], len(op.args)
-
-        def pull() -> dict[str, Tensor]:
+        def launch() -> dict[str, Tensor]:
             arrays = self.converted(op, values[:count], self.to_array)
-            plan = dispatch.prepare(op, arrays, (backend,), True)
-            for output, recipe in zip(values[count:], plan.recipes, strict=True):
-                arrays.append(None if output is None or recipe is None else self.to_array(output))
-            wanted = wrt
-            if skip_unused and wrt is not None:
-                unused = gradient_names(op) - backward_plan(op, plan).metas.keys()
-                wanted = [name for name in wrt if name not in unused]
-            grads = {name: self._gradient(op, name, grad) for name, grad in output_grads.items()}
-            found = gradients(dispatch.Execution(op, plan, arrays), grads, wanted)
-            return {name: self.from_array(grad, like) for name, grad in found.items()}
+            arrays += [x if x is None else self.to_array(x) for x in values[count : len(op.names)]]
+            grads = zip(op.outputs, values[len(op.names) :], strict=True)
+            arrays += [self._gradient(op, output.name, grad) for output, grad in grads]
+            names, found = pull(arrays, *context)
+            return {name: self.from_array(x, like) for name, x in zip(names, found, strict=True)}
 
-        return self.run(like, pull)
+        return self.run(like, launch)
 
     def _gradient(self, op: Op, name: str, grad: Any) -> Any:
         if isinstance(grad, self.tensor_type):
@@ -151,8 +158,8 @@ def fixes_seed(op: Op, args: Sequence[Any]) -> bool:
 
 def _with_zeroed_intermediates(op: Op, plan: Plan) -> Plan:
     recipes = [
-        (plan.device.xp.zeros, *recipe[1:])
-        if output.intermediate and type(recipe) is tuple
+        recipe._replace(zeroed=True)
+        if output.intermediate and isinstance(recipe, Allocation)
         else recipe
         for output, recipe in zip(op.outputs, plan.recipes, strict=True)
     ]

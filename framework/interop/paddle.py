@@ -26,7 +26,7 @@ class _Recorded(paddle.autograd.PyLayer):
     def forward(
         ctx: Any, sources: list[Tensor], tape: Tape, inputs: Callable[[], list[Tensor]]
     ) -> tuple[Tensor, ...]:
-        returned, constant, saved = tape.forward(inputs())
+        returned, constant, saved = tape.forward()
         ctx.tape, ctx.wanted = tape, [not tensor.stop_gradient for tensor in inputs()]
         ctx.versions = [tensor.inplace_version for tensor in saved]
         ctx.mark_non_differentiable(*constant)

@@ -1,12 +1,12 @@
 """What an autograd system keeps of a call, and how it gets gradients back."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.arguments import admit_tensor
-from framework.autodiff import has_gradient, is_read_by_backward
+from framework.autodiff import has_gradient, is_read_by_backward, keep_as_checked
 from framework.dtypes import Tensor
 from framework.interop.library import Library
 from framework.planning import Plan
@@ -17,7 +17,7 @@ NO_SECOND_DERIVATIVE = "{}: there is no second derivative, so its gradients have
 
 def refuse_inplace(op: Op) -> None:
     """For a call that autograd would have to record."""
-    if any(output.inplace for output in op.outputs):
+    if op.forward_positions.written:
         raise ValueError(
             f"{op.name}: the op writes in place and has no gradients, but an argument wants one; "
             "detach it, or call the op under no_grad()"
@@ -28,74 +28,73 @@ def tensor_positions(library: Library, op: Op, args: Sequence[Any]) -> list[int]
     return [p for p in op.tensor_positions if isinstance(args[p], library.tensor_type)]
 
 
+class _Roles(NamedTuple):
+    """Which of a call's outputs, by index, autograd does what with."""
+
+    returned: tuple[int, ...]
+    constant: tuple[int, ...]  # returned, with no gradient
+    saved: tuple[int, ...]
+
+
+def _roles(op: Op, plan: Plan) -> _Roles:
+    if _Roles not in plan.derived:
+        made = {
+            n: op.outputs[n].name for n, recipe in enumerate(plan.recipes) if recipe is not None
+        }
+        returned = tuple(n for n in plan.returned if n in made)
+        plan.derived[_Roles] = _Roles(
+            returned,
+            tuple(n for n in returned if op.backward is not None and not has_gradient(op, made[n])),
+            tuple(n for n in made if is_read_by_backward(op, made[n])),
+        )
+    return plan.derived[_Roles]
+
+
 class Tape:
     """A call with its tensors taken out, so that the host library alone decides their lifetime."""
 
-    def __init__(self, library: Library, op: Op, args: Sequence[Any]) -> None:
-        self.library, self.op = library, op
+    __slots__ = ("_args", "_plan", "_roles", "inputs", "library", "op")
+
+    def __init__(self, library: Library, op: Op, args: list[Any]) -> None:
+        self.library, self.op, self._args = library, op, args
         self.inputs = tensor_positions(library, op, args)
-        self._values = [*args, *[None] * len(op.outputs)]
-        for position in self.inputs:
-            self._values[position] = None
 
-    def _with(self, positions: Sequence[int], tensors: Sequence[Tensor]) -> list[Any]:
-        values = list(self._values)
-        for position, tensor in zip(positions, tensors, strict=True):
-            values[position] = tensor
-        return values
-
-    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    def forward(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Run the call. Gives its returned tensors, those with no gradient, and those to save."""
-        op, count = self.op, len(self.op.args)
-        args = self._with(self.inputs, tensors)[:count]
-        self.plan: Plan
-        self.plan, outputs = self.library.forward(op, args, for_backward=op.backward is not None)
-        # Lists and NumPy arrays have no version counter, so later edits must not reach them.
-        for position, value in self.plan.attributes:
-            self._values[position] = value
-        for position in op.tensor_positions:
-            if isinstance(value := self._values[position], list | np.ndarray):
-                self._values[position] = admit_tensor(op.args[position], value).copy()
-
-        self._returned = [index for index in self.plan.returned if outputs[index] is not None]
-        kept = [
-            index
-            for index, output in enumerate(op.outputs)
-            if outputs[index] is not None and is_read_by_backward(op, output.name)
-        ]
-        self._saved = [*self.inputs, *(count + index for index in kept)]
-        constant = [
-            outputs[index]
-            for index in self._returned
-            if op.backward is not None and not has_gradient(op, op.outputs[index].name)
-        ]
-        returned = [outputs[index] for index in self._returned]
-        return returned, constant, [*tensors, *(outputs[index] for index in kept)]
+        op, args = self.op, self._args
+        plan, outputs = self.library.forward(op, args, op.backward is not None)
+        self._plan, self._roles = plan, (roles := _roles(op, plan))
+        saved, self._args = [], (args := args.copy())
+        for position in self.inputs:
+            saved.append(args[position])
+            args[position] = None
+        # Lists and NumPy arrays have no version counter.
+        keep_as_checked(op, plan, args, (list, np.ndarray))
+        pick = outputs.__getitem__
+        saved += map(pick, roles.saved)
+        return [*map(pick, roles.returned)], [*map(pick, roles.constant)], saved
 
     def result(self, returned: Sequence[Tensor]) -> Any:
         """What the public function gives, from the tensors that `forward` returned."""
         outputs: list[Tensor | None] = [None] * len(self.op.outputs)
-        for index, tensor in zip(self._returned, returned, strict=True):
-            outputs[index] = tensor
-        return self.op.result(outputs, self.plan.returned)
+        for number, index in enumerate(self._roles.returned):
+            outputs[index] = returned[number]
+        return self.op.result(outputs, self._plan.returned)
 
     def backward(
         self, saved: Sequence[Tensor], grads: Sequence[Tensor | None], wanted: Sequence[bool]
     ) -> list[Tensor | None]:
         """One gradient, or None, for each input tensor."""
-        op = self.op
-        names = [op.args[position].name for position in self.inputs]
-        by_output = {
-            op.outputs[index].name: grad
-            for index, grad in zip(self._returned, grads, strict=True)
-            if has_gradient(op, op.outputs[index].name)
-        }
-        found = self.library.backward(
-            op,
-            self._with(self._saved, saved),
-            self.plan.selection.backend,
-            by_output,
-            [name for name, is_wanted in zip(names, wanted, strict=True) if is_wanted],
-            skip_unused=True,
-        )
-        return [found.get(name) for name in names]
+        op, roles, tensors = self.op, self._roles, iter(saved)
+        values, names = self._args + [None] * (2 * len(op.outputs)), []
+        for position in self.inputs:
+            values[position] = next(tensors)
+            names.append(op.names[position])
+        for index in roles.saved:
+            values[len(op.args) + index] = next(tensors)
+        for number, index in enumerate(roles.returned):
+            if index not in roles.constant:
+                values[len(op.names) + index] = grads[number]
+        wrt = tuple(itertools.compress(names, wanted))
+        found = self.library.backward(op, values, self._plan.selection.backend, wrt, True)
+        return [*map(found.get, names)]

@@ -24,6 +24,7 @@ from typing import NamedTuple
 
 from framework.devices import Device
 from framework.dtypes import INT64, DType, Tensor
+from framework.kernels.views import dense
 
 # In a lowering of gradients, stands for an optional tensor that was given but wants none. None
 # there would select another hook.
@@ -64,7 +65,7 @@ class BoundHook(NamedTuple):
     def operands(self, device: Device, real: DType) -> list[Tensor]:
         """The tensors as programs read them."""
         return [
-            device.xp.asarray(tensor, dtype=real if spec.is_real else INT64, order="C")
+            dense(device.xp, tensor, real if spec.is_real else INT64)
             for spec, tensor in zip(self.code.tensors, self.tensors, strict=True)
         ]
 

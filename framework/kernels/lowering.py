@@ -11,6 +11,7 @@ from framework.devices import device_of
 from framework.dtypes import INT64, Tensor
 from framework.infermeta.attention import FLASHMASK_BLOCK
 from framework.infermeta.checks import MAX_LENGTH
+from framework.kernels import tracing
 from framework.kernels.dropout import Dropout
 from framework.kernels.hooks import Variant
 from framework.kernels.indices import check_pages, check_range, packed_rows, padded_rows
@@ -194,6 +195,8 @@ def variant(hooks: Variant, args: dict[str, Any]) -> Problem:
 def _hidden_ranges(indices: Tensor, causal: bool, query: Tensor) -> Tensor:
     """FlashMask's four layouts as `[start, end, start, end]` along a new first axis."""
     xp, count = device_of(indices).xp, indices.shape[3]
+    if xp is not np:
+        tracing.refuse()
     ranges = xp.zeros((4, *indices.shape[:3]), INT64)
     if count == 4 or (causal and count == 2):
         ranges[:count] = indices.transpose(3, 0, 1, 2)
@@ -234,7 +237,7 @@ def write_cache(
     *outputs: Tensor,
 ) -> tuple[Tensor, ...]:
     for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
-        if isinstance(cache, np.ndarray) and not cache.flags.writeable:
+        if type(cache) is np.ndarray and not cache.flags.writeable:
             raise ValueError(f"{name} is read-only, but the op writes into it")
     padded_rows("kv_lens", kv_lens, block_table.shape[1] * key_cache.shape[1])
     check_range("new_lens", new_lens, 0, key.shape[1], "key's length")

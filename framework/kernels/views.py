@@ -1,8 +1,16 @@
-"""Views that spare a pass over an array from visiting a broadcast element twice."""
+"""Arrays in the form that a pass over them needs, with no copy that can be spared."""
 
-from framework.dtypes import Tensor
+from typing import Any
+
+from framework.dtypes import DType, Tensor
 
 
 def unbroadcast(array: Tensor) -> Tensor:
     """`array` with size 1 along each axis on which it only repeats itself."""
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
+def dense(xp: Any, array: Tensor, dtype: DType) -> Tensor:
+    """`array` in C order and in `dtype`, as an array of `xp`."""
+    is_ready = isinstance(array, xp.ndarray) and array.dtype == dtype and array.flags.c_contiguous
+    return array if is_ready else xp.asarray(array, dtype=dtype, order="C")

@@ -1,6 +1,6 @@
 """One suite for every op: sample x target x backend x dtype."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -135,6 +135,18 @@ class Case:
                     raise AssertionError(f"{self}: {check.__name__}: {error}") from error
 
 
+def _doubled(array: Tensor) -> Tensor:
+    return (2 * array).astype(array.dtype) if array.dtype in FLOATS else array
+
+
+def _require_same_bits(first: Iterable[Tensor], again: Iterable[Tensor]) -> None:
+    """The later call is a replay, which must keep nothing of the data that it was traced with."""
+    pairs = zip(first, again, strict=True)
+    _require(
+        all(a is b or a.tobytes() == b.tobytes() for a, b in pairs), "bits differ between runs"
+    )
+
+
 def check_forward(case: Case) -> None:
     """Values agree with float64, outputs with infermeta, and inputs stay as they were."""
     kwargs = case.kwargs()
@@ -152,6 +164,13 @@ def check_forward(case: Case) -> None:
         if isinstance(before, np.ndarray) and name not in written:
             after = case.target.to_host(inputs[name])
             _require(before.tobytes() == after.tobytes(), f"{name} was modified")
+
+
+def check_repeats(case: Case) -> None:
+    """A call gives the same bits after one with other data."""
+    first = case.forward(case.kwargs())
+    case.forward(_map_arrays(_doubled, case.kwargs()))
+    _require_same_bits(first, case.forward(case.kwargs()))
 
 
 def check_strided(case: Case) -> None:
@@ -216,10 +235,8 @@ def check_gradients(case: Case) -> None:
         )
         case.compare(gradient, expected[name], f"{name}'s gradient", 2)
         case.compare(awkward[name], expected[name], f"{name}'s gradient, from strided inputs", 2)
-    again = case.backward(inputs, device_grads)
-    _require(
-        all(again[n].tobytes() == found[n].tobytes() for n in found), "bits differ between runs"
-    )
+    case.backward(_map_arrays(lambda x: case.target.to_device(_doubled(x)), kwargs), device_grads)
+    _require_same_bits(found.values(), case.backward(inputs, device_grads).values())
     for name in dict.fromkeys([*found][1:2] + [*found][-1:]):
         alone = case.backward(inputs, device_grads, wrt=[name])
         _require(list(alone) == [name], f"wrt=[{name!r}] gave {list(alone)}")
@@ -242,7 +259,7 @@ def check_refused(case: Case) -> None:
         raise AssertionError(f"expected {case.sample['raises']}, but the call ran")
 
 
-CHECKS = (check_forward, check_strided, check_unknown_sizes, check_gradients)
+CHECKS = (check_forward, check_repeats, check_strided, check_unknown_sizes, check_gradients)
 
 
 def cases(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework import registry
+from framework import registry, replay
 from framework.devices import device_of
 from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from framework.kernels.cuda import hopper, runtime
@@ -31,6 +31,7 @@ def launched(monkeypatch, xp):
         launch(kernel, *arguments)
 
     monkeypatch.setattr(runtime.Kernel, "launch", recording)
+    monkeypatch.setattr(replay, "_scripts", {})  # a replay does not go through `launch`
     monkeypatch.setenv(hopper.SWITCH, "1")
     return names
 
@@ -195,3 +196,14 @@ def test_a_graph_replays_every_item(cuda, xp, launched):
             stream.synchronize()
             assert np.array_equal(cuda.to_host(out), wanted)
     assert launched == KERNELS[:1] * 2
+
+
+def test_a_replay_obeys_the_switch(xp, launched, monkeypatch):
+    x = xp.zeros((1, 130, 1, 64), FLOAT16)
+    monkeypatch.setenv(hopper.SWITCH, "0")
+    for _ in range(3):
+        framework.attention(x, x, x)
+    assert not launched
+    monkeypatch.setenv(hopper.SWITCH, "1")
+    framework.attention(x, x, x)
+    assert launched == KERNELS[:1]

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import framework
-from framework import registry
+from framework import dispatch, registry
 from framework.autodiff import gradient_metas, has_gradient
 from framework.dtypes import FLOAT32
 from framework.planning import infer
 from framework.registry import FIXED_SEED_ARG, SEED_OUTPUT
+from framework.selection import enabled
 from framework.testing import samples
 
 every_op = pytest.mark.parametrize("op", registry.built_in(), ids=lambda op: op.name)
@@ -38,9 +39,11 @@ class Expected:
 
     def __init__(self, op, kwargs, seed_offset):
         args = op.bind(**converted(kwargs, np.copy))
-        execution = framework.dispatch.execute(op, args, for_backward=True, seed_offset=seed_offset)
-        self.result, self.outputs = execution.result, listed(execution.result)
-        names = [op.outputs[index].name for index in execution.plan.returned]
+        plan = dispatch.prepare(op, args, enabled.get(), for_backward=True)
+        dispatch.run(op, plan, args, seed_offset)
+        execution = dispatch.Execution(op, plan, args)
+        self.result = op.result(args[len(op.args) :], plan.returned)
+        self.outputs, names = listed(self.result), [op.outputs[n].name for n in plan.returned]
         rng = np.random.default_rng(1)
         self.output_grads = {
             index: rng.standard_normal(output.shape).astype(output.dtype)

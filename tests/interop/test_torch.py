@@ -30,8 +30,9 @@ def test_import_loads_no_heavy_library():
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
 def test_samples_match_numpy(op, dtype):
     for kwargs in good_calls(op, dtype):
-        check_call(op, kwargs, op.function)
-        check_call(op, kwargs, op.function, wanted=[])
+        for _ in range(2):  # the second time is a replay
+            check_call(op, kwargs, op.function)
+            check_call(op, kwargs, op.function, wanted=[])
         check_call(op, kwargs, op.function, wanted=differentiable(op, kwargs)[-1:])
 
 
@@ -332,3 +333,22 @@ def test_jit_trace_records_the_op_rather_than_its_result():
 
     traced, other = torch.jit.trace(model, qkv(5), check_trace=False), qkv(7)
     assert torch.equal(traced(*other), model(*other))
+
+
+def test_a_replay_takes_no_tensor_whose_values_are_not_in_its_memory():
+    query, key, value = qkv()
+    for _ in range(3):
+        expected = framework.attention(query, key, -value)
+    assert torch.equal(framework.attention(query, key, torch._neg_view(value)), expected)
+    value.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="value has no memory"):
+        framework.attention(query, key, value)
+
+
+def test_a_replay_follows_index_tensors_and_marks_what_it_writes():
+    cache, table, lengths = torch.zeros(2, 4, 1, 8), torch.tensor([[1, 0]]), torch.tensor([1])
+    for length in (1, 1, 1, 6, 6, 6):
+        lengths[0], version, token = length, cache._version, torch.randn(1, 1, 1, 8)
+        framework.write_kv_cache(cache, cache.clone(), token, token, table, lengths)
+        assert cache._version > version
+        assert torch.equal(cache[table[0, length // 4], (length - 1) % 4], token[0, 0])

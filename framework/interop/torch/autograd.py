@@ -30,9 +30,10 @@ def final(name: str, grads: Gradients, *sources: torch.Tensor | None) -> Gradien
 class Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tape: Tape, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        returned, constant, saved = tape.forward(tensors)
+        returned, constant, saved = tape.forward()
         ctx.tape = tape
-        ctx.mark_non_differentiable(*constant)
+        if constant:
+            ctx.mark_non_differentiable(*constant)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         return tuple(returned)

@@ -15,7 +15,8 @@ from framework.autodiff import has_gradient
 from framework.interop.library import fixes_seed
 from framework.interop.tape import NO_SECOND_DERIVATIVE, refuse_inplace, tensor_positions
 from framework.interop.torch import schema, shapes
-from framework.interop.torch.library import TORCH, random_state
+from framework.interop.torch.library import TORCH
+from framework.interop.torch.tensors import random_state
 from framework.registry import SEED_OUTPUT, Op
 from framework.selection import BACKENDS
 
@@ -97,7 +98,7 @@ class CustomOp:
         # Drawn outside the op, which is then a pure function that a compiler may run again.
         metas = shapes.checked_outputs(op, schema.decode(op, values))
         needs_seed = metas.get(SEED_OUTPUT) is not None and not fixes_seed(op, values)
-        seed = random_state(values[op.position[op.data_type]]) if needs_seed else None
+        seed = random_state(values[op.lead].device) if needs_seed else None
         return *values, seed, wants_gradient
 
     def call(self, args: Sequence[Any]) -> Any:
@@ -180,15 +181,13 @@ class CustomOp:
     def _run_backward(self, *values: Any) -> list[torch.Tensor]:
         op, ((*results, backend), grads, wrt) = self.op, values[self.count :]
         args = schema.decode(op, values[: self.count])
-        by_output = {
-            output.name: grad
+        known = [*args, *results]
+        known += [
+            grad if has_gradient(op, output.name) else None
             for output, grad in zip(op.outputs, grads, strict=True)
-            if has_gradient(op, output.name)
-        }
-        names = [op.args[position].name for position in wrt]
-        found = TORCH.backward(
-            op, [*args, *results], BACKENDS[int(backend)], by_output, names, skip_unused=True
-        )
+        ]
+        names = tuple(op.args[position].name for position in wrt)
+        found = TORCH.backward(op, known, BACKENDS[int(backend)], names, skip_unused=True)
         return [
             _standard(found[name])
             if name in found

@@ -11,17 +11,10 @@ from framework.infermeta.meta_tensor import MetaTensor
 from framework.interop.autocast import autocast
 from framework.interop.library import Library, Result
 from framework.interop.tape import Tape, refuse_inplace, tensor_positions
-from framework.interop.torch import cuda, threads, views
+from framework.interop.torch import views
 from framework.interop.torch.autograd import Recorded
-from framework.kernels.cpu.pool import host_team
+from framework.interop.torch.tensors import PLAIN_TYPES, Tensors, random_state
 from framework.registry import Op
-
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-
-
-def random_state(like: torch.Tensor) -> torch.Tensor:
-    """A `(seed, offset)` from the generator of `like`'s device, which checkpointing restores."""
-    return torch.randint(2**62, (2,), device=like.device)
 
 
 def _is_intercepted() -> bool:
@@ -40,13 +33,14 @@ def _cast(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
 class TorchLibrary(Library):
     kind = "a PyTorch tensor"
     tensor_type = torch.Tensor
+    replayable: Tensors = Tensors()
     to_array = staticmethod(views.to_array)
 
     def from_array(self, array: Tensor, like: Tensor) -> Tensor:
         return views.to_tensor(array)
 
     def draw_seed(self, like: Tensor) -> Tensor:
-        return views.to_array(random_state(like))
+        return views.to_array(random_state(like.device))
 
     def mark_written(self, tensor: Tensor) -> None:
         torch.autograd.graph.increment_version(tensor)
@@ -60,14 +54,7 @@ class TorchLibrary(Library):
         return MetaTensor(sizes, views.numpy_dtype(tensor))
 
     def run(self, like: Tensor, function: Callable[[], Result]) -> Result:
-        if like.is_cuda:
-            with cuda.cupy_follows_torch(like.device):
-                return function()
-        token = host_team.set(threads.team(torch.get_num_threads()))
-        try:
-            return function()
-        finally:
-            host_team.reset(token)
+        return self.replayable.run(like, function)
 
     def autocast(self, op: Op, args: list[Any]) -> list[Any]:
         device = args[op.position[op.data_type]].device.type
@@ -85,7 +72,7 @@ class TorchLibrary(Library):
         for position in op.tensor_positions:
             if (value := args[position]) is not None and isinstance(value, torch.Tensor):
                 wants_gradient = wants_gradient or value.requires_grad
-                is_plain = is_plain and type(value) in _PLAIN_TYPES and not value.is_meta
+                is_plain = is_plain and type(value) in PLAIN_TYPES and not value.is_meta
         if forward_ad._current_level >= 0:
             self._refuse_tangents(op, args)
         if not is_plain:

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from framework.dtypes import ACCUMULATOR, INT64, DType, Tensor
+from framework.dtypes import ACCUMULATOR, BYTE, INT64, DType, Tensor
 from framework.kernels.cpu import pool, schedule
 from framework.kernels.cpu.attention_job import launch, longest_first, optional_fields, shapes_of
 from framework.kernels.cpu.attention_records import TILE_BYTES, Gradients
-from framework.kernels.cpu.records import address, pin
+from framework.kernels.cpu.records import pin
 from framework.kernels.problem import Problem
+from framework.kernels.tracing import allocate
 
 _COPY_BYTES = 256 << 20  # for the tasks' own copies of a shared gradient, beyond two copies
 
@@ -29,8 +30,8 @@ def forward(problem: Problem) -> None:
         fields |= {"order": order, "task_ends": ends}
         tasks, work = -(-int(ends[-1]) * plan.splits // plan.grain), work * share
     if plan.splits > 1:
-        fields["partials"] = np.empty((tasks, plan.tiles, (plan.row + 2) * TILE_BYTES), np.uint8)
-        fields["arrivals"] = np.zeros(tasks // plan.splits, INT64)
+        fields["partials"] = allocate(np, (tasks, plan.tiles, (plan.row + 2) * TILE_BYTES), BYTE)
+        fields["arrivals"] = allocate(np, (tasks // plan.splits,), INT64, True)
     launch("forward:task", problem, scheduled, fields, tasks, work)
 
 
@@ -43,16 +44,15 @@ def _sink_grad(sinks: Tensor, state: Tensor, delta: Tensor) -> Tensor:
     return -(weight * delta).sum(axis=(0, 2), dtype=np.float64)
 
 
-def _mask_copies(grad: Tensor, count: int, real: DType) -> Tensor:
-    """Where tasks sum a mask's gradient. The gradient itself serves if it can."""
-    return grad[None] if count == 1 and grad.dtype == real else np.zeros((count, *grad.shape), real)
+def _mask_copies(grad: Tensor, count: int, real: DType) -> Tensor | None:
+    """Where tasks sum a mask's gradient, unless the gradient itself serves."""
+    return None if count == 1 and grad.dtype == real else np.zeros((count, *grad.shape), real)
 
 
 def _add_up(copies: Tensor, grad: Tensor) -> None:
     for copy in copies[1:]:
         copies[0] += copy
-    if not np.may_share_memory(copies, grad):
-        grad[...] = copies[0]
+    grad[...] = copies[0]
 
 
 def backward(problem: Problem, grads: Problem) -> None:
@@ -77,15 +77,17 @@ def backward(problem: Problem, grads: Problem) -> None:
     mask_copies: Tensor = None
     if grads.mask is not None:
         mask_copies = _mask_copies(grads.mask, 1 if shared_mask is None else tasks, real)
-    first_copy = None if mask_copies is None else mask_copies[0]
-    delta = None if grads.sinks is None else np.empty(scores[:3], real)
-    units = shapes.sequences * shapes.key_heads if plan.parts > 1 else 0
-    key_sums = np.empty((units, shapes.key_length, schedule.key_sums_row(shapes)), real)
-    query_sums = np.empty((units, plan.unit_tiles, plan.row * TILE_BYTES), np.uint8)
+    first_copy = grads.mask if mask_copies is None else mask_copies[0]
+    delta = None if grads.sinks is None else allocate(np, scores[:3], real)
+    key_sums = query_sums = None
+    if plan.parts > 1:
+        units = shapes.sequences * shapes.key_heads
+        key_sums = allocate(np, (units, shapes.key_length, schedule.key_sums_row(shapes)), real)
+        query_sums = allocate(np, (units, plan.unit_tiles, plan.row * TILE_BYTES), BYTE)
     arrays = grads.out, grads.lse, grads.query, grads.key, grads.value, delta, first_copy
-    copy_bytes = 0 if shared_mask is None else mask_copies.strides[0]
-    record: tuple[Any, ...] = (*map(address, (*arrays, key_sums, query_sums)), copy_bytes)
-    _kept_alive, fields["grads"] = pin(Gradients(*record))
+    copy_bytes = 0 if shared_mask is None or mask_copies is None else mask_copies.strides[0]
+    record: tuple[Any, ...] = (*arrays, key_sums, query_sums, copy_bytes)
+    fields["grads"] = pin(Gradients(*record))
     for phase in range(plan.parts):
         fields["phase"] = phase
         launch("backward:task", problem, scheduled, fields, tasks, work / plan.parts, hook_copies)
@@ -93,7 +95,7 @@ def backward(problem: Problem, grads: Problem) -> None:
     for copies, grad in zip(
         (mask_copies, *hook_copies), (grads.mask, *grads.hook_tensors), strict=True
     ):
-        if grad is not None:
+        if copies is not None:
             _add_up(copies, grad)
     if grads.sinks is not None:
         grads.sinks[...] = _sink_grad(problem.sinks, problem.state, delta)

@@ -1,12 +1,15 @@
 """Describes a `Problem` to the CPU kernels, and launches them."""
 
 import functools
+import itertools
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from framework.devices import CPU
-from framework.dtypes import ACCUMULATOR, BOOL, INT64, DType, Tensor
+from framework.dtypes import ACCUMULATOR, BOOL, FLOAT64, INT64, DType, Tensor
 from framework.kernels.cpu import pool
 from framework.kernels.cpu.attention_records import (
     BLOCK,
@@ -16,15 +19,14 @@ from framework.kernels.cpu.attention_records import (
     Plan,
 )
 from framework.kernels.cpu.compiler import Build, kernel
-from framework.kernels.cpu.records import KINDS
+from framework.kernels.cpu.records import KINDS, Pinned, data_address, pin
 from framework.kernels.cpu.schedule import Schedule, Shapes
 from framework.kernels.hooks import BoundHook, Hook
 from framework.kernels.problem import Problem
+from framework.kernels.tracing import allocate
+from framework.kernels.views import dense
 
-Fields = dict[str, Any]  # optional `Job` fields; an array stands for its `Array`
-# A job is built as a list, which takes a microsecond less than a `Job`.
-_DEFAULTS = tuple(Job._field_defaults.values())
-_POSITIONS = {name: position for position, name in enumerate(Job._fields)}
+Fields = dict[str, Any]  # optional `Job` fields
 
 
 def shapes_of(problem: Problem) -> Shapes:
@@ -44,16 +46,16 @@ def shapes_of(problem: Problem) -> Shapes:
 _shapes = functools.lru_cache(maxsize=4096)(Shapes)
 
 
-def _hook_table(hook: BoundHook, operands: list[Tensor], grads: list[Tensor | None]) -> Tensor:
-    table = np.zeros(2 * HOOK_SLOTS + 6 * len(operands), INT64)
-    table[: len(hook.reals)].view(np.float64)[:] = hook.reals
-    table[HOOK_SLOTS : HOOK_SLOTS + len(hook.ints)] = hook.ints
-    for row, tensor, grad in zip(
-        table[2 * HOOK_SLOTS :].reshape(-1, 6), operands, grads, strict=False
-    ):
+def _hook_table(hook: BoundHook, real: DType, grads: Sequence[Tensor | None]) -> Pinned:
+    words: list[Any] = [0] * 2 * HOOK_SLOTS
+    words[: len(hook.reals)] = hook.reals
+    words[HOOK_SLOTS : HOOK_SLOTS + len(hook.ints)] = hook.ints
+    operands = hook.operands(CPU, real)
+    for tensor, grad in itertools.zip_longest(operands, grads):
         sizes = (1,) * (4 - tensor.ndim) + tensor.shape
-        row[:] = (tensor.ctypes.data, *sizes, 0 if grad is None else grad.ctypes.data)
-    return table
+        words += (data_address(tensor), *sizes, 0 if grad is None else data_address(grad))
+    table = pin(words, struct.Struct(f"{HOOK_SLOTS}d{len(words) - HOOK_SLOTS}q"))
+    return table._replace(members=operands)
 
 
 def _mask_fields(problem: Problem, plan: Plan, narrow: bool) -> Fields:
@@ -61,12 +63,12 @@ def _mask_fields(problem: Problem, plan: Plan, narrow: bool) -> Fields:
     fields = {"mask": mask, "mask_kind": KINDS[mask.dtype], "pads_keys": problem.pads_keys}
     blocks = -(-plan.key_length // BLOCK)
     if mask.dtype != BOOL:
-        fields["peaks"] = np.zeros((plan.sequences, plan.key_heads, blocks))
+        fields["peaks"] = allocate(np, (plan.sequences, plan.key_heads, blocks), FLOAT64, True)
     per_batch, per_head = (mask.shape[axis] > 1 and mask.strides[axis] != 0 for axis in (0, 1))
     per_batch |= problem.queries is not None or problem.keys is not None
     shared = (plan.sequences if per_batch else 1, plan.key_heads if per_head else 1)
     if not (narrow or fields["pads_keys"]) and shared != (plan.sequences, plan.key_heads):
-        fields["levels"] = np.zeros((*shared, plan.unit_tiles, blocks))
+        fields["levels"] = allocate(np, (*shared, plan.unit_tiles, blocks), FLOAT64, True)
     return fields
 
 
@@ -91,9 +93,9 @@ def optional_fields(problem: Problem, plan: Plan, narrow: bool) -> Fields:
     if problem.lse is not None:
         fields["lse"] = problem.lse
     if problem.sinks is not None:
-        fields["sinks"] = np.ascontiguousarray(problem.sinks, np.float64)
+        fields |= {"sinks": problem.sinks, "sinks_kind": KINDS[problem.sinks.dtype]}
     if (dropout := problem.dropout) is not None:
-        fields["seed_offset"] = np.ascontiguousarray(dropout.seed_offset)
+        fields["seed_offset"] = dense(np, dropout.seed_offset, INT64)
         fields |= {"threshold": dropout.threshold, "gain": dropout.gain}
     return fields
 
@@ -118,25 +120,14 @@ def launch(
     fields: Fields,
     tasks: int,
     work: float,
-    hook_grads: list[Tensor | None] | None = None,
+    hook_grads: Sequence[Tensor | None] = (),
 ) -> None:
-    query, hook, state = problem.query, problem.hook, problem.state
-    job = [
-        scheduled.pinned[1],
-        id(query),
-        id(problem.key),
-        id(problem.value),
-        id(problem.out),
-        0 if state is None else id(state),
-        problem.scale,
-        OPEN if problem.right is None else problem.right,
-        *_DEFAULTS,
-    ]
-    for name, value in fields.items():
-        job[_POSITIONS[name]] = id(value) if type(value) is np.ndarray else value
+    dtype, hook = problem.query.dtype, problem.hook
     if hook is not None:
-        operands = hook.operands(CPU, ACCUMULATOR[query.dtype])
-        table = _hook_table(hook, operands, hook_grads or [None] * len(operands))
-        job[_POSITIONS["hook"]] = table.ctypes.data
-    entry = _entry(function, query.dtype, None if hook is None else hook.code, scheduled.narrow)
-    pool.launch(entry, Job, job, tasks, work, scheduled.scratch_bytes)
+        fields["hook"] = _hook_table(hook, ACCUMULATOR[dtype], hook_grads)
+    tensors = problem.query, problem.key, problem.value, problem.out, problem.state
+    right = OPEN if problem.right is None else problem.right
+    required: tuple[Any, ...] = (scheduled.pinned, *tensors, problem.scale, right)
+    job = Job(*required, **fields)
+    entry = _entry(function, dtype, None if hook is None else hook.code, scheduled.narrow)
+    pool.launch(entry, job, tasks, work, scheduled.scratch_bytes)

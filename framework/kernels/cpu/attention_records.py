@@ -6,11 +6,10 @@ Queries lie along the SIMD lanes, in tiles. Keys come in blocks. A tile's scores
 
 from typing import Annotated, Any, NamedTuple
 
-from framework.kernels.cpu.records import Array, Int32s, Ints, Matrix, Reals
+from framework.kernels.cpu.records import Array, Int32s, Ints, Lookahead, Matrix, Reals
 
 TILE_BYTES = 256  # a tile has this many bytes of lanes: 64 in float32, 32 in float64
 BLOCK = 64  # keys
-LOOKAHEAD_ROWS = 2048
 OPEN = 2**40  # a window side that hides nothing
 ABSENT: Any = 0  # a null pointer
 HOOK_SLOTS = 8  # the most reals, integers and tensors that a hook has
@@ -90,6 +89,7 @@ class Job(NamedTuple):
     block_table: Array = ABSENT
     lse: Array = ABSENT
     sinks: Array = ABSENT
+    sinks_kind: int = 0
     mask: Array = ABSENT
     mask_kind: int = 0
     pads_keys: int = 0
@@ -184,7 +184,7 @@ class Work:
     lane1: int
     next_key: int
     addresses: Indices
-    ahead: Annotated[Ints, 8 * (LOOKAHEAD_ROWS + 8)]
+    ahead: Lookahead
     scores: Scores
     bias_rows: Scores
     bias: Scores

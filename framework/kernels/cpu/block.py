@@ -1,25 +1,16 @@
 """The fused blocks on the CPU."""
 
 import math
-import threading
 
 import numpy as np
 
 from framework.dtypes import DType, Tensor
-from framework.kernels.cpu import product, step
-from framework.kernels.cpu.records import CACHE_LINE, aligned_bytes, round_up
+from framework.kernels import tracing
+from framework.kernels.cpu import product, step, workspace
+from framework.kernels.cpu.records import CACHE_LINE, round_up
 from framework.kernels.fused.block import Block
 
-_LEAST_POOLED, _MOST_KEPT = 128 << 10, 64 << 20  # bytes
-
-
-class _Kept(threading.local):
-    """Large temporaries reuse this. Fresh ones would spend a sixth of a call on page faults."""
-
-    memory = np.empty(0, np.uint8)
-
-
-_kept = _Kept()
+_LEAST_POOLED = 128 << 10  # bytes
 
 
 class _Tools:
@@ -36,13 +27,12 @@ class _Tools:
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
         start, size = self.used, math.prod(shape) * dtype.itemsize
-        if size < _LEAST_POOLED or start + size > _MOST_KEPT:
-            return np.empty(shape, dtype)
+        if size < _LEAST_POOLED or start + size > workspace.MOST_KEPT or tracing.current.get():
+            return tracing.allocate(np, shape, dtype)
         self.used += round_up(size, CACHE_LINE)
-        if self.used > _kept.memory.size:  # earlier temporaries keep the old memory alive
-            buffer, address = aligned_bytes(self.used)
-            _kept.memory = buffer[address - buffer.ctypes.data :][: self.used]
-        return _kept.memory[start : start + size].view(dtype).reshape(shape)
+        # If the workspace grows, earlier temporaries keep the old memory alive.
+        memory, _ = workspace.temporaries.reserve(self.used)
+        return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def forward(block: Block, backend: str = "") -> None:

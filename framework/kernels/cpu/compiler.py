@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from framework.dtypes import FLOAT32, DType
+from framework.dtypes import BFLOAT16, FLOAT32, DType
 from framework.kernels.cache import cached
 from framework.kernels.hooks import Hook
 
@@ -39,6 +39,13 @@ class Build(NamedTuple):
     dtype: DType = FLOAT32
     hook: Hook | None = None
     flags: tuple[str, ...] = ()
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether products run on pairs of bfloat16."""
+        return (
+            self.dtype == BFLOAT16 and processor().has("avx512bf16") and "narrow" not in self.flags
+        )
 
 
 def _llvm() -> Any:

@@ -1,11 +1,12 @@
 """`write_kv_cache` on the CPU."""
 
+from typing import Any
+
 import numpy as np
 
 from framework.dtypes import INT64, Tensor
 from framework.kernels.cpu import pool
 from framework.kernels.cpu.compiler import Build, kernel
-from framework.kernels.cpu.records import address
 from framework.kernels.cpu.row_records import CacheJob
 from framework.kernels.math import paged as array_code
 
@@ -23,6 +24,6 @@ def write(
     tokens = key.shape[0] * key.shape[1]
     band = -(-_TASK_ELEMENTS * tokens // elements)
     dense = [None if x is None else np.ascontiguousarray(x, INT64) for x in indices]
-    fields = (*map(address, (key_cache, value_cache, key, value, *dense)), band)
     entry = kernel("paged:write", CacheJob, Build(key.dtype))
-    pool.launch(entry, CacheJob, fields, -(-tokens // band), elements * _ELEMENT_COST)
+    fields: tuple[Any, ...] = (key_cache, value_cache, key, value, *dense, band)
+    pool.launch(entry, CacheJob(*fields), -(-tokens // band), elements * _ELEMENT_COST)

@@ -7,24 +7,31 @@ job, and what a task computes never depends on who runs it.
 import contextlib
 import ctypes
 import functools
-import itertools
 import os
-import struct
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.kernels.cpu import compiler, limits
-from framework.kernels.cpu.records import CANCELLED, JOB_OFFSET, Launch, aligned_bytes, packer
+from framework.dtypes import Tensor
+from framework.kernels import tracing
+from framework.kernels.cpu import compiler, limits, workspace
+from framework.kernels.cpu.records import (
+    CANCELLED,
+    JOB_OFFSET,
+    Launch,
+    aligned_bytes,
+    packer,
+    round_up,
+    to_words,
+)
 
 # `work` is counted in floating-point operations, or what would take as long.
 WORK_PER_THREAD = 6e5  # below this, handing over costs more than it saves
 LONG_WORK = 2e10  # above this, the main thread stays free to take Ctrl-C
-_KEPT_SCRATCH = 64 << 20
 
 # The board's cells, as native/workers.py uses them. Each worker adds a pair (asleep, lock).
 SEATS, FINISHED, FUNCTION, ARGUMENT, HELPERS, ACQUIRE, RELEASE, WORKERS, FIRST_WORKER = range(9)
@@ -91,26 +98,21 @@ class _Workers:
             self.lead(self.address)  # type: ignore[misc]
 
 
+class _Job(NamedTuple):
+    """Memory for a `Launch` and the job that follows it."""
+
+    buffer: Tensor
+    address: int
+
+
 class _Caller(threading.local):
-    """A calling thread's job and scratch memory, kept between calls."""
-
     def __init__(self) -> None:
-        self.buffer = bytearray(1024)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
-        self.scratch: tuple[Any, int, int] = (None, 0, 0)  # its buffer, address and size
-        self.in_task = False
+        self.job = _Job(*aligned_bytes(1024))
 
 
-_workers, _caller = _Workers(), _Caller()
-
-
-@functools.cache
-def _packer(job: type) -> Callable[..., None]:
-    """Writes a `Launch` and the job that follows it."""
-    header = packer(Launch)
-    return struct.Struct(
-        f"{header.format}{JOB_OFFSET - header.size}x{packer(job).format}"
-    ).pack_into
+_workers, _caller, _scratch = _Workers(), _Caller(), workspace.Kept()
+_pack_launch = packer(Launch).pack_into
+_num_threads = tracing.setting(limits.get_num_threads)
 
 
 def _after_fork() -> None:
@@ -123,16 +125,16 @@ os.register_at_fork(after_in_child=_after_fork)
 
 def thread_count(work: float) -> int:
     """How many threads are worth using for this much work."""
-    if work < 2 * WORK_PER_THREAD or _caller.in_task:
+    if work < 2 * WORK_PER_THREAD:
         return 1
-    team, most = host_team.get(), limits.get_num_threads()
+    team, most = host_team.get(), _num_threads()
     return min(most if team is None else min(most, team.threads), int(work / WORK_PER_THREAD))
 
 
-def _run(entry: int, argument: int, threads: int) -> None:
+def _run(entry: int, argument: int, threads: int, team: OpenMpTeam | None) -> None:
     if threads == 1:
         _callable(entry)(argument)
-    elif (team := host_team.get()) is not None and not _workers.forked:
+    elif team is not None and not _workers.forked:
         # A smaller team would make the runtime end threads that the host then starts again.
         size = team.threads if 2 * threads > team.threads else threads
         team.library.GOMP_parallel(ctypes.c_void_p(entry), ctypes.c_void_p(argument), size, 0)
@@ -140,13 +142,13 @@ def _run(entry: int, argument: int, threads: int) -> None:
         _workers.run(entry, argument, threads)
 
 
-def _run_interruptibly(entry: int, caller: _Caller, threads: int) -> None:
+def _run_interruptibly(entry: int, job: _Job, threads: int) -> None:
     """Wait in Python, where signals are handled, and cancel the job if one raises."""
-    finished, argument, failures = threading.Event(), caller.address, []
+    finished, failures = threading.Event(), []
 
     def lead() -> None:
         try:
-            _run(entry, argument, threads)
+            _run(entry, job.address, threads, None)
         except BaseException as error:
             failures.append(error)
         finally:
@@ -158,7 +160,7 @@ def _run_interruptibly(entry: int, caller: _Caller, threads: int) -> None:
         while not finished.wait(0.05):  # a signal may land on another thread
             pass
     except BaseException:
-        memoryview(caller.buffer).cast("q")[CANCELLED] = 1
+        job.buffer.view(np.int64)[CANCELLED] = 1
         while leader.ident is not None and not finished.is_set():
             # The kernel's arrays must outlive it, so a second Ctrl-C cannot end this wait.
             with contextlib.suppress(BaseException):
@@ -168,57 +170,34 @@ def _run_interruptibly(entry: int, caller: _Caller, threads: int) -> None:
         raise failures[0]
 
 
+def _starter(
+    entry: int, job: _Job, tasks: int, work: float, scratch_bytes: int
+) -> Callable[[], None]:
+    threads = 1 if tasks <= 1 else min(thread_count(work), tasks)
+    scratch_bytes, (buffer, argument) = round_up(scratch_bytes, 4096), job
+    function, team, is_long = _callable(entry), host_team.get(), work > LONG_WORK
+
+    def start() -> None:
+        scratch = _scratch.reserve(scratch_bytes * threads)
+        _pack_launch(buffer, 0, 0, threads, 0, tasks, scratch[1], scratch_bytes)
+        if is_long and threading.current_thread() is threading.main_thread():
+            _run_interruptibly(entry, job, threads)
+        elif threads == 1:
+            function(argument)
+        else:
+            _run(entry, argument, threads, team)
+
+    return start
+
+
 def launch(
-    entry: int,
-    job: type,
-    fields: Sequence[Any],
-    tasks: int,
-    work: float,
-    scratch_bytes: int = 0,
+    entry: int, job: tuple[Any, ...], tasks: int, work: float, scratch_bytes: int = 0
 ) -> None:
     """Run a `compiler.kernel` on `tasks` tasks. Each thread gets `scratch_bytes` of its own."""
-    caller = _caller
-    threads = 1 if work < 2 * WORK_PER_THREAD or tasks <= 1 else min(thread_count(work), tasks)
-    scratch_bytes = (scratch_bytes + 4095) & -4096
-    buffer, argument, (scratch, scratch_address, room) = (
-        caller.buffer,
-        caller.address,
-        caller.scratch,
-    )
-    if scratch_bytes * threads > room:
-        scratch, scratch_address = aligned_bytes(room := scratch_bytes * threads)
-        if room <= _KEPT_SCRATCH:
-            caller.scratch = scratch, scratch_address, room
-    _packer(job)(buffer, 0, 0, threads, 0, tasks, scratch_address, scratch_bytes, *fields)
-    if work > LONG_WORK and threading.current_thread() is threading.main_thread():
-        _run_interruptibly(entry, caller, threads)
-    elif threads == 1:
-        _callable(entry)(argument)
-    else:
-        _run(entry, argument, threads)
-
-
-def run_python(function: Callable[[int], None], tasks: int, work: float) -> None:
-    """Call `function(index)` for each task on the kernels' threads. It should release the GIL."""
-    threads = min(thread_count(work), tasks)
-    if threads <= 1:
-        for index in range(tasks):
-            function(index)
-        return
-    indices = itertools.count()
-    failures: list[BaseException] = []
-
-    def claim_tasks(_: int) -> None:
-        try:
-            _caller.in_task = True
-            while not failures and (index := next(indices)) < tasks:
-                function(index)
-        except BaseException as error:
-            failures.append(error)
-        finally:
-            _caller.in_task = False
-
-    callback = _Entry(claim_tasks)
-    _run(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, threads)
-    if failures:
-        raise failures[0]
+    trace, words, form = tracing.current.get(), to_words(job), packer(type(job))
+    memory = _caller.job if trace is None else _Job(*aligned_bytes(JOB_OFFSET + form.size))
+    form.pack_into(memory.buffer, JOB_OFFSET, *words)
+    if trace is not None:
+        trace.note_addresses(memory.buffer, words, JOB_OFFSET // 8)
+        trace.kept.append(job)
+    tracing.launch(_starter(entry, memory, tasks, work, scratch_bytes))

@@ -1,107 +1,74 @@
-"""The fused blocks' matrix product: slices of NumPy's BLAS call, on our threads."""
+"""The fused blocks' matrix product on the CPU."""
 
 from collections.abc import Callable
 
-import numpy as np
-
-from framework.dtypes import ACCUMULATOR, FLOAT32, DType, Tensor
-from framework.kernels.cpu import blas, pool
+from framework.dtypes import ACCUMULATOR, DType, Tensor
+from framework.kernels.cpu import pool
+from framework.kernels.cpu.attention_records import TILE_BYTES
 from framework.kernels.cpu.compiler import Build, kernel
-from framework.kernels.cpu.records import address, round_up, size_of
-from framework.kernels.cpu.row_records import MOST_LANES, CastJob, ProductJob, ProductWork
+from framework.kernels.cpu.records import round_up, size_of
+from framework.kernels.cpu.row_records import (
+    MOST_LANES,
+    ProductJob,
+    ProductWork,
+    ThinJob,
+    ThinWork,
+)
+from framework.kernels.cpu.schedule import lanes_per_tile
 
-# Costs are in floating-point operations.
-_UNTHREADED_WORK = 2**17  # BLAS keeps a product this small on the caller's thread
-_PYTHON_TASK_COST = 10  # times that of a native task, to hand over
-_STREAM_COST = 16  # of one element read from memory
-_CAST_TASK = 32768  # elements
-# Up to this many rows, BLAS would spend longer packing the weights than multiplying by them.
-_THIN_ROWS = 16
+_STREAM_COST = 16  # floating-point operations that take as long as reading one element
+_THIN_ROWS = 8  # up to this many, packing the weights would take longer than multiplying by them
+_MOST_BAND, _LEAST_BAND = 1032, 48  # rows, in whole register tiles
+_TASKS_PER_THREAD = 8
 
 Allocator = Callable[[tuple[int, ...], DType], Tensor]
 
 
-def _has_dense_rows(matrix: Tensor) -> bool:
-    return matrix.strides[1] == matrix.itemsize
-
-
 def _in_vectors(matrix: Tensor) -> bool:
-    return _has_dense_rows(matrix) and matrix.shape[1] % MOST_LANES == 0
+    return matrix.strides[1] == matrix.itemsize and matrix.shape[1] % MOST_LANES == 0
 
 
-def _thin_product(a: Tensor, b: Tensor, out: Tensor) -> None:
-    """Reads `b` once, in place and in its own dtype."""
+def _thin(a: Tensor, b: Tensor, out: Tensor, work: float) -> None:
     (rows, depth), columns = a.shape, b.shape[1]
-    work = b.size * (_STREAM_COST + 2 * rows)
     band = round_up(-(-columns // pool.thread_count(work)), 4 * MOST_LANES)
     a_row = round_up(depth, MOST_LANES)
     matrix_bytes = rows * max(a_row, band) * ACCUMULATOR[a.dtype].itemsize
-    entry = kernel("product:thin", ProductJob, Build(a.dtype, flags=("narrow",)))
-    fields = address(a), address(b), address(out), band, a_row
-    tasks = -(-columns // band)
-    pool.launch(entry, ProductJob, fields, tasks, work, size_of(ProductWork, matrix_bytes))
+    entry = kernel("thin_product:task", ThinJob, Build(a.dtype, flags=("narrow",)))
+    job = ThinJob(a, b, out, band, a_row)
+    pool.launch(entry, job, -(-columns // band), work, size_of(ThinWork, matrix_bytes))
 
 
-def _cast(stored: Tensor, reals: Tensor, widens: bool) -> None:
-    band = -(-_CAST_TASK // stored.shape[1])
-    entry = kernel("product:cast", CastJob, Build(stored.dtype))
-    fields = address(stored), address(reals), widens, band
-    pool.launch(entry, CastJob, fields, -(-stored.shape[0] // band), stored.size * _STREAM_COST)
+def _in_panels(a: Tensor, b: Tensor, out: Tensor, work: float, empty: Allocator) -> None:
+    (rows, depth), build, real = a.shape, Build(a.dtype), ACCUMULATOR[a.dtype]
+    tile, threads = lanes_per_tile(a.dtype), pool.thread_count(work)
+    panels, wanted = -(-b.shape[1] // tile), 1 if threads == 1 else _TASKS_PER_THREAD * threads
+    # Each band packs all of `b` again, so rows are cut only where the panels share out badly.
+    bands = 1 if panels >= wanted or panels % threads == 0 else threads
+    bands = max(-(-rows // _MOST_BAND), min(bands, rows // _LEAST_BAND))
+    band = round_up(-(-rows // bands), 12)
+    bands = -(-rows // band)
+    span = max(1, panels * bands // wanted)
+    job = ProductJob(a, b, out, a, band, span)
+
+    factors = 2 if build.is_paired else 1
+    is_ready = a.strides[1] * factors == real.itemsize == a.itemsize * factors
+    if not is_ready or rows % 4 or depth % factors or a.strides[0] % real.itemsize:
+        # An odd number of cache lines to a row spreads a column over all the cache's sets.
+        row = round_up(-(-depth // factors), 2 * MOST_LANES) + MOST_LANES
+        job = job._replace(words=empty((round_up(rows, MOST_LANES), row), real))
+        entry = kernel("product:pack_left", ProductJob, build)
+        pool.launch(entry, job, -(-rows // tile), a.size * _STREAM_COST, size_of(ProductWork))
+    entry, tasks = kernel("product:task", ProductJob, build), bands * -(-panels // span)
+    pool.launch(entry, job, tasks, work, size_of(ProductWork, band * TILE_BYTES))
 
 
-def _for_blas(matrix: Tensor, empty: Allocator) -> Tensor:
-    """The matrix in a dtype and a layout that BLAS takes."""
-    if not _has_dense_rows(matrix) and _has_dense_rows(matrix.T):
-        return _for_blas(matrix.T, empty).T
-    spaced = matrix.strides[0] >= matrix.shape[1] * matrix.itemsize
-    if not (_has_dense_rows(matrix) and spaced and matrix.flags.aligned):
-        matrix = matrix.copy()
-    if matrix.itemsize > 2:
-        return matrix
-    reals = empty(matrix.shape, FLOAT32)
-    _cast(matrix, reals, True)
-    return reals
-
-
-_quiet_matmul = np.errstate(all="ignore")(np.matmul)
-
-
-def _blas_product(a: Tensor, b: Tensor, out: Tensor) -> None:
-    work = 2 * out.size * a.shape[1]
-    if work <= _UNTHREADED_WORK:
-        _quiet_matmul(a, b, out=out)
-        return
-    # Each slice packs the whole of the operand that is not cut, so cut the larger one.
-    by_rows, length = out.shape[0] >= out.shape[1], max(out.shape)
-    work /= _PYTHON_TASK_COST
-    band = round_up(-(-length // pool.thread_count(work)), MOST_LANES)
-
-    def multiply(task: int) -> None:
-        cut = slice(task * band, (task + 1) * band)
-        if by_rows:
-            _quiet_matmul(a[cut], b, out=out[cut])
-        else:
-            _quiet_matmul(a, b[:, cut], out=out[:, cut])
-
-    with blas.single_threaded():
-        pool.run_python(multiply, -(-length // band), work)
-
-
-def matmul(a: Tensor, b: Tensor, out: Tensor, empty: Allocator = np.empty) -> None:
+def matmul(a: Tensor, b: Tensor, out: Tensor, empty: Allocator) -> None:
     if not out.flags.c_contiguous:
         a, b, out = b.T, a.T, out.T
-    is_half = out.itemsize == 2
+    work = b.size * (_STREAM_COST + 2 * len(a))
     if not (a.size and b.size):
         out[...] = 0
-    elif (
-        len(a) <= _THIN_ROWS
-        and (is_half or 2 * len(a) * b.size > _UNTHREADED_WORK)
-        and (_in_vectors(b) or _in_vectors(b.T))
-    ):
-        _thin_product(a, b, out)
-    elif is_half:
-        reals = empty(out.shape, FLOAT32)
-        _blas_product(_for_blas(a, empty), _for_blas(b, empty), reals)
-        _cast(out, reals, False)
+    elif len(a) <= _THIN_ROWS and (_in_vectors(b) or _in_vectors(b.T)):
+        _thin(a, b, out, work)
     else:
-        _blas_product(_for_blas(a, empty), _for_blas(b, empty), out)
+        _in_panels(a, b, out, work, empty)

@@ -4,15 +4,21 @@ A NamedTuple is a job: Python packs it, and kernels only read it. Any other clas
 memory. A field is an `int`, a `float`, an `Array`, a pointer, a buffer, or a record's address.
 """
 
+import ctypes
 import functools
+import operator
 import struct
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from framework.dtypes import BOOL, FLOATS, Tensor
+from framework.kernels import tracing
+from framework.kernels.phantom import Phantom
 
 CACHE_LINE = 64
+LOOKAHEAD_LINES = 8192
 KINDS = {dtype: kind for kind, dtype in enumerate((*FLOATS, BOOL))}  # how a job names a dtype
 
 Vec: TypeAlias = Any  # one value in each SIMD lane
@@ -24,6 +30,7 @@ Int32s: TypeAlias = Annotated[Any, "int32"]
 # Buffers: `Annotated[pointer, bytes]` has a fixed size. A `Matrix` lies after the fixed fields,
 # and takes as many bytes as the record's field `matrix_bytes` says.
 Matrix: TypeAlias = Annotated[Reals, "matrix"]
+Lookahead: TypeAlias = Annotated[Ints, 8 * LOOKAHEAD_LINES]
 
 
 class Array(NamedTuple):
@@ -35,9 +42,9 @@ class Array(NamedTuple):
     strides: Ints
 
 
-def address(array: Tensor | None) -> Any:
-    """The value of an `Array` field. The caller keeps `array` alive until the kernel returns."""
-    return 0 if array is None else id(array)
+# `DATA_POINTERS[id(array) >> 3]` is a NumPy array's `data`. `array.ctypes` is ten times slower.
+_ALL_MEMORY = (ctypes.c_char * 2**57).from_address(object.__basicsize__)
+DATA_POINTERS = memoryview(_ALL_MEMORY).cast("B").cast("q")
 
 
 class Field(NamedTuple):
@@ -81,10 +88,15 @@ def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def aligned_bytes(size: int) -> tuple[Tensor, int]:
-    """An uninitialised buffer, and the address of `size` cache-aligned bytes in it."""
-    buffer = np.empty(size + CACHE_LINE, np.uint8)
-    return buffer, round_up(buffer.ctypes.data, CACHE_LINE)
+def data_address(array: Tensor) -> int:
+    return array.data.ptr if type(array) is Phantom else DATA_POINTERS[id(array) >> 3]
+
+
+def aligned_bytes(size: int, zeroed: bool = False) -> tuple[Tensor, int]:
+    """A buffer that starts on a cache line, and its address."""
+    buffer = (np.zeros if zeroed else np.empty)(size + CACHE_LINE, np.uint8)
+    skipped = -(address := data_address(buffer)) % CACHE_LINE
+    return buffer[skipped : skipped + size], address + skipped
 
 
 class Launch(NamedTuple):
@@ -102,7 +114,44 @@ CANCELLED = Launch._fields.index("cancelled")
 JOB_OFFSET = 2 * CACHE_LINE  # keeps the job off the line that threads contend for
 
 
-def pin(record: tuple[Any, ...]) -> tuple[Tensor, int]:
-    """A record in memory, for a job to point at: the buffer to keep alive, and its address."""
-    buffer = np.frombuffer(packer(type(record)).pack(*record), np.int64)
-    return buffer, buffer.ctypes.data
+class Pinned(NamedTuple):
+    """Words in memory, for a job to point at. The buffer and what it points at live as long."""
+
+    address: int
+    buffer: Tensor
+    members: Sequence[Any]
+
+
+def pin(members: Sequence[Any], form: struct.Struct | None = None) -> Pinned:
+    """`members` are a record, or else `form` says how they are packed."""
+    words, buffer = to_words(members), np.empty(len(members), np.int64)
+    (form or packer(type(members))).pack_into(buffer.data, 0, *words)
+    if (trace := tracing.current.get()) is not None:
+        trace.note_addresses(buffer, words)
+    return Pinned(data_address(buffer), buffer, members)
+
+
+def _describe(phantom: Phantom) -> int:
+    """The address of an `Array` that stands for `phantom` for as long as the trace lives."""
+    trace: Any = tracing.current.get()
+    header, rank = object.__basicsize__ // 8, phantom.ndim
+    buffer = np.zeros(header + len(Array._fields) + 2 * rank, np.int64)
+    shape_at = data_address(buffer) + 8 * (header + len(Array._fields))
+    words = Array(phantom.data.ptr, rank, shape_at, shape_at + 8 * rank)
+    buffer[header:] = (*words, *phantom.shape, *phantom.strides)
+    trace.note_addresses(buffer, words, header)
+    return data_address(buffer)
+
+
+_POINTERS: dict[type, Callable[[Any], int]] = {
+    np.ndarray: id,
+    Pinned: operator.itemgetter(0),
+    Phantom: _describe,
+}
+
+
+def to_words(members: Sequence[Any]) -> list[Any]:
+    """A record's numbers. An array stands for its `Array`, and None for a null pointer."""
+    return [
+        0 if x is None else _POINTERS[type(x)](x) if type(x) in _POINTERS else x for x in members
+    ]

@@ -3,10 +3,11 @@
 from typing import Annotated, NamedTuple
 
 from framework.kernels.cpu.attention_records import TILE_BYTES
-from framework.kernels.cpu.records import Array, Ints, Matrix, Reals
+from framework.kernels.cpu.records import Array, Ints, Lookahead, Matrix, Reals
 
 STRETCH = 64  # the stored entries that a sparse row takes at a time
 MOST_LANES = 16  # a row padded to a multiple of this is whole vectors on any processor
+PANEL_DEPTH = 512  # words: a packed panel of a product stays in the second-level cache
 _LIST_BYTES = 8 * STRETCH
 
 
@@ -71,6 +72,16 @@ class StepJob(NamedTuple):
     column_sums: Array  # [tasks, 3, padded columns], zeroed: for the bias, the scale and the shift
 
 
+class BandSumJob(NamedTuple):
+    column_sums: Array
+    bias: Array  # gradients, each optional
+    scale: Array
+    shift: Array
+    bias_kind: int
+    scale_kind: int
+    shift_kind: int
+
+
 class StepWork:
     matrix_bytes: int
     bias: Matrix
@@ -80,7 +91,7 @@ class StepWork:
     slopes: Matrix
 
 
-class ProductJob(NamedTuple):
+class ThinJob(NamedTuple):
     a: Array
     b: Array
     out: Array
@@ -88,7 +99,7 @@ class ProductJob(NamedTuple):
     a_row: int  # the reals in a scratch row of `a`
 
 
-class ProductWork:
+class ThinWork:
     matrix_bytes: int
     addresses: Annotated[Ints, _LIST_BYTES]
     dots: Annotated[Reals, 4 * TILE_BYTES]
@@ -96,11 +107,22 @@ class ProductWork:
     sums: Matrix
 
 
-class CastJob(NamedTuple):
-    stored: Array
-    reals: Array
-    widens: int  # copies `stored` to `reals` if set, and otherwise back
-    band: int
+class ProductJob(NamedTuple):
+    a: Array
+    b: Array
+    out: Array
+    words: Array  # `a` as products read it, with its rows rounded up to 4: itself, or a copy
+    band: int  # the rows of one task
+    panels: int  # and its columns, in tiles
+
+
+class ProductWork:
+    matrix_bytes: int
+    addresses: Annotated[Ints, 2 * _LIST_BYTES]
+    ahead: Lookahead
+    spare: Annotated[Reals, STRETCH * TILE_BYTES]
+    panel: Annotated[Reals, PANEL_DEPTH * TILE_BYTES]
+    sums: Matrix
 
 
 class MergeJob(NamedTuple):
@@ -113,7 +135,7 @@ class MergeJob(NamedTuple):
     out: Array  # in backward these two are gradients, and `lse` is optional
     lse: Array
     out_a_grad: Array
-    lse_a_grad: Array  # reals
+    lse_a_grad: Array
     out_b_grad: Array
     lse_b_grad: Array
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from framework.dtypes import ACCUMULATOR, DType, Tensor
 from framework.kernels.cpu.attention_records import BLOCK, TILE_BYTES, Plan, Tile, Work
 from framework.kernels.cpu.compiler import processor
-from framework.kernels.cpu.records import CACHE_LINE, pin, round_up, size_of
+from framework.kernels.cpu.records import CACHE_LINE, Pinned, pin, round_up, size_of
 
 _CHUNK_BYTES = 256 << 10  # of tile matrices in a chunk, which should stay in the L2 cache
 _MAX_TILES = 8
@@ -45,7 +45,7 @@ class Schedule(NamedTuple):
     narrow: bool
     tasks: int
     scratch_bytes: int
-    pinned: tuple[Tensor, int]
+    pinned: Pinned
 
 
 def _divide_up(count: int, unit: int) -> int:

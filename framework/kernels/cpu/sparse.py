@@ -1,15 +1,17 @@
 """Attention over a CSR pattern on the CPU."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from framework.dtypes import ACCUMULATOR, Tensor
 from framework.kernels.cpu import pool
 from framework.kernels.cpu.compiler import Build, kernel
-from framework.kernels.cpu.records import address, round_up, size_of
+from framework.kernels.cpu.records import round_up, size_of
 from framework.kernels.cpu.row_records import MOST_LANES, STRETCH, SparseJob, SparseWork
 from framework.kernels.sparse import SparseProblem
+from framework.kernels.tracing import allocate
 
 _TASK_WORK = 2e7
 _LEAST_TASKS = 64
@@ -35,16 +37,16 @@ def _launch(
     """Run a task for each `band` of rows in each head of `tensor`."""
     query, key, value, *pattern, out, state = problem
     row = round_up(max(query.shape[3], value.shape[3]), MOST_LANES)
-    fields = (
-        *map(address, (query, key, value, out, state, *pattern)),
+    fields: tuple[Any, ...] = (
+        *(query, key, value, out, state, *pattern),
         *(0 if array is None else array.itemsize for array in pattern),
-        *(problem.scale, row, band, copies_head, *map(address, grads or [None] * 5)),
+        *(problem.scale, row, band, copies_head, *(grads or [None] * 5)),
     )
     row_bytes = row * ACCUMULATOR[query.dtype].itemsize
     scratch_bytes = size_of(SparseWork, row_bytes) + spare_rows * row_bytes
     tasks = math.prod(tensor.shape[:2]) * -(-tensor.shape[2] // band)
     entry = kernel(f"sparse:{function}", SparseJob, Build(query.dtype, flags=("narrow",)))
-    pool.launch(entry, SparseJob, fields, tasks, _work(problem), scratch_bytes)
+    pool.launch(entry, SparseJob(*fields), tasks, _work(problem), scratch_bytes)
 
 
 def _by_query(function: str, problem: SparseProblem, *grads: Tensor) -> None:
@@ -68,7 +70,9 @@ def forward(problem: SparseProblem) -> None:
 
 def backward(problem: SparseProblem, grads: SparseProblem) -> None:
     (batch, key_heads, keys, _), query = problem.key.shape, problem.query
-    factors = np.zeros((*query.shape[:2], problem.columns.shape[2], 2), ACCUMULATOR[query.dtype])
+    factors = allocate(
+        np, (*query.shape[:2], problem.columns.shape[2], 2), ACCUMULATOR[query.dtype], True
+    )
     arrays = grads.out, grads.query, grads.key, grads.value, factors
     _by_query("query_grad", problem, *arrays)
     if keys:

@@ -1,13 +1,17 @@
 """The fused step on the CPU."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from framework.dtypes import ACCUMULATOR, Tensor
 from framework.kernels.cpu import pool
 from framework.kernels.cpu.compiler import Build, kernel
-from framework.kernels.cpu.records import KINDS, address, round_up, size_of
-from framework.kernels.cpu.row_records import MOST_LANES, StepJob, StepWork
+from framework.kernels.cpu.records import KINDS, round_up, size_of
+from framework.kernels.cpu.row_records import MOST_LANES, BandSumJob, StepJob, StepWork
 from framework.kernels.fused.step import Step
+from framework.kernels.tracing import allocate
 
 _ELEMENT_COST = 30  # operations that take as long as one element's passes through memory
 _LEAST_TASK = 16384  # elements
@@ -21,32 +25,35 @@ def _bands(step: Step) -> tuple[int, int]:
     return band, -(-rows // band)
 
 
+def _kinds(parameters: Sequence[Tensor | None]) -> list[int]:
+    return [0 if array is None else KINDS[array.dtype] for array in parameters]
+
+
 def _launch(function: str, step: Step, out: Tensor, *grads: Tensor | None) -> None:
     x, _, _, activation, dropout, gain, residual, norm = step
     if not x.size:
         return
-    parameters, (band, tasks) = step.parameters, _bands(step)
-    fields = (
-        *map(address, (x, out, residual, *parameters)),
-        *[0 if array is None else KINDS[array.dtype] for array in parameters],
-        activation,
-        *((0, 0) if dropout is None else (address(dropout.seed_offset), dropout.threshold)),
-        *(gain, -1.0 if norm is None else norm.epsilon, band, *map(address, grads)),
+    band, tasks = _bands(step)
+    fields: tuple[Any, ...] = (
+        *(x, out, residual, *step.parameters, *_kinds(step.parameters), activation),
+        *((None, 0) if dropout is None else (dropout.seed_offset, dropout.threshold)),
+        *(gain, -1.0 if norm is None else norm.epsilon, band, *grads),
     )
     row_bytes = round_up(x.shape[1], MOST_LANES) * ACCUMULATOR[x.dtype].itemsize
     entry = kernel(function, StepJob, Build(x.dtype))
-    pool.launch(entry, StepJob, fields, tasks, x.size * _ELEMENT_COST, size_of(StepWork, row_bytes))
+    pool.launch(
+        entry, StepJob(*fields), tasks, x.size * _ELEMENT_COST, size_of(StepWork, row_bytes)
+    )
 
 
 def forward(step: Step) -> None:
     _launch("step:forward", step, step.out, None, None, None)
 
 
-@np.errstate(all="ignore")
 def backward(step: Step, grads: Step) -> None:
     columns, real = step.x.shape[1], ACCUMULATOR[step.x.dtype]
-    sums = np.zeros((_bands(step)[1], 3, round_up(columns, MOST_LANES)), real)
+    sums = allocate(np, (_bands(step)[1], 3, round_up(columns, MOST_LANES)), real, True)
     _launch("step:backward", step, grads.out, grads.x, grads.residual, sums)
-    for which, grad in enumerate(grads.parameters):
-        if grad is not None:
-            grad[...] = sums[:, which, :columns].sum(axis=0)
+    fields: tuple[Any, ...] = (sums, *grads.parameters, *_kinds(grads.parameters))
+    entry = kernel("step:sum_bands", BandSumJob, Build(real))
+    pool.launch(entry, BandSumJob(*fields), 3, sums.size * _ELEMENT_COST)

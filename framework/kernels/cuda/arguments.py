@@ -6,8 +6,10 @@ import struct
 import numpy as np
 
 from framework.devices import Device
-from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, Tensor
+from framework.dtypes import BFLOAT16, BYTE, FLOAT16, FLOAT32, FLOAT64, DType, Tensor
+from framework.kernels import tracing
 from framework.kernels.cuda.runtime import is_capturing
+from framework.kernels.phantom import Phantom
 
 Words = tuple[int, ...]
 
@@ -26,20 +28,29 @@ class Temporaries:
         self._arrays: list[Tensor] = []
 
     def hold(self, array: Tensor) -> Tensor:
-        (_used_by_graphs if is_capturing(self.device) else self._arrays).append(array)
+        if type(array) is not Phantom:
+            (_used_by_graphs if is_capturing(self.device) else self._arrays).append(array)
         return array
 
-    def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Tensor:
-        return self.hold(self.device.xp.empty(shape, dtype))
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        return self.hold(tracing.allocate(self.device.xp, shape, dtype))
 
-    def zeros(self, shape: int | tuple[int, ...], dtype: DType) -> Tensor:
-        return self.hold(self.device.xp.zeros(shape, dtype))
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        return self.hold(tracing.allocate(self.device.xp, shape, dtype, True))
 
     def on_device(self, array: Tensor | None) -> Tensor | None:
         """An index array, copied over if it is on the host."""
-        if isinstance(array, np.ndarray):
-            return self.hold(self.device.xp.asarray(array))
-        return array
+        if not isinstance(array, np.ndarray):
+            return array
+        tracing.refuse()  # a kept copy could be freed while another stream reads it
+        return self.hold(self.device.xp.asarray(array))
+
+
+def temporary(device: Device, size: int, zeroed: bool) -> tuple[Tensor, int]:
+    """A replay's memory, and its address."""
+    temporaries = Temporaries(device)
+    memory = (temporaries.zeros if zeroed else temporaries.empty)((size,), BYTE)
+    return memory, memory.data.ptr
 
 
 @functools.lru_cache(maxsize=1024)

@@ -21,7 +21,7 @@ class ExactSum:
         self.gradient, self.device = gradient, temporaries.device
         bits = 60 - most_amounts.bit_length()
         self.width = 1 if real != FLOAT64 and bits >= _ENOUGH_BITS_FOR_FLOAT32 else 2
-        self.memory = temporaries.zeros(1 + gradient.size * self.width, INT64)
+        self.memory = temporaries.zeros((1 + gradient.size * self.width,), INT64)
         peak = self.memory.data.ptr
         self.words: Words = (peak, peak + 8, self.width, bits)
 

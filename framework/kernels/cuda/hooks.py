@@ -86,6 +86,7 @@ def arguments(hook: BoundHook | None, dtype: DType, temporaries: Temporaries) ->
     if hook is None:
         return (0,)
     words = [*(real(value, dtype) for value in hook.reals), *hook.ints]
-    for tensor in hook.operands(temporaries.device, dtype):
+    on_device = hook._replace(tensors=tuple(map(temporaries.on_device, hook.tensors)))
+    for tensor in on_device.operands(temporaries.device, dtype):
         words += (temporaries.hold(tensor).data.ptr, *tensor.shape, 0)
     return (*words, 0)

@@ -7,6 +7,7 @@ import numpy as np
 
 from framework.devices import Device
 from framework.dtypes import Tensor
+from framework.kernels import tracing
 from framework.kernels.cuda import hopper_tiling, params
 from framework.kernels.cuda.arguments import Temporaries, Words
 from framework.kernels.cuda.hopper_tiling import Shape
@@ -23,6 +24,7 @@ _MOST_NARROW_HEAD = 32
 _MOST_ITEMS = 2**31 - 1
 
 
+@tracing.setting
 def is_enabled() -> bool:
     choice = os.environ.get(SWITCH, "")
     if choice not in ("", "0", "1"):
@@ -100,7 +102,7 @@ def launch(
         raise ValueError(f"{kernel.name} has {items} tiles to work on; it takes {_MOST_ITEMS}")
 
     # Filling the counter also gives this thread the CUDA context that encoding a map needs.
-    drawn = temporaries.zeros(1, np.dtype(np.uint32))
+    drawn = temporaries.zeros((1,), np.dtype(np.uint32))
     feeds = (
         *tensor_map(device, problem.query, *query_box),
         *tensor_map(device, problem.key, key_rows),

@@ -16,6 +16,7 @@ import numpy as np
 
 from framework.devices import Device
 from framework.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
+from framework.kernels import tracing
 from framework.kernels.cache import cached
 
 # Division within 2 units in the last place has no slow path to spill registers around.
@@ -99,7 +100,10 @@ def _struct_of(words: int) -> tuple[struct.Struct, DType]:
 def pack(words: Sequence[int]) -> np.ndarray:
     """A struct that CuPy passes by value: a structured array of one element."""
     layout, dtype = _struct_of(len(words))
-    return np.frombuffer(bytearray(layout.pack(*words)), dtype)
+    buffer = bytearray(layout.pack(*words))
+    if (trace := tracing.current.get()) is not None:
+        trace.note_addresses(buffer, words)
+    return np.frombuffer(buffer, dtype)
 
 
 class Kernel:
@@ -121,7 +125,10 @@ class Kernel:
         if blocks > _MOST_BLOCKS:
             raise ValueError(f"{self.name} needs {blocks} blocks; a GPU takes {_MOST_BLOCKS}")
         if blocks:  # CuPy would round an empty grid up to one block
-            self.function((blocks,), self.block, (argument,), shared_mem=self.shared_bytes)
+            arguments = (blocks,), self.block, (argument,)
+            tracing.launch(
+                functools.partial(self.function, *arguments, shared_mem=self.shared_bytes)
+            )
 
 
 load = functools.cache(Kernel)

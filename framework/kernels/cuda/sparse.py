@@ -57,7 +57,7 @@ def backward(problem: SparseProblem, grads: SparseProblem) -> None:
     query, temporaries = problem.query, Temporaries(device_of(problem.query))
     patterns = problem.patterns
     deltas = temporaries.empty(query.shape[:3], ACCUMULATOR[query.dtype])
-    cells = temporaries.empty(math.prod(patterns) * problem.columns.shape[2], INT64)
+    cells = temporaries.empty((math.prod(patterns) * problem.columns.shape[2],), INT64)
     words = (*_parameters(problem, temporaries), *_tensors(grads), deltas.data.ptr, cells.data.ptr)
     unit = warps.unit("sparse.cu", query.dtype)
     launch = functools.partial(warps.launch, temporaries.device, unit, words=(*words, *patterns))

@@ -2,12 +2,12 @@
 
 import ctypes
 import functools
-import struct
 from typing import Any
 
 from framework.devices import Device
 from framework.dtypes import Tensor
 from framework.kernels.cuda.arguments import Words, in_chunks, strided
+from framework.kernels.phantom import Address
 
 NO_MAP = (0,) * 16
 
@@ -33,13 +33,17 @@ def can_map(array: Tensor) -> bool:
 
 def tensor_map(device: Device, array: Tensor, rows: int, heads: int = 1) -> Words:
     """A `TensorMap` whose box is one panel of `rows` rows in `heads` heads, heads fastest."""
-    return _encode(device, array.data.ptr, array.shape, array.strides, rows, heads)
+    encode = functools.partial(_encode, device, array.shape, array.strides, rows, heads)
+    if isinstance(address := array.data.ptr, Address):
+        address.expand = encode
+        return (address, *NO_MAP[1:])
+    return tuple(encode(address))
 
 
 @functools.lru_cache(maxsize=4096)
 def _encode(
-    device: Device, address: int, shape: Words, strides: Words, rows: int, heads: int
-) -> Words:
+    device: Device, shape: Words, strides: Words, rows: int, heads: int, address: int
+) -> memoryview:
     # An axis of size 1 may have any stride, which the driver would still check.
     steps = [strides[axis] if shape[axis] > 1 else 2 * shape[3] for axis in (2, 1, 0)]
     buffer = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
@@ -55,4 +59,4 @@ def _encode(
             f"CUDA error {status} on GPU {device.ordinal}: no tensor map "
             f"for shape {shape}, strides {strides} and a box of {rows} rows in {heads} heads"
         )
-    return struct.unpack_from("<16q", buffer, start)
+    return memoryview(buffer.raw[start : start + _MAP_BYTES]).cast("q")

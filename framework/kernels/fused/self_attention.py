@@ -24,10 +24,11 @@ class SelfAttention(NamedTuple):
     context: Tensor | None  # this and `state` are given when backward will need them
     state: Tensor | None
 
-    def _split(self, rows: Tensor) -> Tensor:
-        """`[3, B, S, H, D]`."""
+    def _split(self, rows: Tensor) -> list[Tensor]:
+        """Query, key and value, each `[B, S, H, D]`."""
         batch, length, heads, size = self.sizes
-        return rows.reshape(batch, length, 3, heads, size).transpose(2, 0, 1, 3, 4)
+        rows = rows.reshape(batch, length, 3, heads, size)
+        return [rows[:, :, part] for part in range(3)]
 
     def _mask(self, tools: Tools) -> Tensor | None:
         if self.mask is None or self.mask.dtype.kind not in "iu":
@@ -55,7 +56,8 @@ class SelfAttention(NamedTuple):
         if self.cache is not None and self.new_cache is not None:
             cached = self.cache.shape[3]
             self.new_cache[:, :, :, :cached] = self.cache
-            self.new_cache[:, :, :, cached:] = self._split(qkv)[1:].swapaxes(2, 3)
+            for slot, fresh in enumerate(self._split(qkv)[1:]):
+                self.new_cache[slot, :, :, cached:] = fresh.swapaxes(1, 2)
         context = self.context if keep else tools.empty(self.sizes, qkv.dtype)
         _, plan, values = self._execution(tools, qkv, context, backend)
         if plan.run is not None:
@@ -70,13 +72,15 @@ class SelfAttention(NamedTuple):
     ) -> Tensor:
         wanted = ["query", "key", "value", *([] if grads.mask is None else ["attn_mask"])]
         execution = self._execution(tools, qkv, self.context, backend)
-        found = gradients(execution, {"out": context_grad.reshape(self.sizes)}, wanted)
         qkv_grad = tools.empty(qkv.shape, qkv.dtype)
-        parts = self._split(qkv_grad)
-        cached = 0 if self.cache is None else self.cache.shape[3]
-        parts[0] = found["query"]
-        for slot, name in enumerate(("key", "value")):
-            parts[1 + slot] = found[name][:, cached:]
+        query_grad, *parts = self._split(qkv_grad)
+        into = {"query": query_grad}
+        if self.cache is None:
+            into["key"], into["value"] = parts
+        found = gradients(execution, {"out": context_grad.reshape(self.sizes)}, wanted, into)
+        for slot, name in enumerate(() if self.cache is None else ("key", "value")):
+            cached = found[name].shape[1] - self.sizes[1]
+            parts[slot][...] = found[name][:, cached:]
             if grads.cache is not None:
                 grads.cache[slot] = found[name][:, :cached].swapaxes(1, 2)
         if grads.mask is not None:

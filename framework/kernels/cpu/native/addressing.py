@@ -3,9 +3,11 @@
 import math
 
 from framework.kernels.cpu.attention_records import BLOCK, Job, Tile, Work
-from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native import build, lookahead
 from framework.kernels.cpu.native.language import inline, native
 from framework.kernels.cpu.native.memory import fetch_kind, ints_at, load, locate, store
+from framework.kernels.cpu.native.packing import Rows
+from framework.kernels.cpu.native.rows import list_evenly
 from framework.kernels.cpu.native.simd import lane_numbers, minimum
 from framework.kernels.cpu.native.structs import given, viewer
 from framework.kernels.cpu.records import Array, Ints
@@ -88,11 +90,11 @@ def lane_addresses(target: Ints, tile: Tile, start: int, row_stride: int, head_s
 
 
 @inline
-def query_rows(work: Work, tile: Tile, tensor: Array) -> tuple[Ints, int, Array]:
+def query_rows(work: Work, tile: Tile, tensor: Array) -> Rows:
     """The tile's rows of a `[B, S, H, ...]` tensor."""
     start = locate(tensor, work.sequence, work.query_start, 0)
     lane_addresses(work.addresses, tile, start, tensor.strides[1], tensor.strides[2])
-    return work.addresses, tile.width, tensor
+    return work.addresses, tile.width, tensor.shape[3], tensor.strides[3]
 
 
 @inline
@@ -155,8 +157,7 @@ def list_keys(job: Job, work: Work) -> None:
             index[count], bias[count] = first + n, bias[n]
             count += bias[n] != -math.inf
     else:
-        for n in range(0, size, build.LANES):
-            store(index + n, lane_numbers() + (first + n))
+        list_evenly(index, first, size, 1)
     work.count = count
     if count == 0:
         return
@@ -183,5 +184,25 @@ def list_keys(job: Job, work: Work) -> None:
 
 
 @inline
-def listed_rows(work: Work, addresses: Ints, tensor: Array) -> tuple[Ints, int, Array]:
-    return addresses, (work.count + 3) & -4, tensor
+def listed_rows(work: Work, addresses: Ints, tensor: Array) -> Rows:
+    return addresses, (work.count + 3) & -4, tensor.shape[3], tensor.strides[3]
+
+
+@inline
+def expect_tile(work: Work, tile: Tile, tensor: Array) -> None:
+    lookahead.expect(work.ahead, query_rows(work, tile, tensor)[0], tile.count, tensor.shape[3])
+
+
+@inline
+def _expect_block_of(work: Work, tensor: Array, first: int, count: int) -> None:
+    start = locate(tensor, work.sequence, work.key_start + first, work.key_head)
+    list_evenly(work.addresses, start, count, tensor.strides[1])
+    lookahead.expect(work.ahead, work.addresses, count, tensor.shape[3])
+
+
+@native
+def expect_block(job: Job, work: Work, block: int) -> None:
+    count = min(BLOCK, work.key_length - block * BLOCK)
+    if count > 0 and not given(job.block_table):
+        _expect_block_of(work, job.value, block * BLOCK, count)
+        _expect_block_of(work, job.key, block * BLOCK, count)

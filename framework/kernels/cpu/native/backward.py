@@ -11,6 +11,8 @@ from framework.kernels.cpu.native.addressing import (
     block_keys,
     column_stride,
     entry,
+    expect_block,
+    expect_tile,
     figure_rows,
     list_keys,
     listed_rows,
@@ -226,7 +228,7 @@ def _block(job: Job, work: Work, tiles: int) -> None:
             clear(work.key_grads, keys[1] * row)
             clear(work.value_grads, keys[1] * row)
             work.is_packed = 1
-            lookahead.expect_block(job, work, work.block + job.plan.parts)
+            expect_block(job, work, work.block + job.plan.parts)
         while next_patch(job, work, tile):
             _patch(job, work, tile)
 
@@ -270,11 +272,11 @@ def _chunk(
 ) -> None:
     plan = job.plan
     begin, end = open_chunk(job, work, first_tile, tiles)
-    lookahead.forget(job, work)
+    lookahead.forget(work.ahead)
     for slot in range(tiles):
         tile = tile_in_slot(job, work, slot)
         _load_tile(job, work, tile)
-        lookahead.expect(work, query_rows(work, tile, job.grads.query)[0], tile.count)
+        expect_tile(work, tile, job.grads.query)
     if work.is_one_chunk:
         begin, end = 0, (work.key_length + BLOCK - 1) // BLOCK
     for block in range(begin + (key_part - begin) % plan.parts, end, plan.parts):

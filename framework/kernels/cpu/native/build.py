@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from framework.dtypes import ACCUMULATOR, BFLOAT16
+from framework.dtypes import ACCUMULATOR
 from framework.kernels.cpu.attention_records import TILE_BYTES
 from framework.kernels.cpu.compiler import Build, processor
 from framework.kernels.cpu.records import KINDS
@@ -32,5 +32,5 @@ def configure(build: Build) -> None:
     LANES = processor().vector_bytes // REAL_BYTES
     TILE = TILE_BYTES // REAL_BYTES
     NARROW = "narrow" in build.flags
-    PAIRED = build.dtype == BFLOAT16 and processor().has("avx512bf16") and not NARROW
+    PAIRED = build.is_paired
     DEPTH = 2 if PAIRED else 1

@@ -4,11 +4,12 @@ from framework.kernels.cpu.attention_records import BLOCK, Job, Tile, Work
 from framework.kernels.cpu.native import build, lookahead, softmax
 from framework.kernels.cpu.native.addressing import (
     entry,
+    expect_block,
+    expect_tile,
     list_keys,
     open_unit,
     open_work,
     place_tile,
-    query_rows,
     tile_in_slot,
 )
 from framework.kernels.cpu.native.dropout import kept
@@ -105,11 +106,9 @@ def _expect_chunk(job: Job, work: Work, number: int) -> None:
     for slot in range(tiles):
         tile = tile_in_slot(job, work, 0)
         place_tile(job, work, tile, first_tile + slot)
-        lookahead.expect(work, query_rows(work, tile, job.query)[0], tile.count)
+        expect_tile(work, tile, job.query)
         if slot == 0:
-            lookahead.expect_block(
-                job, work, max(tile.first_row + work.offset - job.left, 0) // BLOCK
-            )
+            expect_block(job, work, max(tile.first_row + work.offset - job.left, 0) // BLOCK)
 
 
 @native
@@ -123,7 +122,7 @@ def _chunk(job: Job, work: Work, index: int) -> None:
         build.products.load_queries(job, work, tile)
         softmax.start(job, tile, split == 0)
         if not build.NARROW:
-            lookahead.expect(work, query_rows(work, tile, job.out)[0], tile.count)
+            expect_tile(work, tile, job.out)
 
     # Faint blocks come last, when the rows' maxima can show that they do not matter.
     first, end = (
@@ -160,7 +159,7 @@ def task(job: Job, index: int, scratch: int) -> None:
         entry(job.task_ends, plan.sequences - 1, plan.chunks) * plan.splits,
     )
     for number in range(index * plan.grain, end):
-        lookahead.forget(job, work)
+        lookahead.forget(work.ahead)
         if not build.NARROW and number + 1 < end:
             _expect_chunk(job, work, number + 1)
         _chunk(job, work, number)

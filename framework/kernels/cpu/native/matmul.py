@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from numba.core import cgutils
 
-from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native import build, lookahead
 from framework.kernels.cpu.native.language import (
     I32,
     I64,
@@ -14,7 +14,7 @@ from framework.kernels.cpu.native.language import (
     primitive,
     real_type,
 )
-from framework.kernels.cpu.native.memory import load_vector, prefetch, read_whole, store_vector
+from framework.kernels.cpu.native.memory import load_vector, prefetch, read_in_place, store_vector
 from framework.kernels.cpu.native.pairs import dot_pairs
 from framework.kernels.cpu.native.simd import fma, real, shuffle, spread, sums_of, vector_of
 from framework.kernels.cpu.records import CACHE_LINE, Ints, Reals
@@ -80,19 +80,23 @@ def _register_tile(
 ) -> None:
     lanes = I64(build.LANES)
     factor = real.source(builder, factor)
+    top = None if build.NARROW else lookahead.pop(builder, ahead, depth)
 
-    def b_vector(step: Value, vector: int) -> Value:
+    def b_vector(step: Value, vector: int, is_last: bool) -> Value:
         if not build.NARROW:
             return load_vector(builder, _offset(builder, b[0], (b[1], step), (lanes, vector)))
         row = builder.add(builder.load(builder.gep(b[0], [step])), b[1])
         address = builder.add(row, I64(vector * build.LANES * build.STORED_BYTES))
         if ahead.type == I64 and vector * build.LANES * build.STORED_BYTES % CACHE_LINE == 0:
             prefetch.source(builder, builder.add(address, ahead))
-        return read_whole(builder, address, build.current.dtype)
+        left = builder.sub(b[2], I64(vector * build.LANES))
+        return read_in_place(builder, address, left if is_last else None)
 
     def tile(height: int, width: int) -> None:
         def terms(step: Value) -> list[tuple[Value, Value]]:
-            across = [b_vector(step, vector) for vector in range(width)]
+            if not build.NARROW:
+                lookahead.fetch(builder, ahead, top, step)
+            across = [b_vector(step, vector, vector == width - 1) for vector in range(width)]
             down = [_offset(builder, a[0], (a[1], row), (a[2], step)) for row in range(height)]
             return [
                 (x, y) for p in down for x in [spread(builder, builder.load(p))] for y in across
@@ -155,13 +159,13 @@ def matmul(
         panel = (
             b[0] + (0 if build.NARROW else column),
             column * build.STORED_BYTES if build.NARROW else b[1],
+            columns - column,
         )
         row, tall_rows = 0, 0 if build.NARROW else (rows + ROWS - 1) // (2 * _TALL) * (2 * _TALL)
         while row < rows:
             height = _TALL if row < tall_rows else min(ROWS, rows - row)
             target, source = (c[0] + (row * c[1] + column), c[1]), (a[0] + row * a[1], a[1], a[2])
             _register_tile(height, vectors, target, source, panel, depth, factor, add, ahead)
-            build.products.between_tiles(ahead, depth * vectors * height)
             row += height
         column += vectors * build.LANES
 
@@ -191,10 +195,8 @@ def dots(
             shift = builder.mul(step, I64(build.LANES * build.STORED_BYTES))
             for start in starts:
                 prefetch.source(builder, builder.add(builder.add(start, ahead), shift))
-            across = [
-                read_whole(builder, builder.add(start, shift), build.current.dtype)
-                for start in starts
-            ]
+            left = builder.sub(size, builder.mul(step, lanes))
+            across = [read_in_place(builder, builder.add(start, shift), left) for start in starts]
             down = [
                 _offset(builder, queries[0], (queries[1], row), (lanes, step))
                 for row in range(height)
@@ -228,11 +230,8 @@ def row_dots(builder: Builder, row: Value, keys: Value, size: Value) -> Value:
 
         def terms(step: Value, starts: list[Value] = starts) -> list[tuple[Value, Value]]:
             x = load_vector(builder, _offset(builder, row, (I64(build.LANES), step)))
-            shift, dtype = (
-                builder.mul(step, I64(build.LANES * build.STORED_BYTES)),
-                build.current.dtype,
-            )
-            return [(read_whole(builder, builder.add(start, shift), dtype), x) for start in starts]
+            shift = builder.mul(step, I64(build.LANES * build.STORED_BYTES))
+            return [(read_in_place(builder, builder.add(start, shift)), x) for start in starts]
 
         sums += summed(builder, steps, terms, len(starts))
     return sums_of(builder, sums)

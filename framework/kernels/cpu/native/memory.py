@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from framework.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
+from framework.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, DType
 from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.language import (
     F32,
@@ -26,6 +26,7 @@ from framework.kernels.cpu.native.language import (
     call,
     extend,
     inline,
+    native,
     primitive,
     real_type,
 )
@@ -125,8 +126,19 @@ def _typed(builder: Builder, address: Value, dtype: DType) -> Value:
     return builder.inttoptr(address, _STORED_AS[dtype].as_pointer())
 
 
-def read_whole(builder: Builder, address: Value, dtype: DType) -> Value:
-    return widen(builder, load_vector(builder, _typed(builder, address, dtype)), dtype)
+def _load_first(builder: Builder, pointer: Value, count: Value) -> Value:
+    vector = vector_of(pointer.type.pointee)
+    name, mask = f"llvm.masked.load.{suffix(vector)}.p0", _first_lanes(builder, count)
+    return call(builder, name, vector, pointer, I32(1), mask, vector(None))
+
+
+def read_in_place(builder: Builder, address: Value, count: Value | None = None) -> Value:
+    """A vector of a dense row. AVX-512 stops after `count` elements; others need whole vectors."""
+    dtype = build.current.dtype
+    pointer = _typed(builder, address, dtype)
+    if count is None or not build.AVX512:
+        return widen(builder, load_vector(builder, pointer), dtype)
+    return widen(builder, _load_first(builder, pointer, count), dtype)
 
 
 def _fetcher(dtype_of: Callable[[], DType]) -> Callable[..., Vec]:
@@ -141,13 +153,7 @@ def _fetcher(dtype_of: Callable[[], DType]) -> Callable[..., Vec]:
                 builder.store(load_vector(builder, pointer), raw)
             with other, builder.if_else(is_dense) as (tail, strided):
                 with tail:
-                    name, mask = (
-                        f"llvm.masked.load.{suffix(vector)}.p0",
-                        _first_lanes(builder, count),
-                    )
-                    builder.store(
-                        call(builder, name, vector, pointer, I32(1), mask, vector(None)), raw
-                    )
+                    builder.store(_load_first(builder, pointer, count), raw)
                 with strided:
                     staged = cgutils.alloca_once(builder, vector.element, build.LANES)
                     store_vector(builder, staged, vector(None))
@@ -209,6 +215,25 @@ def fetch_kind(kind: int, address: int, stride: int, count: int) -> Vec:
     if kind == _BF16:
         return _fetch_bf16(address, stride, count)
     return _fetch_f64(address, stride, count)
+
+
+_put_f16, _put_bf16, _put_f32, _put_f64 = (
+    _putter(lambda dtype=dtype: dtype)  # type: ignore[misc]
+    for dtype in FLOATS
+)
+
+
+@native
+def put_kind(kind: int, address: int, x: Vec, count: int) -> None:
+    """`put` for a float dtype that is known only at run time."""
+    if kind == _F32:
+        _put_f32(address, x, count)
+    elif kind == _F16:
+        _put_f16(address, x, count)
+    elif kind == _BF16:
+        _put_bf16(address, x, count)
+    else:
+        _put_f64(address, x, count)
 
 
 @inline

@@ -10,6 +10,7 @@ from framework.kernels.cpu.native.memory import (
     load,
     locate,
     put,
+    put_kind,
     put_reals,
     store,
 )
@@ -93,5 +94,6 @@ def backward(job: MergeJob, task: int, scratch: int) -> None:
             if given(job.lse):
                 lse_grad = fetch_reals(locate(job.lse, b, h, first), job.lse.strides[2], count)
             pull = share_a * share_b * load(work.gaps)
-            put_reals(locate(job.lse_a_grad, b, h, first), share_a * lse_grad + pull, count)
-            put_reals(locate(job.lse_b_grad, b, h, first), share_b * lse_grad - pull, count)
+            grad_a, grad_b = share_a * lse_grad + pull, share_b * lse_grad - pull
+            put_kind(job.lse_a_kind, locate(job.lse_a_grad, b, h, first), grad_a, count)
+            put_kind(job.lse_b_kind, locate(job.lse_b_grad, b, h, first), grad_b, count)

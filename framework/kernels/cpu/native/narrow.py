@@ -15,28 +15,32 @@ from framework.kernels.cpu.native.packing import pack_features
 from framework.kernels.cpu.native.rows import stage_row
 from framework.kernels.cpu.records import Array, Ints, Reals
 
-_STRIP = 8  # keys
+_STRIP_BYTES, _LEAST_STRIP = 4096, 8
 
 
 @inline
-def between_tiles(ahead: int, steps: int) -> None:
-    """The narrow products look ahead as they load."""
+def _strip_keys(job: Job, work: Work) -> int:
+    """A head's share of a strip is long enough to be worth a product, and the whole stays in L1."""
+    keys, row_bytes = BLOCK, max(job.plan.size, job.plan.value_size) * build.STORED_BYTES
+    while keys > _LEAST_STRIP and keys * row_bytes * min(work.tile_heads, 4) > 4 * _STRIP_BYTES:
+        keys >>= 1
+    return keys
 
 
 @inline
 def load_queries(job: Job, work: Work, tile: Tile) -> None:
-    rows, _, query = query_rows(work, tile, job.query)
-    pack_features(tile.queries, job.plan.row, (rows, tile.count, query))
+    rows, _, size, stride = query_rows(work, tile, job.query)
+    pack_features(tile.queries, job.plan.row, (rows, tile.count, size, stride))
 
 
-@native
+@inline
 def _strip(job: Job, work: Work, tensor: Array, rows: Ints, count: int, head: int) -> Ints:
-    """The addresses of a head's rows, which are copied first unless they are whole vectors."""
+    """The addresses of a head's rows, which are copied first unless they can be read in place."""
     size, stride, addresses = tensor.shape[3], tensor.strides[3], work.addresses
     shift = head * tensor.strides[2]
-    for n in range(count):
-        addresses[n] = rows[n] + shift
-    if stride != build.STORED_BYTES or size % build.LANES:
+    for n in range(0, count, build.LANES):
+        store(addresses + n, load(rows + n) + shift)
+    if stride != build.STORED_BYTES or (size % build.LANES and not build.AVX512):
         for n in range(count):
             copy = address_of(work.spare + n * job.plan.row)
             stage_row(copy, addresses[n], tensor)
@@ -47,9 +51,9 @@ def _strip(job: Job, work: Work, tensor: Array, rows: Ints, count: int, head: in
 @native
 def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
     row, rows = job.plan.row, tile.count // work.tile_heads
-    end = (work.key1 + 3) & -4
-    for first in range(work.key0, end, _STRIP):
-        count = min(_STRIP, end - first)
+    end, strip = (work.key1 + 3) & -4, _strip_keys(job, work)
+    for first in range(work.key0, end, strip):
+        count = min(strip, end - first)
         for head in range(work.tile_heads):
             keys = _strip(job, work, job.key, work.key_rows + first, count, head)
             ahead = work.value_rows[first] + head * job.value.strides[2] - keys[0]
@@ -73,8 +77,9 @@ def _key_a_block_later(job: Job, work: Work, n: int) -> int:
 @native
 def add_values(job: Job, work: Work, tile: Tile) -> None:
     row, rows = job.plan.row, tile.count // work.tile_heads
-    for first in range(work.key0, work.key1, _STRIP):
-        count = min(_STRIP, work.key1 - first)
+    strip = _strip_keys(job, work)
+    for first in range(work.key0, work.key1, strip):
+        count = min(strip, work.key1 - first)
         next_key = _key_a_block_later(job, work, first)
         for head in range(work.tile_heads):
             values = _strip(job, work, job.value, work.value_rows + first, count, head)

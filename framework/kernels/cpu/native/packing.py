@@ -17,9 +17,9 @@ from framework.kernels.cpu.native.memory import (
     transpose_square,
 )
 from framework.kernels.cpu.native.pairs import pair_across, pair_neighbours
-from framework.kernels.cpu.records import Array, Ints, Reals
+from framework.kernels.cpu.records import Ints, Reals
 
-Rows = tuple[Ints, int, Array]  # addresses, how many, and the tensor that they lie in
+Rows = tuple[Ints, int, int, int]  # addresses, how many, their size, and its stride
 
 
 @inline
@@ -36,8 +36,7 @@ def clear(start: Reals, count: int) -> None:
 @native
 def pack_features(target: Reals, target_row: int, rows: Rows) -> None:
     """`[row][feature]`, for a product that sums over features."""
-    addresses, count, tensor = rows
-    size, stride = tensor.shape[3], tensor.strides[3]
+    addresses, count, size, stride = rows
     step = build.DEPTH * build.LANES
     whole = size & -step if stride == build.STORED_BYTES else 0
     for n in range(count):
@@ -64,16 +63,14 @@ def pack_rows(target: Reals, target_row: int, rows: Rows) -> None:
     if not build.PAIRED:
         pack_features(target, target_row, rows)
         return
-    addresses, count, tensor = rows
-    size, stride = tensor.shape[3], tensor.strides[3]
-    for n in range(count >> 1):
+    addresses, count, size, stride = rows
+    for n in range(words(count)):
         even, odd = addresses[2 * n], addresses[2 * n + 1]
+        odd_size = size if 2 * n + 1 < count else 0
         for at in range(0, size, build.LANES):
             x = fetch(even + at * stride, stride, size - at)
-            store(
-                target + (n * target_row + at),
-                pair_across(x, fetch(odd + at * stride, stride, size - at)),
-            )
+            y = fetch(odd + at * stride, stride, odd_size - at)
+            store(target + (n * target_row + at), pair_across(x, y))
 
 
 @native
@@ -91,7 +88,7 @@ def transpose(
 def pack_lanes(target: Reals, spare: Reals, spare_row: int, rows: Rows) -> None:
     """`[feature][lane]`, for a product that sums over features."""
     pack_features(spare, spare_row, rows)
-    transpose(target, build.TILE, spare, spare_row, rows[1], words(rows[2].shape[3]))
+    transpose(target, build.TILE, spare, spare_row, rows[1], words(rows[2]))
 
 
 @native
@@ -135,12 +132,11 @@ def put_row(address: int, source: Reals, size: int, factor: float) -> None:
 @inline
 def _lies_ready(work: Work, rows: Rows) -> bool:
     """Whether products can read the rows in place: evenly spaced, whole tiles of reals."""
-    addresses, count, tensor = rows
-    stride = tensor.strides[1]
-    if build.KIND != build.REAL_KIND or tensor.strides[3] != build.REAL_BYTES or not work.is_even:
+    addresses, count, size, stride = rows
+    if build.KIND != build.REAL_KIND or stride != build.REAL_BYTES or not work.is_even:
         return False
-    return (count - work.count) | (tensor.shape[3] % 4) | (
-        (addresses[0] | stride) % build.REAL_BYTES
+    return (count - work.count) | (size % 4) | (
+        (addresses[0] | addresses[1]) % build.REAL_BYTES
     ) == 0
 
 
@@ -150,7 +146,7 @@ def operand(
 ) -> tuple[Reals, int]:
     """The start and row stride of a block's keys or values, which are packed if they must be."""
     if _lies_ready(work, rows):
-        return reals_at(rows[0][0]), rows[2].strides[1] // build.REAL_BYTES
+        return reals_at(rows[0][0]), (rows[0][1] - rows[0][0]) // build.REAL_BYTES
     if by_rows:
         pack_rows(target, target_row, rows)
     else:

@@ -1,73 +1,102 @@
-"""What a matrix product needs beside BLAS: casts, and products with only a few rows."""
+"""`out = a @ b`. Each task packs panels of `b`, one tile wide, and runs a band of `a` past them."""
 
-from framework.kernels.cpu.native import build
-from framework.kernels.cpu.native.language import native
-from framework.kernels.cpu.native.matmul import DOT_KEYS, ROWS, dots, matmul
-from framework.kernels.cpu.native.memory import fetch, fetch_reals, put, put_reals
-from framework.kernels.cpu.native.packing import clear, put_row
-from framework.kernels.cpu.native.rows import read_row, row_of
-from framework.kernels.cpu.native.structs import viewer
-from framework.kernels.cpu.row_records import CastJob, ProductJob, ProductWork
+from framework.kernels.cpu.native import build, lookahead
+from framework.kernels.cpu.native.language import inline, native
+from framework.kernels.cpu.native.matmul import matmul
+from framework.kernels.cpu.native.memory import reals_at
+from framework.kernels.cpu.native.packing import (
+    pack_features,
+    pack_rows,
+    put_row,
+    transpose,
+    words,
+)
+from framework.kernels.cpu.native.rows import list_evenly, row_of
+from framework.kernels.cpu.native.structs import cancelled, viewer
+from framework.kernels.cpu.records import Reals
+from framework.kernels.cpu.row_records import PANEL_DEPTH, ProductJob, ProductWork
 
-_STRIP = 8  # rows of `b` that are walked together, few enough for the prefetcher to follow
+Axis = tuple[int, int]  # size, stride
+Piece = tuple[int, Axis, Axis]  # its address, the axis that is kept, and the one that is summed
+_STRIP = 12  # rows
 _as_work = viewer(ProductWork)
 
 
 @native
-def cast(job: CastJob, task: int, scratch: int) -> None:
-    size = job.stored.shape[1]
-    for row in range(task * job.band, min((task + 1) * job.band, job.stored.shape[0])):
-        for at in range(0, size, build.LANES):
-            stored = row_of(job.stored, row) + at * build.STORED_BYTES
-            reals = row_of(job.reals, row) + at * build.REAL_BYTES
-            if job.widens:
-                put_reals(reals, fetch(stored, build.STORED_BYTES, size - at), size - at)
-            else:
-                put(stored, fetch_reals(reals, build.REAL_BYTES, size - at), size - at)
+def _pack(work: ProductWork, target: Reals, row: int, piece: Piece, depth_first: bool) -> None:
+    """Up to a tile of the kept axis, as `[word][kept]` if `depth_first`, else `[kept][word]`."""
+    start, kept, (depth, step) = piece
+    along_depth = abs(step) < abs(kept[1])
+    is_turned = along_depth == depth_first
+    for first in range(0, depth, build.TILE * build.DEPTH):
+        count, corner = min(build.TILE * build.DEPTH, depth - first), start + first * step
+        place = target + words(first) * (row if depth_first else 1)
+        near, near_row = (work.spare, build.TILE) if is_turned else (place, row)
+        if along_depth:
+            list_evenly(work.addresses, corner, kept[0], kept[1])
+            pack_features(near, near_row, (work.addresses, kept[0], count, step))
+            rows, columns = kept[0], words(count)
+        else:
+            list_evenly(work.addresses, corner, count, step)
+            pack_rows(near, near_row, (work.addresses, count, kept[0], kept[1]))
+            rows, columns = words(count), kept[0]
+        if is_turned:
+            transpose(place, row, near, near_row, rows, columns)
 
 
 @native
-def _by_dense_rows(job: ProductJob, work: ProductWork, start: int, columns: int) -> None:
-    rows, depth = job.a.shape[0], job.a.shape[1]
-    ahead = _STRIP * job.b.strides[0]
-    clear(work.sums, rows * job.band)
-    for first in range(0, depth, _STRIP):
-        count = min(_STRIP, depth - first)
-        for n in range(count):
-            work.addresses[n] = start + (first + n) * job.b.strides[0]
-        a = work.a + first, job.a_row, 1
-        matmul(
-            (work.sums, job.band), a, (work.addresses, 0), rows, columns, count, 1.0, True, ahead
-        )
+def pack_left(job: ProductJob, index: int, scratch: int) -> None:
+    """A tile's worth of the rows of `words`."""
+    a, first = job.a, index * build.TILE
+    rows = min(build.TILE, a.shape[0] - first), a.strides[0]
+    piece = row_of(a, first), rows, (a.shape[1], a.strides[1])
+    _pack(_as_work(scratch), reals_at(row_of(job.words, first)), job.words.shape[1], piece, False)
+
+
+@inline
+def _panel(job: ProductJob, first: int, column: int) -> Piece:
+    b = job.b
+    columns = min(build.TILE, b.shape[1] - column), b.strides[1]
+    depth = min(PANEL_DEPTH * build.DEPTH, b.shape[0] - first), b.strides[0]
+    return row_of(b, first) + column * b.strides[1], columns, depth
 
 
 @native
-def _by_dense_columns(job: ProductJob, work: ProductWork, start: int, columns: int) -> None:
-    rows, depth = job.a.shape[0], job.a.shape[1]
-    for first in range(0, columns, DOT_KEYS):
-        for n in range(DOT_KEYS):
-            work.addresses[n] = start + min(first + n, columns - 1) * job.b.strides[1]
-        for top in range(0, rows, ROWS):
-            a = work.a + top * job.a_row, job.a_row
-            dots(rows - top, work.dots, a, work.addresses, depth, 1.0, DOT_KEYS * job.b.strides[1])
-            for row in range(min(ROWS, rows - top)):
-                for n in range(DOT_KEYS):
-                    work.sums[(top + row) * job.band + first + n] = work.dots[n * build.TILE + row]
+def _expect(work: ProductWork, piece: Piece) -> None:
+    start, kept, depth = piece
+    inner, outer = (depth, kept) if depth[1] == build.STORED_BYTES else (kept, depth)
+    for first in range(0, outer[0], build.TILE):
+        count = min(build.TILE, outer[0] - first)
+        list_evenly(work.addresses, start + first * outer[1], count, outer[1])
+        lookahead.expect(work.ahead, work.addresses, count, inner[0])
 
 
 @native
-def thin(job: ProductJob, task: int, scratch: int) -> None:
-    """A band of the columns of `a @ b`. One axis of `b` is dense, and a whole number of vectors."""
-    work, a, b = _as_work(scratch), job.a, job.b
-    work.matrix_bytes = a.shape[0] * job.a_row * build.REAL_BYTES
-    for row in range(a.shape[0]):
-        read_row(work.a + row * job.a_row, row_of(a, row), a.strides[1], a.shape[1])
-    first = task * job.band
-    start, columns = b.data + first * b.strides[1], min(job.band, b.shape[1] - first)
-    if b.strides[1] == build.STORED_BYTES and b.shape[1] % build.LANES == 0:
-        _by_dense_rows(job, work, start, columns)
-    else:
-        _by_dense_columns(job, work, start, columns)
-    for row in range(a.shape[0]):
-        target = row_of(job.out, row) + first * build.STORED_BYTES
-        put_row(target, work.sums + row * job.band, columns, 1.0)
+def task(job: ProductJob, index: int, scratch: int) -> None:
+    work, (height, depth) = _as_work(scratch), (job.a.shape[0], job.a.shape[1])
+    width, span, reach = job.b.shape[1], job.panels * build.TILE, PANEL_DEPTH * build.DEPTH
+    band, group = divmod(index, (width + span - 1) // span)
+    top, bottom = band * job.band, min(height, (band + 1) * job.band)
+    a_row, end = job.words.strides[0] // build.REAL_BYTES, min(width, (group + 1) * span)
+    work.matrix_bytes = 0
+    for column in range(group * span, end, build.TILE):
+        for first in range(0, depth, reach):
+            if cancelled(job):
+                return
+            piece, is_last = _panel(job, first, column), first + reach >= depth
+            _pack(work, work.panel, build.TILE, piece, True)
+            columns, steps = piece[1][0], words(piece[2][0])
+            lookahead.forget(work.ahead)
+            if not is_last:
+                _expect(work, _panel(job, first + reach, column))
+            elif column + build.TILE < end:
+                _expect(work, _panel(job, 0, column + build.TILE))
+            for row in range(top, bottom, _STRIP):
+                rows = min(_STRIP, bottom - row)
+                sums = work.sums + (row - top if depth > reach else 0) * build.TILE
+                a = reals_at(row_of(job.words, row)) + words(first), a_row, 1
+                b = work.panel, build.TILE
+                matmul((sums, build.TILE), a, b, rows, columns, steps, 1.0, first > 0, work.ahead)
+                for n in range(rows if is_last else 0):
+                    target = row_of(job.out, row + n) + column * build.STORED_BYTES
+                    put_row(target, sums + n * build.TILE, columns, 1.0)

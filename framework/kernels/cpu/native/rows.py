@@ -3,7 +3,8 @@
 from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.language import inline
 from framework.kernels.cpu.native.memory import fetch, put, store
-from framework.kernels.cpu.records import Array, Reals
+from framework.kernels.cpu.native.simd import lane_numbers
+from framework.kernels.cpu.records import Array, Ints, Reals
 
 
 @inline
@@ -25,3 +26,9 @@ def stage_row(copy: int, address: int, tensor: Array) -> None:
     for at in range(0, size, build.LANES):
         x = fetch(address + at * stride, stride, size - at)
         put(copy + at * build.STORED_BYTES, x, build.LANES)
+
+
+@inline
+def list_evenly(addresses: Ints, start: int, count: int, stride: int) -> None:
+    for n in range(0, count, build.LANES):
+        store(addresses + n, (lane_numbers() + n) * stride + start)

@@ -11,7 +11,7 @@ from framework.kernels.cpu.native.addressing import figure_rows, query_rows
 from framework.kernels.cpu.native.elementary import exp, exp_in_step, log
 from framework.kernels.cpu.native.language import I64, Builder, Value, inline, native, primitive
 from framework.kernels.cpu.native.memory import (
-    doubles_at,
+    fetch_kind,
     load,
     load_vector,
     reals_at,
@@ -19,7 +19,7 @@ from framework.kernels.cpu.native.memory import (
     store_vector,
 )
 from framework.kernels.cpu.native.packing import clear, put_row
-from framework.kernels.cpu.native.simd import any_lane, fma, maximum, real, where
+from framework.kernels.cpu.native.simd import any_lane, first_lane, fma, maximum, real, where
 from framework.kernels.cpu.native.structs import given
 from framework.kernels.cpu.records import Reals, Vec
 
@@ -53,7 +53,8 @@ def start(job: Job, tile: Tile, with_sinks: bool) -> None:
         store(tile.total + lane, 0.0)
     if with_sinks and given(job.sinks):
         for lane in range(tile.width):
-            tile.maximum[lane] = doubles_at(job.sinks.data)[tile.head[lane]]
+            sink = job.sinks.data + tile.head[lane] * job.sinks.strides[0]
+            tile.maximum[lane] = first_lane(fetch_kind(job.sinks_kind, sink, 0, 1))
             tile.total[lane] = tile.maximum[lane] != -math.inf
     if build.NARROW:
         clear(tile.sums, tile.count * job.plan.row)

@@ -11,6 +11,7 @@ from framework.kernels.cpu.native.memory import (
     load,
     locate,
     put,
+    put_kind,
     reals_at,
     store,
 )
@@ -28,7 +29,7 @@ from framework.kernels.cpu.native.simd import (
 )
 from framework.kernels.cpu.native.structs import given, viewer
 from framework.kernels.cpu.records import Array, Reals, Vec
-from framework.kernels.cpu.row_records import StepJob, StepWork
+from framework.kernels.cpu.row_records import BandSumJob, StepJob, StepWork
 from framework.kernels.fused.normal import CENTRE, DENSITY_AT_ZERO, FARTHEST, tail_coefficients
 from framework.kernels.fused.step import GELU, RELU
 
@@ -185,3 +186,15 @@ def backward(job: StepJob, task: int, scratch: int) -> None:
             grad *= load(slopes + at)
             _put(job.x_grad, row, at, grad)
             _add(bias_sums + at, grad)
+
+
+@native
+def sum_bands(job: BandSumJob, task: int, scratch: int) -> None:
+    """One parameter's gradient, from each band's sums."""
+    grad = (job.bias, job.scale, job.shift)[task]
+    kind = (job.bias_kind, job.scale_kind, job.shift_kind)[task]
+    for at in range(0, grad.shape[0] if given(grad) else 0, build.LANES):
+        total = real(0)
+        for band in range(job.column_sums.shape[0]):
+            total += load(reals_at(locate(job.column_sums, band, task, at)))
+        put_kind(kind, row_of(grad, at), total, grad.shape[0] - at)

@@ -1,8 +1,8 @@
 """Forward's products when a key head has many query rows: K and V are packed once for a chunk."""
 
 from framework.kernels.cpu.attention_records import Job, Tile, Work
-from framework.kernels.cpu.native import build, lookahead
-from framework.kernels.cpu.native.addressing import listed_rows
+from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native.addressing import expect_block, listed_rows
 from framework.kernels.cpu.native.language import inline
 from framework.kernels.cpu.native.packing import (
     operand,
@@ -10,14 +10,7 @@ from framework.kernels.cpu.native.packing import (
     transpose,
 )
 from framework.kernels.cpu.native.scores import add_weighted_keys, keys_times_lanes, pack_queries
-from framework.kernels.cpu.records import Ints, Reals
-
-
-@inline
-def between_tiles(ahead: Ints, steps: int) -> None:
-    """Ask for as much as memory gives during a register tile of this many multiply-adds."""
-    lookahead.fetch_some(ahead, steps // 24)
-
+from framework.kernels.cpu.records import Reals
 
 load_queries = pack_queries
 
@@ -33,7 +26,7 @@ def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
         work.values_at, work.values_row = operand(work, work.values, job.plan.row, values, True)
         work.is_packed = 1
         if work.block + 1 < work.end_block:
-            lookahead.expect_block(job, work, work.block + 1)
+            expect_block(job, work, work.block + 1)
     keys_times_lanes(
         work, work.scores, (work.keys_at, work.keys_row), tile.queries, job.plan.size, job.scale
     )

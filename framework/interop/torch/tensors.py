@@ -1,0 +1,73 @@
+"""PyTorch tensors as a replay takes them: by their addresses, with no array in between."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from framework import replay
+from framework.devices import CPU, Device
+from framework.dtypes import BFLOAT16, Tensor
+from framework.interop.torch import cuda, threads, views
+from framework.kernels.cpu.pool import host_team
+from framework.kernels.phantom import ALIGNMENT
+from framework.kernels.tracing import Allocation
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    """A `(seed, offset)` from the device's generator, which checkpointing restores."""
+    return torch.randint(2**62, (2,), device=device)
+
+
+def _torch_device(device: Device) -> torch.device:
+    return torch.device(str(device))
+
+
+class Tensors(replay.Arrays):
+    to_array = staticmethod(views.to_array)
+
+    def sign(self, key: list[Any], positions: Sequence[int]) -> list[int] | None:
+        addresses = []
+        for position in positions:
+            if (tensor := key[position]) is not None:
+                if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
+                    return None
+                addresses.append(address := tensor.data_ptr())
+                place = -1 if tensor.is_cpu else (tensor.device, address % ALIGNMENT)
+                key[position] = (tensor.shape, tensor.stride(), tensor.dtype, place)
+        key.append(torch.get_num_threads())
+        return None if 0 in addresses else addresses
+
+    def host_indices(self, value: Any) -> tuple[Any, ...] | None:
+        if type(value) is not torch.Tensor:
+            return super().host_indices(value)
+        if not value.is_cpu or value.numel() > replay.MOST_INDICES:
+            return None
+        return value.dtype, value.shape, *value.flatten().tolist()
+
+    def allocator(self, device: Device, allocation: Allocation) -> replay.Allocator:
+        shape, dtype, zeroed = allocation
+        if device is not CPU:
+            make = torch.zeros if zeroed else torch.empty
+            kind, home = views.TORCH_DTYPES[dtype], _torch_device(device)
+            return lambda: (x := make(shape, dtype=kind, device=home), x.data_ptr())
+        # NumPy allocates faster, and asks for huge pages.
+        array, wrap = super().allocator(device, allocation), torch.from_numpy
+        if dtype == BFLOAT16:
+            wrap = views.to_tensor
+        return lambda: (wrap((made := array())[0]), made[1])
+
+    def next_seed(self, device: Device) -> tuple[Tensor, int]:
+        return (state := random_state(_torch_device(device))), state.data_ptr()
+
+    def run(self, like: Tensor, function: Callable[[], Any]) -> Any:
+        if like.is_cuda:
+            with cuda.cupy_follows_torch(like.device):
+                return function()
+        token = host_team.set(threads.team(torch.get_num_threads()))
+        try:
+            return function()
+        finally:
+            host_team.reset(token)
