@@ -141,3 +141,66 @@ def test_a_map_that_the_driver_would_refuse(emulated):
     array = emulated.zeros((1, 8, 1, 68), FLOAT16)[..., :64]
     with pytest.raises(RuntimeError, match=r"CUDA error 1 .* no tensor map"):
         tensor_map(device_of(array), array, 64)
+
+
+LANE_BUGS = {
+    "kOneLaneNeverArrives": "deadlock",
+    "kOneLaneArrivesForAll": "missing barrier|read before it is written",
+    "kOneLaneWritesLate": "missing barrier|read before it is written",
+    "kOneLaneReadsLate": "missing barrier",
+    "kNoWaitForWriter": "missing barrier|read before it is written",
+    "kNoWaitForReader": "missing barrier|deadlock",
+}
+
+# Warp 0 passes three rounds of numbers to warp 1. Each lane arrives for itself, with no __syncwarp.
+RELAY = f"""
+#include "hopper_ptx.cuh"
+enum Bug {{ kNone, {", ".join(LANE_BUGS)} }};
+struct Params {{ int* out; i64 bug; }};
+struct Shared {{ int passed[32]; Barrier filled, freed; }};
+
+extern "C" __global__ void relay(const Params p) {{
+  Shared& s = *reinterpret_cast<Shared*>(shared_memory());
+  const int lane = lane_index();
+  auto is_planted = [&](Bug bug) {{ return p.bug == bug && lane == 5; }};
+  if (threadIdx.x == 0) {{
+    init_barrier(&s.filled, p.bug == kOneLaneArrivesForAll ? 1 : 32), init_barrier(&s.freed, 32);
+  }}
+  __syncthreads();
+  for (int round = 0; round < 3; ++round) {{
+    if (warp_index() == 0) {{
+      if (p.bug != kNoWaitForReader) await_phase(&s.freed, ~round & 1);
+      if (!is_planted(kOneLaneWritesLate)) s.passed[lane] = 32 * round + lane;
+      const bool is_spoken_for = p.bug == kOneLaneArrivesForAll && lane != 31;
+      if (!is_spoken_for && !is_planted(kOneLaneNeverArrives)) arrive(&s.filled);
+      if (is_planted(kOneLaneWritesLate)) s.passed[lane] = 32 * round + lane;
+    }} else {{
+      if (p.bug != kNoWaitForWriter) await_phase(&s.filled, round & 1);
+      if (is_planted(kOneLaneReadsLate)) arrive(&s.freed);
+      p.out[32 * round + lane] = s.passed[31 - lane];
+      if (!is_planted(kOneLaneReadsLate)) arrive(&s.freed);
+    }}
+  }}
+}}
+"""
+
+
+def relay(target, xp, bug=None):
+    out = xp.zeros((3, 32), np.int32)
+    unit = Unit("relay.cu", generated=(("relay.cu", RELAY),))
+    kernel = load(device_of(out), unit, "relay", 64, 256)
+    kernel.launch(1, pack((out.data.ptr, [None, *LANE_BUGS].index(bug))))
+    return target.to_host(out)
+
+
+def test_lanes_that_arrive_for_themselves(cuda, xp):
+    if device_of(xp.zeros(1)).capability != 90:
+        pytest.skip("not a Hopper GPU")
+    assert np.array_equal(relay(cuda, xp), np.arange(96).reshape(3, 32)[:, ::-1])
+
+
+@pytest.mark.parametrize("bug", LANE_BUGS)
+def test_planted_bug_of_one_lane_is_caught(emulated, bug):
+    with pytest.raises(EmulatorError, match=LANE_BUGS[bug]):
+        relay(EMULATOR, emulated, bug)
+    assert relay(EMULATOR, emulated)[2, 0] == 95, "a fault must not outlast its launch"

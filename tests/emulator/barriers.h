@@ -14,6 +14,7 @@ struct Phases {
 };
 
 inline Phases barriers[kMostBarriers];
+inline const void* arriving_at[kMostThreads];
 inline int spare_registers, registers[kMostThreads / 32];
 
 inline void wake_waiting_threads() {
@@ -47,14 +48,22 @@ void init_barrier(void* address, int arrivals) {
   check_shared(address, 8, true, current);
 }
 
-// Releases what the warp did before it last synchronised, which is a little less than a GPU does.
+// Releases what the warp did before it last synchronised, or all that it has done once each of its
+// lanes stands at this arrival. That is a little less than a GPU does.
 void arrive_expecting(void* address, int bytes) {
   Phases& barrier = barrier_at(address);
   if (--barrier.pending < 0) fail("more arrivals than an mbarrier's phase expects");
   barrier.bytes += bytes;
   learn(barrier.gathered, known[current]);
-  barrier.gathered[current / 32] = clock.warp_sync[current / 32];
+  const int warp = current / 32;
+  arriving_at[current] = address;
+  const bool is_whole_warp = std::count(&arriving_at[32 * warp], &arriving_at[32 * warp + 32],
+                                        address) == 32;
+  const unsigned until = is_whole_warp ? ++clock.now : clock.warp_sync[warp];
+  barrier.gathered[warp] = std::max(barrier.gathered[warp], until);
   end_phase_if_complete(barrier);
+  if (barrier.arrivals >= 32) wait(Status::kReady);  // lets the other lanes catch up
+  arriving_at[current] = nullptr;
 }
 
 void await_phase(void* address, unsigned parity) {

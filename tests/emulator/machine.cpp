@@ -165,6 +165,7 @@ extern "C" const char* emulator_launch(const Entry* kernel, const dim3* grid, co
       copies[thread].clear(), unfenced_bytes[thread].clear(), fence_numbers[thread] = 0;
     }
     barrier_count = 0;
+    std::fill_n(arriving_at, thread_count, nullptr);
     reset_registers(), abandon_products();
     run_block();
     if (abandon_products() && !fault[0]) strcpy(fault, "missing wgmma wait before the block ends");

@@ -2,12 +2,15 @@
 #include "hopper_products.cuh"
 #include "running_softmax.cuh"
 
-struct HopperForwardParams {
-  Feeds feeds;
+struct ForwardParams {
   Problem problem;
   Schedule schedule;
   Results results;
 };
+
+INLINE void spoil_outputs(const ForwardParams& f, const QueryBlock& block) {
+  spoil_results(f.results, f.problem.layout, block.work);
+}
 
 struct Shared {
   SwizzledTile<kRows, kKeyWidth> queries[1];
@@ -24,41 +27,29 @@ struct Shared {
   }
 };
 
-// Every warp of the block goes through the same tiles of queries.
-template <class Visit>
-INLINE void for_each_block(const HopperForwardParams& f, Shared& shared, bool draws, Visit visit) {
-  shared.agenda.for_each_item(f.feeds.queue, draws, [&](unsigned item) VISIT {
-    const QueryBlock block(f.problem, f.schedule, item);
-    if (block.visibility.sequence.is_bad()) {
-      if (block.work.is_first()) spoil_results(f.results, f.problem.layout, block.work);
-    } else if (!block.is_past_the_end()) {
-      visit(block, item);
-    }
-  });
-}
-
-INLINE void produce(const HopperForwardParams& f, Shared& shared) {
-  const Problem& p = f.problem;
+INLINE void produce(const Fed<ForwardParams>& h, Shared& shared) {
+  const Problem& p = h.own.problem;
   const int role = producer_index();
   unsigned n = 0;
-  for_each_block(f, shared, role == 0, [&](const QueryBlock& block, unsigned) VISIT {
+  shared.agenda.for_each<QueryBlock>(h, role == 0, [&](const QueryBlock& block, unsigned) VISIT {
     if (role == 0) {
-      deliver(shared.queries, shared.query_gates, n++, p, p.query, f.feeds.query, block.rows);
+      deliver(shared.queries, shared.query_gates, n++, p, p.query, h.feeds.query, block.rows);
     } else if (role < 3) {
       Walk walk(block, block.key_tiles(1));
       while (const Step step = walk.next()) {
         const KeyRows rows = block.key_rows(step);
-        if (role == 1) deliver(shared.keys, shared.key_gates, n++, p, p.key, f.feeds.key, rows);
-        else deliver(shared.values, shared.value_gates, n++, p, p.value, f.feeds.value, rows);
+        if (role == 1) deliver(shared.keys, shared.key_gates, n++, p, p.key, h.feeds.key, rows);
+        else deliver(shared.values, shared.value_gates, n++, p, p.value, h.feeds.value, rows);
       }
     }
   });
 }
 
-INLINE void consume(const HopperForwardParams& f, Shared& shared) {
+INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
+  const ForwardParams& f = h.own;
   Turn turn{shared.turns};
   unsigned blocks = 0, n = 0;  // how many tiles of queries, and of keys, are done
-  for_each_block(f, shared, false, [&](const QueryBlock& block, unsigned item) VISIT {
+  shared.agenda.for_each<QueryBlock>(h, false, [&](const QueryBlock& block, unsigned item) VISIT {
     RunningSoftmax softmax(block);
     Output<kValueWidth> out;
     Scores scores;
@@ -125,7 +116,7 @@ INLINE void consume(const HopperForwardParams& f, Shared& shared) {
 }
 
 extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
-hopper_forward(const __grid_constant__ HopperForwardParams f) {
-  divide_roles<Shared>([&](Shared& shared) VISIT { produce(f, shared); },
-                       [&](Shared& shared) VISIT { consume(f, shared); });
+hopper_forward(const __grid_constant__ Fed<ForwardParams> h) {
+  divide_roles<Shared>([&](Shared& shared) VISIT { produce(h, shared); },
+                       [&](Shared& shared) VISIT { consume(h, shared); });
 }

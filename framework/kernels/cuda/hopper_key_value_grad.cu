@@ -3,11 +3,6 @@
 #include "hopper_products.cuh"
 #include "key_side.cuh"
 
-struct HopperBackwardParams {
-  Feeds feeds;
-  BackwardParams backward;
-};
-
 struct Shared {
   SwizzledTile<kRows, kKeyWidth> keys[1];
   SwizzledTile<kRows, kValueWidth> values[1];
@@ -15,7 +10,8 @@ struct Shared {
   SwizzledTile<kColumns, kValueWidth> out_grads[kStages];
   QueryRecord records[kStages][kColumns];
   Gates<1> key_gates, value_gates;
-  Gates<kStages> query_gates, out_grad_gates, record_gates;
+  Gates<kStages> query_gates, out_grad_gates;
+  Gates<kStages, true> record_gates;
   Turns turns;
   Agenda agenda;
 
@@ -26,26 +22,13 @@ struct Shared {
   }
 };
 
-template <class Visit>
-INLINE void for_each_block(const HopperBackwardParams& h, Shared& shared, bool draws, Visit visit) {
-  const BackwardParams& g = h.backward;
-  shared.agenda.for_each_item(h.feeds.queue, draws, [&](unsigned item) VISIT {
-    const KeyBlock block(g.problem, g.schedule, item);
-    if (block.visibility.sequence.is_bad()) {
-      if (block.work.is_first()) spoil_key_value_grads(g, block.work);
-    } else if (!block.is_past_the_end()) {
-      visit(block, item);
-    }
-  });
-}
-
-INLINE void produce(const HopperBackwardParams& h, Shared& shared) {
-  const BackwardParams& g = h.backward;
+INLINE void produce(const Fed<BackwardParams>& h, Shared& shared) {
+  const BackwardParams& g = h.own;
   const Problem& p = g.problem;
   const Feeds& feeds = h.feeds;
   const int role = producer_index();
   unsigned n = 0;
-  for_each_block(h, shared, role == 0, [&](const KeyBlock& block, unsigned) VISIT {
+  shared.agenda.for_each<KeyBlock>(h, role == 0, [&](const KeyBlock& block, unsigned) VISIT {
     if (role == 0) {
       const KeyRows rows = block.rows_to_read();
       deliver(shared.keys, shared.key_gates, n, p, p.key, feeds.key, rows);
@@ -68,11 +51,11 @@ INLINE void produce(const HopperBackwardParams& h, Shared& shared) {
   });
 }
 
-INLINE void consume(const HopperBackwardParams& h, Shared& shared) {
-  const BackwardParams& g = h.backward;
+INLINE void consume(const Fed<BackwardParams>& h, Shared& shared) {
+  const BackwardParams& g = h.own;
   Turn turn{shared.turns};
   unsigned blocks = 0, n = 0;  // how many tiles of keys, and of queries, are done
-  for_each_block(h, shared, false, [&](const KeyBlock& block, unsigned item) VISIT {
+  shared.agenda.for_each<KeyBlock>(h, false, [&](const KeyBlock& block, unsigned item) VISIT {
     const int slab = block.work.slab;
     Output<kKeySlab> key_total;
     Output<kValueSlab> value_total;
@@ -120,7 +103,7 @@ INLINE void consume(const HopperBackwardParams& h, Shared& shared) {
 }
 
 extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
-hopper_key_value_grad(const __grid_constant__ HopperBackwardParams h) {
+hopper_key_value_grad(const __grid_constant__ Fed<BackwardParams> h) {
   divide_roles<Shared>([&](Shared& shared) VISIT { produce(h, shared); },
                        [&](Shared& shared) VISIT { consume(h, shared); });
 }

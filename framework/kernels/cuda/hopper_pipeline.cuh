@@ -22,15 +22,19 @@ INLINE void arrive_as_warp(Barrier* barrier) {
 }
 
 // Guards a ring of kDepth buffers, through which one warp passes deliveries 0, 1, 2... to others.
-template <int kDepth>
+//
+// With kEveryLane, each lane arrives for itself. That is for buffers which ordinary loads read:
+// racecheck watches those, and may not follow one lane that arrives for its warp.
+template <int kDepth, bool kEveryLane = false>
 struct Gates {
   Barrier filled[kDepth], freed[kDepth];
 
   static INLINE int slot(unsigned n) { return n % kDepth; }
 
   INLINE void init(int reading_warps) {
+    constexpr int kPerWarp = kEveryLane ? 32 : 1;
     UNROLL for (int n = 0; n < kDepth; ++n) {
-      init_barrier(&filled[n], 1), init_barrier(&freed[n], reading_warps);
+      init_barrier(&filled[n], kPerWarp), init_barrier(&freed[n], kPerWarp * reading_warps);
     }
   }
 
@@ -40,14 +44,19 @@ struct Gates {
     return slot(n);
   }
 
-  INLINE void publish(unsigned n) { arrive_as_warp(&filled[slot(n)]); }
+  INLINE void publish(unsigned n) { signal(&filled[slot(n)]); }
 
   INLINE int await(unsigned n) {
     await_phase(&filled[slot(n)], n / kDepth & 1);
     return slot(n);
   }
 
-  INLINE void release(unsigned n) { arrive_as_warp(&freed[slot(n)]); }
+  INLINE void release(unsigned n) { signal(&freed[slot(n)]); }
+
+ private:
+  static INLINE void signal(Barrier* barrier) {
+    kEveryLane ? arrive(barrier) : arrive_as_warp(barrier);
+  }
 };
 
 // Consumer groups start their products in turn, so that the tensor cores work for one while the
@@ -82,6 +91,18 @@ struct Queue {
   }
 };
 
+struct Feeds {
+  TensorMap query, key, value, out_grad;
+  Queue queue;
+};
+
+// hopper.py puts the feeds ahead of a kernel's own parameters.
+template <class Own>
+struct Fed {
+  Feeds feeds;
+  Own own;
+};
+
 // Tells all the warps of a block which item is next.
 struct Agenda {
   Gates<1> gates;
@@ -89,10 +110,18 @@ struct Agenda {
 
   INLINE void init() { gates.init(kAllWarps); }
 
-  template <class Visit>
-  INLINE void for_each_item(const Queue& queue, bool draws, Visit visit) {
+  // Every warp goes through the same tiles, and one of them `draws` the items. For a sequence
+  // with a bad index, the kernel's `spoil_outputs` runs in place of `visit`.
+  template <class Block, class Own, class Visit>
+  INLINE void for_each(const Fed<Own>& params, bool draws, Visit visit) {
+    const Queue& queue = params.feeds.queue;
     NO_UNROLL for (unsigned round = 0, item = blockIdx.x; item < queue.items; ++round) {
-      visit(item);
+      const Block block(params.own.problem, params.own.schedule, item);
+      if (block.visibility.sequence.is_bad()) {
+        if (block.work.is_first()) spoil_outputs(params.own, block);
+      } else if (!block.is_past_the_end()) {
+        visit(block, item);
+      }
       if (draws) {
         gates.reserve(round);
         if (lane_index() == 0) next = queue.draw();
@@ -103,12 +132,6 @@ struct Agenda {
       gates.release(round);
     }
   }
-};
-
-// hopper.py puts this ahead of a kernel's own parameters.
-struct Feeds {
-  TensorMap query, key, value, out_grad;
-  Queue queue;
 };
 
 template <class Shared, class Produce, class Consume>

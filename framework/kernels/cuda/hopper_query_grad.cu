@@ -2,11 +2,6 @@
 #include "hopper_products.cuh"
 #include "query_side.cuh"
 
-struct HopperBackwardParams {
-  Feeds feeds;
-  BackwardParams backward;
-};
-
 // A tile of keys serves two steps, so they get one more buffer.
 struct Shared {
   SwizzledTile<kRows, kKeyWidth> queries[1];
@@ -26,29 +21,16 @@ struct Shared {
   }
 };
 
-template <class Visit>
-INLINE void for_each_block(const HopperBackwardParams& h, Shared& shared, bool draws, Visit visit) {
-  const BackwardParams& g = h.backward;
-  shared.agenda.for_each_item(h.feeds.queue, draws, [&](unsigned item) VISIT {
-    const QueryBlock block(g.problem, g.schedule, item);
-    if (block.visibility.sequence.is_bad()) {
-      if (block.work.is_first()) spoil_query_grad(g, block.work);
-    } else if (!block.is_past_the_end()) {
-      visit(block, item);
-    }
-  });
-}
-
-INLINE void produce(const HopperBackwardParams& h, Shared& shared) {
-  const Problem& p = h.backward.problem;
+INLINE void produce(const Fed<BackwardParams>& h, Shared& shared) {
+  const Problem& p = h.own.problem;
   const Feeds& feeds = h.feeds;
   const int role = producer_index();
   unsigned n = 0;
-  for_each_block(h, shared, role == 0, [&](const QueryBlock& block, unsigned) VISIT {
+  shared.agenda.for_each<QueryBlock>(h, role == 0, [&](const QueryBlock& block, unsigned) VISIT {
     if (role == 0) {
       deliver(shared.queries, shared.query_gates, n++, p, p.query, feeds.query, block.rows);
     } else if (role == 1) {
-      deliver(shared.out_grads, shared.out_grad_gates, n++, p, h.backward.out_grad, feeds.out_grad,
+      deliver(shared.out_grads, shared.out_grad_gates, n++, p, h.own.out_grad, feeds.out_grad,
               block.rows);
     } else {
       Walk walk(block, block.key_tiles(1));
@@ -61,11 +43,11 @@ INLINE void produce(const HopperBackwardParams& h, Shared& shared) {
   });
 }
 
-INLINE void consume(const HopperBackwardParams& h, Shared& shared) {
-  const BackwardParams& g = h.backward;
+INLINE void consume(const Fed<BackwardParams>& h, Shared& shared) {
+  const BackwardParams& g = h.own;
   Turn turn{shared.turns};
   unsigned blocks = 0, n = 0;  // how many tiles of queries, and of keys, are done
-  for_each_block(h, shared, false, [&](const QueryBlock& block, unsigned item) VISIT {
+  shared.agenda.for_each<QueryBlock>(h, false, [&](const QueryBlock& block, unsigned item) VISIT {
     const RowRecords record_of(g, block);
     Collector<PeakFinder<Real>> peaks{g, true};
     Output<kKeyWidth> total;
@@ -132,7 +114,7 @@ INLINE void consume(const HopperBackwardParams& h, Shared& shared) {
 }
 
 extern "C" __global__ void __launch_bounds__(kAllThreads, 1)
-hopper_query_grad(const __grid_constant__ HopperBackwardParams h) {
+hopper_query_grad(const __grid_constant__ Fed<BackwardParams> h) {
   divide_roles<Shared>([&](Shared& shared) VISIT { produce(h, shared); },
                        [&](Shared& shared) VISIT { consume(h, shared); });
 }

@@ -14,7 +14,8 @@ INLINE void fetch_records(QueryRecord* records, const Strided<3>& array, const H
   }
 }
 
-INLINE void spoil_key_value_grads(const BackwardParams& g, const Work& work) {
+INLINE void spoil_outputs(const BackwardParams& g, const KeyBlock& block) {
+  const Work& work = block.work;
   const Layout& layout = g.problem.layout;
   auto spoil_grad = [&](const Matrix& grad) VISIT {
     spoil<Element>(grad.array, grad.width, layout.keys, work.b, layout.batch, work.key_head, 1);

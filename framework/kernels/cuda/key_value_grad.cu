@@ -18,7 +18,7 @@ key_value_grad(const __grid_constant__ BackwardParams g) {
   const Work& work = block.work;
   const Visibility& visibility = block.visibility;
   if (visibility.sequence.is_bad()) {
-    if (work.is_first()) spoil_key_value_grads(g, work);
+    if (work.is_first()) spoil_outputs(g, block);
     return;
   }
   if (block.is_past_the_end()) return;

@@ -16,7 +16,7 @@ query_grad(const __grid_constant__ BackwardParams g) {
   const Work& work = block.work;
   const Visibility& visibility = block.visibility;
   if (visibility.sequence.is_bad()) {
-    if (work.is_first()) spoil_query_grad(g, work);
+    if (work.is_first()) spoil_outputs(g, block);
     return;
   }
   if (block.is_past_the_end()) return;

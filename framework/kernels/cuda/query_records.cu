@@ -53,13 +53,9 @@ extern "C" __global__ void make_query_records(const __grid_constant__ QueryRecor
 
   const Softmax softmax = saved_softmax(p.results, sequence, query);
   if (p.lse_grad.data && !softmax.is_empty()) delta -= *sequence.row_of<Real>(p.lse_grad, query);
-  QueryRecord& record = *sequence.row_of<QueryRecord>(p.records, query);
-  // Records are copied whole, so their padding is written too.
-  char* bytes = reinterpret_cast<char*>(&record);
-  UNROLL for (int n = 0; n < int(sizeof record); ++n) bytes[n] = 0;
-  record.shift = softmax.shift(), record.inverse_sum = softmax.inverse_sum();
-  record.delta = delta, record.dropout = {};
+  QueryRecord record = {softmax.shift(), softmax.inverse_sum(), delta};
   if (p.dropout.seed_offset) record.dropout = p.dropout.key(sequence.b, query.head, query.index);
+  *sequence.row_of<QueryRecord>(p.records, query) = record;
   if (p.sink_shares.data) {
     const Real weight = softmax.weight(p.results.sinks.read<Real>(query.head)) * record.inverse_sum;
     *sequence.row_of<Real>(p.sink_shares, query) = -weight * delta;

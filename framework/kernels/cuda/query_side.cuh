@@ -18,7 +18,8 @@ struct RowRecords {
   INLINE const QueryRecord& operator()(int r, int) const { return records[r]; }
 };
 
-INLINE void spoil_query_grad(const BackwardParams& g, const Work& work) {
+INLINE void spoil_outputs(const BackwardParams& g, const QueryBlock& block) {
+  const Work& work = block.work;
   const Layout& layout = g.problem.layout;
   const int heads = layout.group.value;
   spoil<Element>(g.query_grad.array, g.query_grad.width, layout.queries, work.b, layout.batch,
