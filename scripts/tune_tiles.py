@@ -2,6 +2,7 @@
 
 Run `python3 scripts/tune_tiles.py` on a machine with a GPU. It needs no install, only what
 gpu_check.sh needs, and ends within ten minutes. Each winner is printed as an entry for its table.
+With `--floats` it tunes float32 and float64 on tensor cores instead, and times plain cores too.
 """
 
 import argparse
@@ -26,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from framework.devices import Device, device_of
 from framework.dtypes import BFLOAT16, BOOL, FLOAT32, DType
-from framework.kernels.cuda import hopper, hopper_tiling, runtime, tiling, variants
+from framework.kernels.cuda import attention, hopper, hopper_tiling, runtime, tiling, variants
 from framework.kernels.cuda.hopper_tiling import Shape
 from framework.kernels.cuda.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
 from framework.kernels.problem import Problem
@@ -37,21 +38,35 @@ Tiles = tuple[int, ...]
 Timer = Callable[[Callable[[], None]], float]
 
 
+class Workload(NamedTuple):
+    batch: int = 4
+    length: int = 4096
+    hidden: int = 2048  # heads times head size
+
+
 class Family(NamedTuple):
     table: dict[str, dict[int, Any]]  # by kernel and width, tiles without and with a mask
     backend: str
     dtype: DType
     seconds: int  # its share of the ten minutes
+    workload: Workload = Workload()
 
 
-FAMILIES = {
+FLOAT_FAMILIES = {
+    f"{dtype}_tensor_cores": Family(table, "tiled", dtype, 140, Workload(2, 2048, 2048))
+    for dtype, table in tiling.FLOAT_TENSOR_CORE_TILES.items()
+}
+USUAL_FAMILIES = {
     "tensor_cores": Family(tiling.TENSOR_CORE_TILES, "flash", BFLOAT16, 160),
     "hopper": Family(hopper_tiling.SHAPES, "flash", BFLOAT16, 260),
     "plain_cores": Family(tiling.PLAIN_CORE_TILES, "tiled", FLOAT32, 140),
 }
+FAMILIES = USUAL_FAMILIES | FLOAT_FAMILIES
 _PORTABLE_TILES = {
     "tensor_cores": ((16, 32), (16, 48), (16, 64), (16, 128), (32, 32), (32, 64)),
     "plain_cores": ((8, 32), (16, 32), (16, 64), (32, 32)),
+    "float32_tensor_cores": ((16, 16), (16, 32), (16, 48), (16, 64), (32, 16), (32, 32)),
+    "float64_tensor_cores": ((16, 16), (16, 32), (16, 48), (16, 64)),
 }
 _HOPPER_COLUMNS = {
     FORWARD: {64: (96, 128), 128: (64, 96, 128), 256: (48, 64, 80)},
@@ -74,12 +89,6 @@ class Entry(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.family} {self.kernel} {self.width} {'masked' if self.masked else 'plain'}"
-
-
-class Workload(NamedTuple):
-    batch: int = 4
-    length: int = 4096
-    hidden: int = 2048  # heads times head size
 
 
 def entries(family: str) -> list[Entry]:
@@ -109,7 +118,10 @@ def using(entry: Entry, tiles: Tiles) -> Iterator[None]:
     by_width = FAMILIES[entry.family].table[entry.kernel]
     pair = list(by_width[entry.width])
     pair[entry.masked] = tiles
-    switch = {hopper.SWITCH: str(int(entry.family == "hopper"))}
+    switch = {
+        hopper.SWITCH: str(int(entry.family == "hopper")),
+        attention.SWITCH: str(int(entry.family in FLOAT_FAMILIES)),
+    }
     with (
         mock.patch.dict(by_width, {entry.width: tuple(pair)}),
         mock.patch.dict(os.environ, switch),
@@ -129,7 +141,7 @@ def _forget_tiles() -> None:
 def _unit(device: Device, entry: Entry, tiles: Tiles) -> runtime.Unit:
     family = FAMILIES[entry.family]
     variant = variants.Variant(
-        *(entry.kernel, family.dtype, family.backend == "flash", (entry.width, entry.width)),
+        *(entry.kernel, family.dtype, entry.family != "plain_cores", (entry.width, entry.width)),
         mask=BOOL if entry.masked else None,
         defers_scale=entry.kernel == FORWARD,
     )
@@ -197,6 +209,10 @@ class Trial:
             total += timer(call)
         return total
 
+    def seconds_on_plain_cores(self, timer: Timer) -> float:
+        with mock.patch.dict(os.environ, {attention.SWITCH: "0"}):
+            return self.seconds(timer)
+
 
 def tune(
     target: Target,
@@ -232,36 +248,48 @@ def tune(
                 except (AssertionError, RuntimeError) as error:
                     print(f"FAILED: {str(error)[:300]}", flush=True)
             winners[entry] = min(times, key=times.__getitem__, default=None)
-            print(_verdict(entry, winners[entry], times), flush=True)
+            plain = trial.seconds_on_plain_cores(timer) if entry.family in FLOAT_FAMILIES else None
+            print(_verdict(entry, winners[entry], times, plain), flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
     return winners
 
 
-def _verdict(entry: Entry, winner: Tiles | None, times: dict[Tiles, float]) -> str:
+def _verdict(
+    entry: Entry, winner: Tiles | None, times: dict[Tiles, float], plain: float | None
+) -> str:
     if winner is None:
         return f"{entry}: NO CANDIDATE PASSED"
     gain = "the current tiles did not pass"
     if entry.current in times:
         gain = f"{times[entry.current] / times[winner]:.2f}x the current tiles"
+    if plain is not None:
+        gain += f", {plain / times[winner]:.2f}x plain cores"
     return f"{entry}: winner {winner}, {times[winner] * 1e3:.3f} ms, {gain}"
 
 
+def _runs_on(name: str, capability: int) -> bool:
+    if name in FLOAT_FAMILIES:
+        return capability in attention.FLOAT_CAPABILITIES[FAMILIES[name].dtype]
+    return capability == 90 if name == "hopper" else capability >= 80
+
+
 def _tune_family(name: str) -> int:
-    deadline = time.monotonic() + 0.85 * FAMILIES[name].seconds
+    family = FAMILIES[name]
+    deadline = time.monotonic() + 0.85 * family.seconds
     if GPU not in available_targets():
         print("tune_tiles: CuPy finds no GPU")
         return 2
     with GPU.context():
         device = device_of(GPU.to_device(np.zeros(1)))
         card = device.xp.cuda.runtime.getDeviceProperties(device.ordinal)["name"].decode()
-        print(f"{name} on {card}, {Workload()}", flush=True)
-        if device.capability < 80 or (name == "hopper" and device.capability != 90):
+        print(f"{name} on {card}, {family.workload}", flush=True)
+        if not _runs_on(name, device.capability):
             print(f"{name}: not tuned on sm_{device.capability}")
             return 0
         limit = runtime.limits(device).shared_bytes
         plan = {entry: candidates(entry, limit) for entry in entries(name)}
-        winners = tune(GPU, plan, Workload(), gpu_seconds, deadline)
+        winners = tune(GPU, plan, family.workload, gpu_seconds, deadline)
     return int(any(winners.get(entry) is None for entry in plan))
 
 
@@ -290,10 +318,13 @@ def run_apart(commands: Iterable[tuple[Sequence[str], float]]) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--family", choices=FAMILIES, help="tune only this, with no time-out")
-    if name := parser.parse_args().family:
-        return _tune_family(name)
+    parser.add_argument("--floats", action="store_true", help="tune floats on tensor cores")
+    options = parser.parse_args()
+    if options.family:
+        return _tune_family(options.family)
     script = (sys.executable, __file__, "--family")
-    return run_apart(((*script, name), family.seconds) for name, family in FAMILIES.items())
+    families = FLOAT_FAMILIES if options.floats else USUAL_FAMILIES
+    return run_apart(((*script, name), family.seconds) for name, family in families.items())
 
 
 if __name__ == "__main__":

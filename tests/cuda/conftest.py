@@ -1,8 +1,9 @@
+import os
 import sys
 
 import pytest
 
-from framework.kernels.cuda import hopper
+from framework.kernels.cuda import attention, hopper
 from framework.testing import GPU, available_targets
 from tests.emulator import EMULATOR
 
@@ -11,8 +12,10 @@ from tests.emulator import EMULATOR
 def cuda(request, monkeypatch):
     """Each place that the CUDA kernels run, with its context entered.
 
-    These tests are of the portable kernels, unless one turns the Hopper ones back on.
+    These tests are of the portable kernels, unless one turns the Hopper ones back on. Floats are
+    on plain cores, unless a test or the environment says otherwise.
     """
+    monkeypatch.setenv(attention.SWITCH, os.environ.get(attention.SWITCH, "0"))
     monkeypatch.setenv(hopper.SWITCH, "0")
     if request.param == "gpu" and GPU not in available_targets():
         pytest.skip("no GPU")

@@ -44,6 +44,10 @@ MAIN = [
     flash(FORWARD, BFLOAT16, 128, few_rows=16),
     flash(FORWARD, BFLOAT16, 128, few_rows=16, pages=np.dtype(np.int32)),
 ]
+FLOATS_ON_TENSOR_CORES = [
+    *(("sm_90a", flash(k, d, w)) for k in KERNELS for d in (FLOAT32, FLOAT64) for w in (64, 128)),
+    *(("sm_80", flash(kernel, FLOAT32, 64)) for kernel in KERNELS),
+]
 OTHERS = [
     ("sm_90a", flash(FORWARD, FLOAT16, 96, hook=EVERY_PRIMITIVE, few_rows=16)),
     ("sm_90a", flash(FORWARD, FLOAT16, 192, hook=DOCUMENTS, mask=FLOAT64)),
@@ -84,6 +88,11 @@ def test_main_variants_do_not_spill(nvrtc, unit, architecture):
     assert local_bytes(nvrtc, unit, architecture) == 0
 
 
+@pytest.mark.parametrize(("architecture", "variant"), FLOATS_ON_TENSOR_CORES, ids=label)
+def test_floats_on_tensor_cores_do_not_spill(nvrtc, architecture, variant):
+    assert local_bytes(nvrtc, variant, architecture) == 0
+
+
 @pytest.mark.parametrize(("architecture", "variant"), OTHERS, ids=label)
 def test_other_variants_spill_little(nvrtc, architecture, variant):
     assert local_bytes(nvrtc, variant, architecture) <= 256
@@ -107,6 +116,7 @@ def test_every_tiling_fits_in_shared_memory(architecture):
     makers = [(tiled, dtype, width) for dtype in FLOATS for width in (32, 64, 128, None)]
     if architecture != "sm_75":
         makers += [(flash, FLOAT16, width) for width in (32, 64, 96, 128, 192, 256, 384, 512, None)]
+        makers += [(flash, d, width) for d in (FLOAT32, FLOAT64) for width in (32, 64, 128, None)]
     for kernel, (make, dtype, width), dropout in itertools.product(KERNELS, makers, (False, True)):
         variant = make(kernel, dtype, width, dropout=dropout)
         assert variant.tiling(limit).shared_bytes(kernel, dtype, variant.tensor_cores) <= limit

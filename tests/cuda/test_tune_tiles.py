@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from framework.devices import device_of
-from framework.kernels.cuda import hopper, runtime, variants
+from framework.kernels.cuda import attention, hopper, runtime, variants
 from framework.kernels.cuda.hopper_tiling import Shape
 from framework.kernels.cuda.tiling import FORWARD, QUERY_GRAD
 from scripts import tune_tiles
@@ -53,6 +53,18 @@ def test_each_candidate_runs_and_the_fastest_wins(
     assert loaded[units[1]].block == (threads,)
 
 
+def test_floats_on_tensor_cores_are_timed_beside_plain_cores(emulated, capsys):
+    entry = Entry("float64_tensor_cores", FORWARD, 64, False)
+
+    def timer(call):
+        call()
+        return 1.0 if attention.is_enabled() else 3.0
+
+    winners = tune_tiles.tune(EMULATOR, {entry: [entry.current]}, WORKLOAD, timer, math.inf)
+    assert winners == {entry: entry.current}
+    assert "3.00x plain cores" in capsys.readouterr().out
+
+
 def test_a_candidate_that_fails_its_check_cannot_win(emulated, capsys):
     entry = Entry("hopper", FORWARD, 64, False)
     too_large = Shape(2, 128, 8, 40)
@@ -76,7 +88,8 @@ def test_nothing_starts_after_the_deadline(emulated):
 
 
 def test_the_plan_starts_from_the_current_tiles_and_fits_in_ten_minutes():
-    assert sum(family.seconds for family in tune_tiles.FAMILIES.values()) < 600
+    for families in (tune_tiles.USUAL_FAMILIES, tune_tiles.FLOAT_FAMILIES):
+        assert sum(family.seconds for family in families.values()) < 600
     for entry in (entry for name in tune_tiles.FAMILIES for entry in tune_tiles.entries(name)):
         choices = tune_tiles.candidates(entry, 227 << 10)
         assert choices[0] == entry.current and len(set(choices)) == len(choices)

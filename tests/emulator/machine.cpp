@@ -1,4 +1,5 @@
 // The emulated GPU's instructions, as the PTX manual defines them, and its launch.
+#include <cmath>
 #include <cstring>
 #include <vector>
 
@@ -56,6 +57,42 @@ void run_mma(Lane* warp) {
   for (int lane = 0; lane < 32; ++lane) {
     for (int i = 0; i < 4; ++i) {
       warp[lane].c[i] += product[(lane >> 2) + (i < 2 ? 0 : 8)][lane % 4 * 2 + (i & 1)];
+    }
+  }
+}
+
+// The manual leaves the rounding open. This is the pessimistic reading: exact terms are aligned to
+// the largest and cut to a float's 24 bits, and their sum is cut again, all toward zero.
+double truncated_sum(const double (&terms)[9]) {
+  auto last_place = [](double x) {
+    return __builtin_bit_cast(double, __builtin_bit_cast(uint64_t, x) >> 52 << 52) * 0x1p-23;
+  };
+  double largest = 0, plain = 0;
+  for (const double term : terms) largest = std::max(largest, std::abs(term)), plain += term;
+  if (largest == 0 || !std::isfinite(plain)) return plain;
+  const double unit = last_place(largest), per_unit = 1 / unit;
+  int units = 0;
+  for (const double term : terms) units += int(term * per_unit);
+  return __builtin_bit_cast(double, __builtin_bit_cast(uint64_t, units * unit) >> 29 << 29);
+}
+
+// The indices follow the manual's "Matrix Fragments for mma.m16n8k8", alike for .tf32 and .f64.
+void run_mma_k8(Lane* warp) {
+  double a[16][8], b[8][8];
+  for (int lane = 0; lane < 32; ++lane) {
+    const int group = lane >> 2, member = lane % 4;
+    for (int i = 0; i < 4; ++i) {
+      a[i == 0 || i == 2 ? group : group + 8][i < 2 ? member : member + 4] = warp[lane].wide_a[i];
+    }
+    for (int i = 0; i < 2; ++i) b[i == 0 ? member : member + 4][group] = warp[lane].wide_b[i];
+  }
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      const int row = (lane >> 2) + (i < 2 ? 0 : 8), column = lane % 4 * 2 + (i & 1);
+      double& c = warp[lane].wide_c[i];
+      double terms[9] = {c};
+      for (int k = 0; k < 8; ++k) c += terms[k + 1] = a[row][k] * b[k][column];
+      if (warp->flag) c = truncated_sum(terms);
     }
   }
 }
@@ -119,6 +156,17 @@ Accumulators mma(Accumulators c, Registers a, unsigned b0, unsigned b1, bool bfl
   Lane& lane = lanes[current];
   lane.c = c, lane.a = a, lane.b[0] = b0, lane.b[1] = b1, lane.flag = bfloat16;
   return warp_step(~0u, run_mma).c;
+}
+
+FourDoubles mma_k8(Doubles c01, Doubles c23, Doubles a01, Doubles a23, Doubles b, bool tf32) {
+  Lane& lane = lanes[current];
+  for (int i = 0; i < 2; ++i) {
+    lane.wide_a[i] = a01[i], lane.wide_a[i + 2] = a23[i], lane.wide_b[i] = b[i];
+    lane.wide_c[i] = c01[i], lane.wide_c[i + 2] = c23[i];
+  }
+  lane.flag = tf32;
+  const double* c = warp_step(~0u, run_mma_k8).wide_c;
+  return {Doubles{c[0], c[1]}, Doubles{c[2], c[3]}};
 }
 
 void* atomic(void* address, int size) {

@@ -34,6 +34,13 @@ using Accumulators = float __attribute__((vector_size(16)));
 Registers load_matrices(const void* row, bool transposed);
 Accumulators mma(Accumulators c, Registers a, unsigned b0, unsigned b1, bool bfloat16);
 
+// A lane's operands of an mma.m16n8k8. Floats travel as doubles, which hold them exactly.
+using Doubles = double __attribute__((vector_size(16)));
+struct FourDoubles {
+  Doubles first, second;
+};
+FourDoubles mma_k8(Doubles c01, Doubles c23, Doubles a01, Doubles a23, Doubles b, bool tf32);
+
 void init_barrier(void* barrier, int arrivals);
 void arrive_expecting(void* barrier, int bytes);
 void await_phase(void* barrier, unsigned parity);

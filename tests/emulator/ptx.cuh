@@ -44,3 +44,21 @@ __forceinline__ void mma(float* upper, float* lower, const unsigned (&a)[4], uns
   const emulator::Accumulators d = emulator::mma(c, left, b0, b1, is_bfloat16(type));
   upper[0] = d[0], upper[1] = d[1], lower[0] = d[2], lower[1] = d[3];
 }
+
+inline float cut_to_tf32(float x) {
+  return x != x ? __builtin_nanf("") : __uint_as_float(__float_as_uint(x) >> 13 << 13);
+}
+
+// The tensor cores drop the low bits before anything else, even those of a NaN.
+inline double as_operand(float x) { return __uint_as_float(__float_as_uint(x) >> 13 << 13); }
+inline double as_operand(double x) { return x; }
+
+template <class T>
+__forceinline__ void mma(T (&c)[4], const T (&a)[4], const T (&b)[2]) {
+  using emulator::Doubles;
+  auto pair = [](T x, T y) { return Doubles{as_operand(x), as_operand(y)}; };
+  const auto [upper, lower] =
+      emulator::mma_k8(Doubles{c[0], c[1]}, Doubles{c[2], c[3]}, pair(a[0], a[1]), pair(a[2], a[3]),
+                       pair(b[0], b[1]), sizeof(T) == 4);
+  c[0] = upper[0], c[1] = upper[1], c[2] = lower[0], c[3] = lower[1];
+}

@@ -16,6 +16,7 @@ struct Lane {
   Registers a, loaded;
   unsigned b[2];
   Accumulators c;
+  double wide_a[4], wide_b[2], wide_c[4];
 };
 
 inline Lane lanes[kMostThreads];

@@ -1,8 +1,18 @@
 """The GPU's two fused backends: one algorithm, on tensor cores or on plain ones."""
 
 from framework.devices import device_of
-from framework.kernels.cuda import backward, forward, hopper_tiling
+from framework.dtypes import FLOAT32, FLOAT64
+from framework.kernels.cuda import backward, forward, hopper_tiling, switches
 from framework.kernels.problem import Problem
+
+SWITCH = "FRAMEWORK_FLOAT_TENSOR_CORES"  # 1 multiplies float32 and float64 on tensor cores
+
+# Elsewhere, as on consumer cards, plain cores are as fast or faster.
+FLOAT_CAPABILITIES = {FLOAT32: (80, 90), FLOAT64: (90,)}
+
+
+def is_enabled() -> bool:
+    return switches.is_on(SWITCH, default=False)
 
 
 def flash_forward(problem: Problem) -> None:
@@ -14,17 +24,20 @@ def flash_backward(problem: Problem, grads: Problem) -> None:
     backward.run(problem, grads, tensor_cores=True)
 
 
-def _is_too_wide_for_flash(problem: Problem) -> bool:
-    """Whether only its head size keeps the call from `flash`. It may still use tensor cores."""
+def _tiles_on_tensor_cores(problem: Problem) -> bool:
+    """Half types qualify when only their head size keeps them from `flash`."""
     query = problem.query
+    capability = device_of(query).capability
+    if query.itemsize > 2:
+        return is_enabled() and capability in FLOAT_CAPABILITIES[query.dtype]
     is_wide = max(query.shape[3], problem.value.shape[3]) > hopper_tiling.WIDTHS[-1]
-    return is_wide and query.itemsize == 2 and device_of(query).capability >= 80
+    return is_wide and capability >= 80
 
 
 def tiled_forward(problem: Problem) -> None:
     """For any dtype and head size. float32 and float64 products keep their full accuracy."""
-    forward.run(problem, tensor_cores=_is_too_wide_for_flash(problem))
+    forward.run(problem, tensor_cores=_tiles_on_tensor_cores(problem))
 
 
 def tiled_backward(problem: Problem, grads: Problem) -> None:
-    backward.run(problem, grads, tensor_cores=_is_too_wide_for_flash(problem))
+    backward.run(problem, grads, tensor_cores=_tiles_on_tensor_cores(problem))

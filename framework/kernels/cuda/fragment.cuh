@@ -2,13 +2,15 @@
 #pragma once
 #include "numbers.cuh"
 
+constexpr bool kFloatTensorCores = kTensorCores && sizeof(Element) > 2;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kRows = kWarps * kWarpRows;
 constexpr int kLanesPerRow = kTensorCores ? 4 : 8;
 constexpr int kRowStep = 32 / kLanesPerRow;
 constexpr int kThreadRows = kWarpRows / kRowStep;
+constexpr int kBands = ceil_div(kWarpRows, 16);  // of 16 rows, the height of one mma
 
-// How many elements the plain cores read from shared memory at once.
+// How many floats or doubles a lane reads from shared memory at once.
 constexpr int kVector = 16 / sizeof(Real);
 
 INLINE int fragment_row(int r) {
@@ -45,4 +47,4 @@ struct Fragment {
 using Scores = Fragment<kColumns, kTensorCores ? 2 : 1>;
 
 template <int kWidth>
-using Output = Fragment<kWidth, kTensorCores ? 2 : kVector>;
+using Output = Fragment<kWidth, kFloatTensorCores ? 2 * kVector : kTensorCores ? 2 : kVector>;

@@ -1,13 +1,12 @@
 """Which calls of the `flash` backend run on the Hopper kernels, and how those are launched."""
 
 import functools
-import os
 
 import numpy as np
 
 from framework.devices import Device
 from framework.dtypes import Tensor
-from framework.kernels.cuda import hopper_tiling, params
+from framework.kernels.cuda import hopper_tiling, params, switches
 from framework.kernels.cuda.arguments import Temporaries, Words
 from framework.kernels.cuda.hopper_tiling import Shape
 from framework.kernels.cuda.runtime import Kernel, Unit, limits, load, pack
@@ -24,19 +23,17 @@ _MOST_ITEMS = 2**31 - 1
 
 
 def is_enabled() -> bool:
-    choice = os.environ.get(SWITCH, "")
-    if choice not in ("", "0", "1"):
-        raise ValueError(f"{SWITCH} must be 0 or 1, got {choice!r}")
-    return choice != "0"
+    return switches.is_on(SWITCH, default=True)
 
 
 def takes(device: Device, problem: Problem, *others: Tensor) -> bool:
-    """Whether a half-type call runs here. `others` are the tensors that it also moves as tiles."""
+    """Whether a call runs here. `others` are the tensors that it also moves as tiles."""
     if not is_enabled() or device.capability != 90 or problem.block_table is not None:
         return False
     query, key, value = problem.query, problem.key, problem.value
     return (
-        problem.sizes[1] * (query.shape[2] // key.shape[2]) > _MOST_ROWS_OF_DECODE
+        query.itemsize == 2
+        and problem.sizes[1] * (query.shape[2] // key.shape[2]) > _MOST_ROWS_OF_DECODE
         and _MOST_NARROW_HEAD < max(key.shape[3], value.shape[3]) <= hopper_tiling.WIDTHS[-1]
         and all(can_map(tensor) for tensor in (query, key, value, *others))
     )

@@ -3,6 +3,7 @@
 // Usually a tile holds whole rows, and is fetched one product ahead of its use. Rows that are too
 // wide for that are streamed: each product loads them itself, a tile's width at a time.
 #pragma once
+#include "float_tensor_cores.cuh"
 #include "plain_cores.cuh"
 #include "tensor_cores.cuh"
 
@@ -15,10 +16,12 @@ INLINE Shared& tiles_as() {
 
 template <class A, class B>
 INLINE void add_dots(Scores& scores, const A& a, const B& b) {
-  if constexpr (kTensorCores) {
-    tensor_cores::dot_rows(scores, a, b);
+  if constexpr (kFloatTensorCores) {
+    float_tensor_cores::dot_rows<kSame<decltype(a.rows), KeyRows>>(scores, a.tile, b.tile);
+  } else if constexpr (kTensorCores) {
+    tensor_cores::dot_rows(scores, a.tile, b.tile);
   } else {
-    plain_cores::dot_rows(scores, a, b);
+    plain_cores::dot_rows(scores, a.tile, b.tile);
   }
 }
 
@@ -49,10 +52,10 @@ INLINE Scores dot_rows(const A& a, const B& b) {
       __syncthreads();
       a.start_load(column), b.start_load(column);
       await_loads();
-      add_dots(scores, a.tile, b.tile);
+      add_dots(scores, a, b);
     }
   } else {
-    add_dots(scores, a.tile, b.tile);
+    add_dots(scores, a, b);
   }
   return scores;
 }
@@ -66,7 +69,10 @@ INLINE void add_weighted_rows(Output<kSlab>& out, const Scores& weights, const B
     await_loads();
   }
   const int first_column = kSlab == b.tile.kWidth ? 0 : slab * kSlab;
-  if constexpr (kTensorCores) {
+  if constexpr (kFloatTensorCores) {
+    const int width = b.matrix.width - slab * kSlab;
+    float_tensor_cores::weigh_rows<kSlab>(out, weights, b.tile, first_column, width);
+  } else if constexpr (kTensorCores) {
     tensor_cores::weigh_rows<kSlab>(out, weights, b.tile, first_column);
   } else {
     plain_cores::weigh_rows<kSlab>(out, weights, b.tile, first_column);

@@ -122,3 +122,36 @@ __device__ __forceinline__ void mma(float* upper, float* lower, const unsigned (
       : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
+
+// `x` rounded toward zero to TF32, which has 10 bits of fraction. Every NaN stays one.
+__device__ __forceinline__ float cut_to_tf32(float x) {
+#if __CUDA_ARCH__ >= 900
+  unsigned bits;
+  asm("cvt.rz.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return __uint_as_float(bits);
+#else
+  // The sum sets the top bit of a NaN's fraction.
+  return __uint_as_float(__float_as_uint(__fadd_rn(x, 0)) & 0xffffe000u);
+#endif
+}
+
+// C (16 x 8) += A (16 x 8) B (8 x 8), across a warp. With r = lane / 4 and t = lane % 4: `a` holds
+// A[r][t], A[r + 8][t], A[r][t + 4] and A[r + 8][t + 4]; `b` holds B[t][r] and B[t + 4][r]; `c`
+// holds the pairs at C[r][2t] and C[r + 8][2t]. Only the TF32 bits of `a` and `b` count.
+__device__ __forceinline__ void mma(float (&c)[4], const float (&a)[4], const float (&b)[2]) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+        "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
+}
+
+// The same for doubles, all of whose bits count. It needs sm_90.
+__device__ __forceinline__ void mma(double (&c)[4], const double (&a)[4], const double (&b)[2]) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+}

@@ -4,8 +4,6 @@
 
 namespace tensor_cores {
 
-constexpr int kBands = ceil_div(kWarpRows, 16);  // of 16 rows, the height of one mma
-
 // scores += A B^T
 template <class T, int kWidth>
 INLINE void dot_rows(Scores& scores, const Tile<T, kRows, kWidth>& a,

@@ -3,13 +3,13 @@
 import functools
 from typing import NamedTuple
 
-from framework.dtypes import ACCUMULATOR, FLOAT64, DType
+from framework.dtypes import ACCUMULATOR, FLOAT32, FLOAT64, DType
 
 FORWARD, QUERY_GRAD, KEY_VALUE_GRAD = "forward", "query_grad", "key_value_grad"
 RECORD_BYTES = 32  # of a QueryRecord
 
-_TENSOR_CORE_WIDTHS = (32, 64, 96, 128, 192, 256, 384, 512)
-_PLAIN_CORE_WIDTHS = (32, 64, 128)
+_HALF_CORE_WIDTHS = (32, 64, 96, 128, 192, 256, 384, 512)
+_OTHER_WIDTHS = (32, 64, 128)
 _MOST_OUTPUT_COLUMNS = 256  # that a warp has the registers for
 _WIDE_TILES = ((16, 32), (16, 32))
 
@@ -28,6 +28,18 @@ PLAIN_CORE_TILES = {
     FORWARD: {64: ((32, 32), (16, 32)), 128: ((16, 32), (16, 32))},
     QUERY_GRAD: {128: ((16, 32), (16, 32))},
     KEY_VALUE_GRAD: {64: ((16, 32), (16, 32)), 128: ((16, 32), (8, 32))},
+}
+FLOAT_TENSOR_CORE_TILES = {
+    FLOAT32: {
+        FORWARD: {64: ((32, 32), (16, 32)), 128: ((16, 64), (16, 32))},
+        QUERY_GRAD: {64: ((16, 64), (16, 32)), 128: ((16, 32), (16, 32))},
+        KEY_VALUE_GRAD: {64: ((16, 32), (16, 32)), 128: ((16, 32), (16, 16))},
+    },
+    FLOAT64: {
+        FORWARD: {64: ((16, 32), (16, 32)), 128: ((16, 16), (16, 16))},
+        QUERY_GRAD: {64: ((16, 32), (16, 16)), 128: ((16, 16), (16, 16))},
+        KEY_VALUE_GRAD: {64: ((16, 16), (16, 16)), 128: ((16, 16), (16, 16))},
+    },
 }
 
 
@@ -66,9 +78,12 @@ class Tiling(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def width_for(size: int, tensor_cores: bool) -> int | None:
-    """The tile width that holds a head size, or None if there is none."""
-    widths = _TENSOR_CORE_WIDTHS if tensor_cores else _PLAIN_CORE_WIDTHS
+def width_for(size: int, on_half_cores: bool) -> int | None:
+    """The tile width that holds a head size, or None if there is none.
+
+    Only half types on tensor cores have the room for rows wider than 128.
+    """
+    widths = _HALF_CORE_WIDTHS if on_half_cores else _OTHER_WIDTHS
     return next((width for width in widths if width >= size), None)
 
 
@@ -88,19 +103,24 @@ def choose(
     few_rows: int | None,
     shared_limit: int,
 ) -> Tiling:
-    key_width, value_width = (width or _PLAIN_CORE_WIDTHS[-1] for width in widths)
-    if None in widths:
-        key_width, value_width = (min(w, _PLAIN_CORE_WIDTHS[-1]) for w in (key_width, value_width))
+    table = PLAIN_CORE_TILES
+    if tensor_cores:
+        table = FLOAT_TENSOR_CORE_TILES.get(dtype, TENSOR_CORE_TILES)
+    # A double takes two registers, so a warp keeps half the rows, or on tensor cores the columns.
+    most_columns = _MOST_OUTPUT_COLUMNS // (2 if tensor_cores and dtype == FLOAT64 else 1)
+    key_width, value_width = (width or _OTHER_WIDTHS[-1] for width in widths)
+    if None in widths:  # streamed tiles are never cut
+        most = min(_OTHER_WIDTHS[-1], most_columns // (2 if kernel == KEY_VALUE_GRAD else 1))
+        key_width, value_width = min(key_width, most), min(value_width, most)
     widest = max(key_width, value_width)
-    table = (TENSOR_CORE_TILES if tensor_cores else PLAIN_CORE_TILES)[kernel]
-    pairs = (pair for top, pair in table.items() if top >= widest)
+    pairs = (pair for top, pair in table[kernel].items() if top >= widest)
     warp_rows, columns = next(pairs, _WIDE_TILES)[has_extras]
     warps = 4
     if widest > _MOST_OUTPUT_COLUMNS:
         # Shared memory holds one such block, so it needs more warps. A cut is whole products.
         warps = 8
         key_width, value_width = (-(-width // 64) * 64 for width in (key_width, value_width))
-    if dtype == FLOAT64:  # each value takes two registers
+    if dtype == FLOAT64 and not tensor_cores:
         warp_rows //= 2
     if few_rows is not None:
         # Such blocks only wait for memory. Many small ones keep the most loads in flight.
@@ -108,11 +128,13 @@ def choose(
         warps = few_rows // warp_rows
         columns = 32 if warps == 1 else min(columns, 64)
     output_columns = key_width * (kernel != FORWARD) + value_width * (kernel != QUERY_GRAD)
-    cuts = next(n for n in (1, 2, 4) if output_columns <= n * _MOST_OUTPUT_COLUMNS)
+    cuts = next(n for n in (1, 2, 4) if output_columns <= n * most_columns)
     tiling = Tiling(warps, warp_rows, columns, key_width, value_width, cuts, None in widths)
-    while tiling.shared_bytes(kernel, dtype, tensor_cores) > shared_limit and tiling.columns > 16:
+    while tiling.shared_bytes(kernel, dtype, tensor_cores) > shared_limit:
         if tiling.warps > 1:
             tiling = tiling._replace(warps=tiling.warps // 2)
-        else:
+        elif tiling.columns > 16:
             tiling = tiling._replace(columns=tiling.columns // 2)
+        else:
+            break
     return tiling

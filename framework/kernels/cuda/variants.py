@@ -66,11 +66,12 @@ def variant_of(
 ) -> Variant:
     mask, table, hook = problem.mask, problem.block_table, problem.hook
     sizes = problem.query.shape[3], problem.value.shape[3]
+    on_half_cores = tensor_cores and problem.query.itemsize == 2
     return Variant(
         kernel,
         problem.query.dtype,
         tensor_cores,
-        (tiling.width_for(sizes[0], tensor_cores), tiling.width_for(sizes[1], tensor_cores)),
+        (tiling.width_for(sizes[0], on_half_cores), tiling.width_for(sizes[1], on_half_cores)),
         None if mask is None else mask.dtype,
         None if table is None else table.dtype,
         problem.dropout is not None,
