@@ -6,7 +6,9 @@
 # out of time does not stop the later ones.
 #
 # The tests in tests/cuda run each family of kernels. The other tests and the benchmarks use the
-# Hopper kernels wherever a call allows, unless FRAMEWORK_HOPPER=0. Arguments go to the benchmarks.
+# Hopper kernels wherever a call allows, unless FRAMEWORK_HOPPER=0.
+# FRAMEWORK_FLOAT_TENSOR_CORES=1 puts all their float32 and float64 calls on tensor cores.
+# Arguments go to the benchmarks.
 set -u
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}

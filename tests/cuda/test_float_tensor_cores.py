@@ -68,11 +68,11 @@ def test_only_fast_tensor_cores_are_used(emulated, monkeypatch, capability, dtyp
 
 
 def test_a_long_sum_is_not_biased(cuda, xp, switched_on):
-    """Bias grows with length, so a tenth of the tolerance here stands for far longer sums."""
-    problem = make(FLOAT32, 1, 1024, 8)
-    found, wanted = run(cuda, xp, "tiled", problem), expected(problem)
-    for name in ("key", "value"):
-        assert_close(found[name], wanted[name], 2e-6, name)
+    """Terms of one sign show a bias best. It grows with length, hence a tenth of the tolerance."""
+    problem = make(FLOAT32, 1, 7, 8192)
+    problem.value += 4
+    found = run(cuda, xp, "tiled", problem, None)["out"]
+    assert_close(found, expected(problem, None)["out"], 2e-6, "out")
 
 
 def test_backward_meets_the_same_scores_as_forward(cuda, xp, switched_on):
