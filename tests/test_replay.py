@@ -66,6 +66,7 @@ def test_a_phantom_has_no_data(use):
 @pytest.mark.parametrize("op", registry.built_in(), ids=lambda op: op.name)
 def test_every_op_is_replayed_on_the_cpu(op, direct_calls):
     kwargs = samples.build(op, op.samples[0], FLOAT32)
+    kwargs = {name: tuple(x) if type(x) is list else x for name, x in kwargs.items()}
     for _ in range(4):
         op.function(**kwargs)
     assert direct_calls == [op.name] * 2

@@ -18,6 +18,7 @@ ELEMENT_MULTIPLIERS = (0x9E3779B1, 0x21F0AAAD, 0x735A2D97)
 class Dropout(NamedTuple):
     rate: float  # in (0, 1]
     seed_offset: Tensor  # contiguous int64 [2], on the call's device
+    flip: int = 0  # bits to flip in both, for a fused block's second mask
 
     @property
     def threshold(self) -> int:
@@ -39,7 +40,7 @@ def _absorb(key: Tensor, word: Tensor) -> Tensor:
 
 def kept(xp: Any, dropout: Dropout, shape: tuple[int, int, int, int]) -> Tensor:
     """Which elements of a `[batch, head, row, column]` grid are kept."""
-    seed_offset = dropout.seed_offset.astype(np.uint64)
+    seed_offset = dropout.seed_offset.astype(np.uint64) ^ np.uint64(dropout.flip)
     key = _absorb(_absorb(np.uint64(0), seed_offset[:1]), seed_offset[1:])
     for size in shape[:3]:
         key = _absorb(key[..., None], xp.arange(size, dtype=np.uint64))

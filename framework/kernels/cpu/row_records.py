@@ -63,6 +63,7 @@ class StepJob(NamedTuple):
     shift_kind: int
     activation: int
     seed_offset: Array
+    flip: int
     threshold: int
     gain: float
     epsilon: float  # negative for no norm

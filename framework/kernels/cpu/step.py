@@ -36,7 +36,11 @@ def _launch(function: str, step: Step, out: Tensor, *grads: Tensor | None) -> No
     band, tasks = _bands(step)
     fields: tuple[Any, ...] = (
         *(x, out, residual, *step.parameters, *_kinds(step.parameters), activation),
-        *((None, 0) if dropout is None else (dropout.seed_offset, dropout.threshold)),
+        *(
+            (None, 0, 0)
+            if dropout is None
+            else (dropout.seed_offset, dropout.flip, dropout.threshold)
+        ),
         *(gain, -1.0 if norm is None else norm.epsilon, band, *grads),
     )
     row_bytes = round_up(x.shape[1], MOST_LANES) * ACCUMULATOR[x.dtype].itemsize

@@ -18,8 +18,9 @@ struct Dropout {
   const u64* seed_offset;
   alignas(8) unsigned threshold;
 
-  INLINE DropoutKey key(i64 batch, i64 head, i64 row) const {
-    const DropoutKey call = DropoutKey{0}.absorb(seed_offset[0]).absorb(seed_offset[1]);
+  INLINE DropoutKey key(i64 batch, i64 head, i64 row, u64 flip = 0) const {
+    const u64 seed = seed_offset[0] ^ flip, offset = seed_offset[1] ^ flip;
+    const DropoutKey call = DropoutKey{0}.absorb(seed).absorb(offset);
     return call.absorb(batch).absorb(head).absorb(row);
   }
 

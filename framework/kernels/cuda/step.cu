@@ -12,6 +12,7 @@ struct StepTensors {
 
 struct StepParams : StepTensors {
   Dropout dropout;  // with a null seed if there is none
+  u64 flip;
   i64 rows;
   alignas(8) int columns;
   alignas(8) int activation;
@@ -48,7 +49,7 @@ struct Row {
   DropoutKey key = {};
 
   INLINE Row(const StepParams& p, i64 row) : p(p), row(row) {
-    if (p.dropout.seed_offset) key = p.dropout.key(0, 0, row);
+    if (p.dropout.seed_offset) key = p.dropout.key(0, 0, row, p.flip);
   }
 
   INLINE StoredRow of(const Strided<2>& array) const { return {array, p.columns, row}; }

@@ -24,7 +24,11 @@ def _parameters(step: Step) -> Words:
     dropout, norm, accumulator = step.dropout, step.norm, ACCUMULATOR[step.x.dtype]
     return (
         *_tensors(step),
-        *((0, 0) if dropout is None else (dropout.seed_offset.data.ptr, dropout.threshold)),
+        *(
+            (0, 0, 0)
+            if dropout is None
+            else (dropout.seed_offset.data.ptr, dropout.threshold, dropout.flip)
+        ),
         *(*step.x.shape, step.activation, norm is not None),
         *(real(step.gain, accumulator), real(0 if norm is None else norm.epsilon, accumulator)),
     )

@@ -2,15 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from framework.devices import device_of
 from framework.dtypes import Tensor
 from framework.infermeta.fused import NO_RING
 from framework.kernels import collective
-from framework.kernels.dropout import Dropout
 from framework.kernels.fused.self_attention import SelfAttention
 from framework.kernels.fused.step import Norm, Step, Tools
-
-_SECOND_STREAM = 0x5851F42D4C957F2D  # flips bits of the seed, so a block's two masks are unrelated
 
 
 class Activation(NamedTuple):
@@ -57,15 +53,6 @@ class Block(NamedTuple):
         tools.forward(Step(self.x, normed, norm=self.pre_norm))
         return normed
 
-    def _closing(self, tools: Tools, x: Tensor) -> Step:
-        step = Step(x, *self.closing[1:])
-        if step.dropout is None:
-            return step
-        rate, state = step.dropout
-        derived = tools.empty(state.shape, state.dtype)
-        device_of(state).xp.bitwise_xor(state, _SECOND_STREAM, out=derived)
-        return step._replace(dropout=Dropout(rate, derived))
-
     def _apply_gain(self, tools: Tools, rows: Tensor) -> None:
         if self.gain != 1:
             tools.forward(Step(rows, rows, gain=self.gain))
@@ -84,14 +71,14 @@ class Block(NamedTuple):
         tools.matmul(mixed, self.second_weight, projected)
         self._apply_gain(tools, projected)
         self._sum_over_ring(projected)
-        tools.forward(self._closing(tools, projected))
+        tools.forward(Step(projected, *self.closing[1:]))
 
     def backward(self, tools: Tools, grads: "Block", backend: str) -> None:
         x, x_grad = self.x, grads.x
         projected_grad = tools.empty(x.shape, x.dtype)
         skip_grad = None if self.closing.residual is None else tools.empty(x.shape, x.dtype)
         closing_grads = grads.closing._replace(x=projected_grad, residual=skip_grad)
-        tools.backward(self._closing(tools, self.closing.x), closing_grads)
+        tools.backward(self.closing, closing_grads)
         self._apply_gain(tools, projected_grad)
 
         if grads.second_weight is not None:

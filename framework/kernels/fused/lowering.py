@@ -10,6 +10,8 @@ from framework.kernels.fused.block import Activation, Block
 from framework.kernels.fused.self_attention import SelfAttention
 from framework.kernels.fused.step import GELU, IDENTITY, RELU, Norm, Step
 
+_SECOND_STREAM = 0x5851F42D4C957F2D  # flips bits of the seed, so a block's two masks are unrelated
+
 
 def _matrix(tensor: Tensor | None, column_axes: int = 1) -> Tensor:
     if tensor is None:
@@ -19,12 +21,12 @@ def _matrix(tensor: Tensor | None, column_axes: int = 1) -> Tensor:
 
 
 def _dropping(
-    rate: float, training: bool, mode: str, seed_offset: Tensor | None
+    rate: float, training: bool, mode: str, seed_offset: Tensor | None, flip: int = 0
 ) -> tuple[Dropout | None, float]:
     """A step's `dropout` and `gain`."""
     if not training or not rate:
         return None, 1.0 if mode == UPSCALE else 1 - rate
-    dropout = Dropout(rate, seed_offset)
+    dropout = Dropout(rate, seed_offset, flip)
     return dropout, dropout.gain if mode == UPSCALE else 1.0
 
 
@@ -84,7 +86,7 @@ def feedforward(
     )
     closing = Step(
         *(_matrix(projected), _matrix(out), linear2_bias, IDENTITY),
-        *_dropping(dropout2_rate, training, mode, seed_offset),
+        *_dropping(dropout2_rate, training, mode, seed_offset, _SECOND_STREAM),
         residual=rows if add_residual else None,
         norm=None if pre_layer_norm else Norm(ln2_scale, ln2_bias, ln2_epsilon),
     )
@@ -150,7 +152,7 @@ def multi_head_attention(
     )
     closing = Step(
         *(_matrix(projected), _matrix(out), linear_bias, IDENTITY),
-        *_dropping(dropout_rate, training, mode, seed_offset),
+        *_dropping(dropout_rate, training, mode, seed_offset, _SECOND_STREAM),
         residual=rows if add_residual else None,
         norm=None if pre_layer_norm else Norm(ln_scale, ln_bias, ln_epsilon),
     )

@@ -18,9 +18,9 @@ def _absorb(key: Vec, word: Vec) -> Vec:
 
 
 @inline
-def row_keys(seed_offset: Ints, batch: Vec, head: Vec, row: Vec) -> tuple[Vec, Vec]:
+def row_keys(seed_offset: Ints, flip: int, batch: Vec, head: Vec, row: Vec) -> tuple[Vec, Vec]:
     """The (low, high) words of each lane's row. A position may be a scalar or a vector."""
-    key = _absorb(_absorb(int64s(0), int64s(seed_offset[0])), int64s(seed_offset[1]))
+    key = _absorb(_absorb(int64s(0), int64s(seed_offset[0] ^ flip)), int64s(seed_offset[1] ^ flip))
     key = _absorb(_absorb(_absorb(key, int64s(batch)), int64s(head)), int64s(row))
     return int32s(key), int32s(key >> 32)
 

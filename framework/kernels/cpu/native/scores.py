@@ -26,7 +26,7 @@ def open_chunk(job: Job, work: Work, first_tile: int, count: int) -> tuple[int, 
         if given(job.seed_offset):
             for lane in range(0, tile.width, build.LANES):
                 heads, rows = load(tile.head + lane), load(tile.row + lane)
-                low, high = row_keys(ints_at(job.seed_offset.data), work.sequence, heads, rows)
+                low, high = row_keys(ints_at(job.seed_offset.data), 0, work.sequence, heads, rows)
                 store(tile.random_low + lane, low)
                 store(tile.random_high + lane, high)
     return begin // BLOCK, max(begin, end + BLOCK - 1) // BLOCK

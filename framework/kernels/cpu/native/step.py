@@ -96,7 +96,7 @@ def _inside(x: Vec, remaining: int) -> Vec:
 @inline
 def _dropout_key(job: StepJob, row: int) -> tuple[Vec, Vec]:
     if given(job.seed_offset):
-        return row_keys(ints_at(job.seed_offset.data), 0, 0, row)
+        return row_keys(ints_at(job.seed_offset.data), job.flip, 0, 0, row)
     return int32s(0), int32s(0)
 
 
