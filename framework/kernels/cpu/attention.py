@@ -82,7 +82,7 @@ def backward(problem: Problem, grads: Problem) -> None:
     key_sums = query_sums = None
     if plan.parts > 1:
         units = shapes.sequences * shapes.key_heads
-        key_sums = allocate(np, (units, shapes.key_length, schedule.key_sums_row(shapes)), real)
+        key_sums = allocate(np, (units, *schedule.key_sums_shape(plan)), real)
         query_sums = allocate(np, (units, plan.unit_tiles, plan.row * TILE_BYTES), BYTE)
     arrays = grads.out, grads.lse, grads.query, grads.key, grads.value, delta, first_copy
     copy_bytes = 0 if shared_mask is None or mask_copies is None else mask_copies.strides[0]

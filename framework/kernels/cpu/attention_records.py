@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     size: int
     value_size: int
     row: int  # reals from one row of a matrix to the next
+    sums_row: int  # backward: likewise for the sums of a key and its value
     matrix_bytes: int
     work_bytes: int
     tile_bytes: int
@@ -134,8 +135,8 @@ class Tile:
     maximum: PerLane
     total: PerLane  # backward keeps its reciprocal here
     delta: PerLane
-    queries: Matrix  # [feature][lane]; in the narrow kernel [lane][feature], as is `sums`
-    sums: Matrix  # of the output, or of the query's gradient
+    queries: Matrix  # [feature][lane]; in the narrow kernel [lane][feature]
+    sums: Matrix  # [lane][feature]: of the output, or of the query's gradient
     out_grads: Matrix
     query_rows: Matrix
     out_grad_rows: Matrix
@@ -195,5 +196,3 @@ class Work:
     keys: Matrix
     values: Matrix
     keys_by_rows: Matrix
-    key_grads: Matrix
-    value_grads: Matrix

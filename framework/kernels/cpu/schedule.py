@@ -60,9 +60,9 @@ def tiles_in_unit(plan: Plan, query_length: Tensor, dtype: DType) -> Tensor:
     return _divide_up(query_length * plan.fold, lanes_per_tile(dtype)) * (plan.group // plan.fold)
 
 
-def key_sums_row(shapes: Shapes) -> int:
-    """The reals that hold one key's gradients while they are summed."""
-    return round_up(shapes.size, 16) + round_up(shapes.value_size, 16)
+def key_sums_shape(plan: Plan) -> tuple[int, int]:
+    """Where a unit's key and value gradients are summed."""
+    return round_up(plan.key_length, BLOCK), plan.sums_row
 
 
 def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Plan:
@@ -71,10 +71,11 @@ def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Plan:
     # An odd number of cache lines to a row spreads a column over all the cache's sets.
     features = round_up(max(shapes.size, shapes.value_size, 1), 32)
     row = features + CACHE_LINE // itemsize
+    sums_row = round_up(round_up(shapes.size, 16) + shapes.value_size, 32) + CACHE_LINE // itemsize
     matrix_bytes = BLOCK * row * itemsize
     plan = Plan(
         *(shapes.sequences, shapes.key_length, shapes.key_heads, group),
-        *(shapes.size, shapes.value_size, row, matrix_bytes),
+        *(shapes.size, shapes.value_size, row, sums_row, matrix_bytes),
         *(size_of(Work, matrix_bytes), size_of(Tile, matrix_bytes)),
         # Hooks are quickest with one head in a tile.
         fold=1 if shapes.has_hook and not narrow else group,
@@ -156,5 +157,5 @@ def backward(shapes: Shapes, threads: int, ragged: bool, most_tasks: int | None)
         parts = max(1, min(parts, plan.unit_tiles, shapes.key_length // BLOCK, most_tasks or parts))
     slices = units if most_tasks is None else max(1, min(units, most_tasks // parts))
     plan = _in_chunks(plan, 1 if parts == 1 else 2 * parts)._replace(slices=slices, parts=parts)
-    sums = shapes.key_length * key_sums_row(shapes) * ACCUMULATOR[shapes.dtype].itemsize
+    sums = math.prod(key_sums_shape(plan)) * ACCUMULATOR[shapes.dtype].itemsize
     return _scheduled(plan, False, slices * parts, sums if parts == 1 else 0)

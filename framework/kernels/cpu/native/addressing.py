@@ -8,7 +8,7 @@ from framework.kernels.cpu.native.language import inline, native
 from framework.kernels.cpu.native.memory import fetch_kind, ints_at, load, locate, store
 from framework.kernels.cpu.native.packing import Rows
 from framework.kernels.cpu.native.rows import list_evenly
-from framework.kernels.cpu.native.simd import lane_numbers, minimum
+from framework.kernels.cpu.native.simd import any_lane, lane_numbers, minimum, real
 from framework.kernels.cpu.native.structs import given, viewer
 from framework.kernels.cpu.records import Array, Ints
 
@@ -147,17 +147,18 @@ def list_keys(job: Job, work: Work) -> None:
     """List the block's keys with their rows, leaving out those that a padding mask hides."""
     first, size = block_keys(work)
     index, bias, count = work.index, work.key_bias, size
+    list_evenly(index, first, size, 1)
     if job.pads_keys:
-        stride = column_stride(job.mask)
+        stride, hidden = column_stride(job.mask), real(0) != 0
         start = locate(job.mask, work.sequence, 0, 0) + first * stride
         for at in range(0, size, build.LANES):
-            store(bias + at, fetch_kind(job.mask_kind, start + at * stride, stride, size - at))
-        count = 0
-        for n in range(size):
+            biases = fetch_kind(job.mask_kind, start + at * stride, stride, size - at)
+            store(bias + at, biases)
+            hidden |= biases == -math.inf
+        count = 0 if any_lane(hidden) else size
+        for n in range(count, size):
             index[count], bias[count] = first + n, bias[n]
             count += bias[n] != -math.inf
-    else:
-        list_evenly(index, first, size, 1)
     work.count = count
     if count == 0:
         return
@@ -190,19 +191,21 @@ def listed_rows(work: Work, addresses: Ints, tensor: Array) -> Rows:
 
 @inline
 def expect_tile(work: Work, tile: Tile, tensor: Array) -> None:
-    lookahead.expect(work.ahead, query_rows(work, tile, tensor)[0], tile.count, tensor.shape[3])
-
-
-@inline
-def _expect_block_of(work: Work, tensor: Array, first: int, count: int) -> None:
-    start = locate(tensor, work.sequence, work.key_start + first, work.key_head)
-    list_evenly(work.addresses, start, count, tensor.strides[1])
-    lookahead.expect(work.ahead, work.addresses, count, tensor.shape[3])
+    rows, size = query_rows(work, tile, tensor)[0], tensor.shape[3] * build.STORED_BYTES
+    lookahead.expect(work.ahead, rows, tile.count, 0, size)
 
 
 @native
-def expect_block(job: Job, work: Work, block: int) -> None:
+def expect_rows(work: Work, tensor: Array, block: int) -> None:
+    """A block's rows of a tensor that is laid out like unpaged keys."""
     count = min(BLOCK, work.key_length - block * BLOCK)
-    if count > 0 and not given(job.block_table):
-        _expect_block_of(work, job.value, block * BLOCK, count)
-        _expect_block_of(work, job.key, block * BLOCK, count)
+    start = locate(tensor, work.sequence, work.key_start + block * BLOCK, work.key_head)
+    list_evenly(work.addresses, start, count, tensor.strides[1])
+    lookahead.expect(work.ahead, work.addresses, count, 0, tensor.shape[3] * build.STORED_BYTES)
+
+
+@inline
+def expect_block(job: Job, work: Work, block: int) -> None:
+    if not given(job.block_table):
+        expect_rows(work, job.value, block)
+        expect_rows(work, job.key, block)

@@ -12,6 +12,7 @@ from framework.kernels.cpu.native.addressing import (
     column_stride,
     entry,
     expect_block,
+    expect_rows,
     expect_tile,
     figure_rows,
     list_keys,
@@ -26,24 +27,24 @@ from framework.kernels.cpu.native.dropout import kept
 from framework.kernels.cpu.native.elementary import exp
 from framework.kernels.cpu.native.language import inline, native
 from framework.kernels.cpu.native.matmul import matmul
-from framework.kernels.cpu.native.memory import fetch, load, locate, reals_at, store
+from framework.kernels.cpu.native.memory import address_of, fetch, load, locate, reals_at, store
 from framework.kernels.cpu.native.packing import (
     clear,
-    operand,
+    left_operand,
+    pack_features,
     pack_lanes,
     pack_rows,
-    pair_keys,
     pair_lanes,
     put_row,
-    transpose,
     words,
 )
+from framework.kernels.cpu.native.rows import list_evenly
 from framework.kernels.cpu.native.scores import (
     add_weighted_keys,
     finish_scores,
     keys_times_lanes,
     open_chunk,
-    pack_queries,
+    start_scores,
 )
 from framework.kernels.cpu.native.simd import fma, lane_sum, real, where
 from framework.kernels.cpu.native.structs import cancelled, given
@@ -70,11 +71,14 @@ def _query_sums(job: Job, work: Work, tile: Tile) -> Reals:
 @native
 def _load_tile(job: Job, work: Work, tile: Tile) -> None:
     grads, row, size = job.grads, job.plan.row, job.plan.value_size
-    pack_queries(job, work, tile)
-    pack_rows(tile.query_rows, row, query_rows(work, tile, job.query))
+    queries = query_rows(work, tile, job.query)
+    pack_lanes(tile.queries, tile.query_rows, row, queries, job.scale)
+    if build.PAIRED:
+        pack_rows(tile.query_rows, row, queries)
     rows = query_rows(work, tile, grads.out)
-    pack_lanes(tile.out_grads, work.spare, row, rows)
-    pack_rows(tile.out_grad_rows, row, rows)
+    pack_lanes(tile.out_grads, tile.out_grad_rows, row, rows, 1.0)
+    if build.PAIRED:
+        pack_rows(tile.out_grad_rows, row, rows)
 
     # delta = dO . O, less the gradient of the log-sum-exp.
     out, stride = job.out, grads.out.strides[3]
@@ -91,7 +95,7 @@ def _load_tile(job: Job, work: Work, tile: Tile) -> None:
             tile.delta[lane] -= reals_at(cells[lane])[0]
     softmax.resume(job, work, tile)
     if job.phase == 0:
-        clear(_query_sums(job, work, tile), job.plan.size * build.TILE)
+        clear(_query_sums(job, work, tile), tile.count * row)
     if job.phase == 0 and given(grads.delta):
         cells = figure_rows(work, tile, grads.delta)
         for lane in range(tile.count):
@@ -155,9 +159,9 @@ def _add_weighted_lanes(
     size: int,
 ) -> None:
     """`sums[key][feature] += weights rows`, summed over the patch's lanes."""
-    row = job.plan.row
+    row, sums_row = job.plan.row, job.plan.sums_row
     matmul(
-        (sums + work.key0 * row, row),
+        (sums + work.key0 * sums_row, sums_row),
         (pair_lanes(work.pairs, weights, work), build.TILE, 1),
         (rows + words(work.lane0) * row, row),
         work.key1 - work.key0,
@@ -169,106 +173,94 @@ def _add_weighted_lanes(
     )
 
 
+@inline
+def _value_sums(job: Job, sums: Reals) -> Reals:
+    """A key's row of sums holds its key's gradient, and then its value's."""
+    return sums + ((job.plan.size + 15) & -16)
+
+
 @native
-def _patch(job: Job, work: Work, tile: Tile) -> None:
-    size, value_size, scale = job.plan.size, job.plan.value_size, job.scale
+def _patch(job: Job, work: Work, tile: Tile, sums: Reals) -> None:
+    size, value_size = job.plan.size, job.plan.value_size
     scores, grads = work.scores, work.score_grads
-    keys, values = (work.keys_at, work.keys_row), (work.values_at, work.values_row)
-    keys_times_lanes(work, scores, keys, tile.queries, size, scale)
+    start_scores(job, work, tile)
     if build.hook.CHANGES_SCORES:
         for at in range(work.key0 * build.TILE, work.key1 * build.TILE, build.LANES):
             store(work.raw_scores + at, load(scores + at))
     finish_scores(job, work, tile)
-    keys_times_lanes(work, grads, values, tile.out_grads, value_size, 1.0)
+    values = work.values_at, work.values_row
+    keys_times_lanes(work, grads, values, (tile.out_grads, tile.width), value_size, 1.0)
     _score_gradients(job, work, tile)
-    _add_weighted_lanes(job, work, tile, work.value_grads, scores, tile.out_grad_rows, value_size)
+    _add_weighted_lanes(
+        job, work, tile, _value_sums(job, sums), scores, tile.out_grad_rows, value_size
+    )
     if given(job.grads.mask):
         _add_mask_gradient(job, work, tile)
     for lane in range(work.lane0, work.lane1, build.LANES):
         build.hook.score_grad(job, work, tile, lane)
-    _add_weighted_lanes(job, work, tile, work.key_grads, grads, tile.query_rows, size)
-    if build.PAIRED:
-        keys = work.keys_by_rows, job.plan.row
-    add_weighted_keys(
-        work, _query_sums(job, work, tile), keys, pair_keys(work.pairs, grads, work), size
-    )
-
-
-@inline
-def _sums_row(job: Job) -> tuple[int, int]:
-    """Where a key's value gradient starts in its row of sums, and the row's length."""
-    split = (job.plan.size + 15) & -16
-    return split, split + ((job.plan.value_size + 15) & -16)
-
-
-@inline
-def _add_row(target: Reals, source: Reals, size: int) -> None:
-    for at in range(0, size, build.LANES):
-        store(target + at, load(target + at) + load(source + at))
+    _add_weighted_lanes(job, work, tile, sums, grads, tile.query_rows, size)
+    keys = work.keys_by_rows if build.PAIRED else work.keys
+    add_weighted_keys(job, work, tile, _query_sums(job, work, tile), grads, keys, size)
 
 
 @native
-def _block(job: Job, work: Work, tiles: int) -> None:
-    """Leaves the listed keys' gradients in `work`, if it packs the block."""
-    row = job.plan.row
+def _pack_block(job: Job, work: Work, sums: Reals) -> None:
+    plan = job.plan
+    if work.count < 0:
+        list_keys(job, work)
+    keys = listed_rows(work, work.key_rows, job.key)
+    pack_features(work.keys, plan.row, keys, 1.0)
+    if build.PAIRED:
+        pack_rows(work.keys_by_rows, plan.row, keys)
+    values = listed_rows(work, work.value_rows, job.value)
+    work.keys_at, work.keys_row, work.is_packed = work.keys, plan.row, 1
+    work.values_at, work.values_row = left_operand(work, work.values, plan.row, values)
+    expect_block(job, work, work.block + plan.parts)
+    if not work.is_one_chunk:
+        list_evenly(work.addresses, address_of(sums), work.count, plan.sums_row * build.REAL_BYTES)
+        lookahead.expect(
+            work.ahead, work.addresses, work.count, 0, plan.sums_row * build.REAL_BYTES
+        )
+
+
+@native
+def _block(job: Job, work: Work, tiles: int, sums: Reals) -> None:
+    """Add to `sums`, which has a row for each listed key."""
     for slot in range(tiles):
         tile = tile_in_slot(job, work, slot)
         level = classify(job, work, tile)
         if level == HIDDEN or (level <= FAINT and underflows(job, work, tile, level)):
             continue
         if not work.is_packed:
-            if work.count < 0:
-                list_keys(job, work)
-            keys = listed_rows(work, work.key_rows, job.key)
-            work.keys_at, work.keys_row = operand(work, work.keys, row, keys, False)
-            if build.PAIRED:
-                pack_rows(work.keys_by_rows, row, keys)
-            values = listed_rows(work, work.value_rows, job.value)
-            work.values_at, work.values_row = operand(work, work.values, row, values, False)
-            clear(work.key_grads, keys[1] * row)
-            clear(work.value_grads, keys[1] * row)
-            work.is_packed = 1
-            expect_block(job, work, work.block + job.plan.parts)
+            _pack_block(job, work, sums)
         while next_patch(job, work, tile):
-            _patch(job, work, tile)
+            _patch(job, work, tile, sums)
+
+
+@native
+def _put_block(job: Job, work: Work, sums: Reals) -> None:
+    plan, grads, (first, count), zeros, n = job.plan, job.grads, block_keys(work), work.spare, 0
+    scale = job.scale if build.PAIRED else 1.0  # other queries were packed with it
+    clear(zeros, plan.sums_row)
+    for key in range(first, first + count):
+        is_listed = not job.pads_keys or (n < work.count and work.index[n] == key)
+        source, row = sums + n * plan.sums_row if is_listed else zeros, work.key_start + key
+        put_row(locate(grads.key, work.sequence, row, work.key_head), source, plan.size, scale)
+        target = locate(grads.value, work.sequence, row, work.key_head)
+        put_row(target, _value_sums(job, source), plan.value_size, 1.0)
+        n += is_listed
 
 
 @inline
-def _put_key(job: Job, work: Work, key: int, key_grad: Reals, value_grad: Reals) -> None:
-    grads, row = job.grads, work.key_start + key
-    put_row(
-        locate(grads.key, work.sequence, row, work.key_head), key_grad, job.plan.size, job.scale
-    )
-    put_row(
-        locate(grads.value, work.sequence, row, work.key_head), value_grad, job.plan.value_size, 1.0
-    )
-
-
-@native
-def _add_block(job: Job, work: Work, key_sums: Reals) -> None:
-    row, (split, length) = job.plan.row, _sums_row(job)
-    for n in range(work.count if work.is_packed else 0):
-        sums = key_sums + work.index[n] * length
-        _add_row(sums, work.key_grads + n * row, job.plan.size)
-        _add_row(sums + split, work.value_grads + n * row, job.plan.value_size)
-
-
-@native
-def _put_block(job: Job, work: Work) -> None:
-    """For a unit that is one chunk, whose block has nothing more to add."""
-    (first, count), row, zeros, n = block_keys(work), job.plan.row, work.spare, 0
-    clear(zeros, row)
-    for key in range(first, first + count):
-        if work.is_packed and n < work.count and work.index[n] == key:
-            _put_key(job, work, key, work.key_grads + n * row, work.value_grads + n * row)
-            n += 1
-        else:
-            _put_key(job, work, key, zeros, zeros)
+def _open_sums(job: Job, work: Work, unit_sums: Reals, block: int) -> Reals:
+    """Open a block, and give its sums. In a unit of one chunk, all blocks use the same memory."""
+    open_block(job, work, block)
+    return unit_sums + (0 if work.is_one_chunk else block * BLOCK * job.plan.sums_row)
 
 
 @native
 def _chunk(
-    job: Job, work: Work, first_tile: int, tiles: int, key_part: int, key_sums: Reals
+    job: Job, work: Work, first_tile: int, tiles: int, key_part: int, unit_sums: Reals
 ) -> None:
     plan = job.plan
     begin, end = open_chunk(job, work, first_tile, tiles)
@@ -282,46 +274,38 @@ def _chunk(
     for block in range(begin + (key_part - begin) % plan.parts, end, plan.parts):
         if cancelled(job):
             return
-        open_block(job, work, block)
-        _block(job, work, tiles)
+        sums = _open_sums(job, work, unit_sums, block)
         if work.is_one_chunk:
-            _put_block(job, work)
-        else:
-            _add_block(job, work, key_sums)
+            clear(sums, block_keys(work)[1] * plan.sums_row)
+            expect_rows(work, job.grads.key, block)
+            expect_rows(work, job.grads.value, block)
+        _block(job, work, tiles, sums)
+        if work.is_one_chunk:
+            _put_block(job, work, sums)
     for slot in range(tiles if job.phase == plan.parts - 1 else 0):
         tile = tile_in_slot(job, work, slot)
-        transpose(
-            work.spare, plan.row, _query_sums(job, work, tile), build.TILE, plan.size, tile.width
-        )
-        rows = query_rows(work, tile, job.grads.query)[0]
+        rows, sums = query_rows(work, tile, job.grads.query)[0], _query_sums(job, work, tile)
         for lane in range(tile.count):
-            put_row(rows[lane], work.spare + lane * plan.row, plan.size, job.scale)
+            put_row(rows[lane], sums + lane * plan.row, plan.size, job.scale)
 
 
 @native
-def _cell(job: Job, work: Work, tiles: int, part: int, key_sums: Reals) -> None:
+def _cell(job: Job, work: Work, tiles: int, part: int, unit_sums: Reals) -> None:
     """One part of a unit's chunks against one part of its blocks."""
-    plan = job.plan
-    work.is_one_chunk = plan.parts == 1 and 0 < tiles <= plan.tiles
-    parts, (split, length) = plan.parts, _sums_row(job)
-    key_part, blocks = (part + job.phase) % parts, (work.key_length + BLOCK - 1) // BLOCK
-    if work.is_one_chunk:
-        blocks = 0  # no block goes through `key_sums`
+    plan, parts = job.plan, job.plan.parts
+    work.is_one_chunk = parts == 1 and 0 < tiles <= plan.tiles
+    key_part = (part + job.phase) % parts
+    blocks = 0 if work.is_one_chunk else (work.key_length + BLOCK - 1) // BLOCK
     for block in range(key_part, blocks if job.phase == 0 else 0, parts):
-        work.block = block
-        first, count = block_keys(work)
-        clear(key_sums + first * length, count * length)
+        clear(_open_sums(job, work, unit_sums, block), BLOCK * plan.sums_row)
     for chunk in range((tiles + plan.tiles - 1) // plan.tiles):
         # Dealt back and forth, so that parts cost the same under a causal mask.
         turn = chunk % (2 * parts)
         if min(turn, 2 * parts - 1 - turn) == part and not cancelled(job):
             first = chunk * plan.tiles
-            _chunk(job, work, first, min(plan.tiles, tiles - first), key_part, key_sums)
+            _chunk(job, work, first, min(plan.tiles, tiles - first), key_part, unit_sums)
     for block in range(key_part, blocks if job.phase == parts - 1 else 0, parts):
-        work.block = block
-        first, count = block_keys(work)
-        for key in range(first, first + count):
-            _put_key(job, work, key, key_sums + key * length, key_sums + (key * length + split))
+        _put_block(job, work, _open_sums(job, work, unit_sums, block))
 
 
 @native
@@ -330,7 +314,7 @@ def task(job: Job, index: int, scratch: int) -> None:
     for number in range(index // plan.parts, plan.sequences * plan.key_heads, plan.slices):
         rank, key_head = divmod(number, plan.key_heads)
         tiles = open_unit(job, work, entry(job.order, rank, rank), key_head)
-        key_sums = reals_at(work.tiles_at + plan.tiles * plan.tile_bytes)
+        unit_sums = reals_at(work.tiles_at + plan.tiles * plan.tile_bytes)
         if plan.parts > 1:
-            key_sums = reals_at(locate(job.grads.key_sums, number, 0, 0))
-        _cell(job, work, tiles, index % plan.parts, key_sums)
+            unit_sums = reals_at(locate(job.grads.key_sums, number, 0, 0))
+        _cell(job, work, tiles, index % plan.parts, unit_sums)

@@ -136,12 +136,10 @@ def _chunk(job: Job, work: Work, index: int) -> None:
 
     for slot in range(tiles):
         tile = tile_in_slot(job, work, slot)
-        sums = work.spare if splits == 1 else _partial(job, index, slot) + 2 * build.TILE
-        build.products.sums_by_row(job, tile, sums)
         if splits == 1:
-            softmax.finish(job, work, tile, tile.maximum, tile.total, sums)
+            softmax.finish(job, work, tile, tile.maximum, tile.total, tile.sums)
         else:
-            softmax.save(tile, _partial(job, index, slot))
+            softmax.save(job, tile, _partial(job, index, slot))
     # The split that ends last merges them all, in a fixed order.
     if splits > 1 and atomic_add(ints_at(job.arrivals.data) + number, 1) == splits - 1:
         for slot in range(tiles):

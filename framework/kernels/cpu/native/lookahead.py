@@ -6,8 +6,8 @@ otherwise spend a quarter of their time waiting for them.
 
 from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.language import I64, Builder, Value, inline, native
-from framework.kernels.cpu.native.memory import address_of, prefetch, store
-from framework.kernels.cpu.native.simd import lane_numbers, maximum
+from framework.kernels.cpu.native.memory import address_of, load, prefetch, store
+from framework.kernels.cpu.native.simd import maximum
 from framework.kernels.cpu.records import CACHE_LINE, LOOKAHEAD_LINES, Ints
 
 # `ahead` is a stack. Cell 0 says which cell is its top, and the bottom is a line that is at hand.
@@ -20,17 +20,15 @@ def forget(ahead: Ints) -> None:
 
 
 @native
-def expect(ahead: Ints, rows: Ints, count: int, size: int) -> None:
-    """Dense rows of `size` elements, as many as there is room for. The last comes first."""
-    top = ahead[0]
-    for n in range(count):
-        start = rows[n] & -CACHE_LINE
-        lines = (rows[n] - start + size * build.STORED_BYTES + CACHE_LINE - 1) >> 6
-        if top + lines + build.LANES >= LOOKAHEAD_LINES:
-            break
-        for line in range(0, lines, build.LANES):
-            store(ahead + (top + 1 + line), (lane_numbers() + line) * CACHE_LINE + start)
-        top += lines
+def expect(ahead: Ints, rows: Ints, count: int, first: int, size: int) -> None:
+    """Bytes `first` to `first + size` of each row, for as many rows as there is room."""
+    top, span = ahead[0], size + (rows[0] + first) % CACHE_LINE
+    for n in range(0, count, build.LANES):
+        starts, listed = load(rows + n) + first, min(build.LANES, count - n)
+        for shift in range(0, span, CACHE_LINE):
+            if top + build.LANES < LOOKAHEAD_LINES:
+                store(ahead + (top + 1), starts + shift)
+                top += listed
     ahead[0] = top
 
 

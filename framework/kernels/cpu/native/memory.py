@@ -192,7 +192,7 @@ def _putter(dtype_of: Callable[[], DType]) -> Callable[..., None]:
 # `fetch(address, stride, count)` reads up to a vector of the build's dtype as reals. Lanes from
 # `count` on hold a stored zero, and their memory is not touched. `put(address, x, count)` writes
 # to a dense row likewise. The `_reals` pair does the same for the accumulator dtype.
-fetch, put = (make(lambda: build.current.dtype) for make in (_fetcher, _putter))
+fetch, put = _fetcher(lambda: build.current.dtype), _putter(lambda: build.current.dtype)
 fetch_reals, put_reals = (
     make(lambda: FLOAT32 if build.REAL_BYTES == 4 else FLOAT64) for make in (_fetcher, _putter)
 )

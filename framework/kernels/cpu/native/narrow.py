@@ -13,7 +13,7 @@ from framework.kernels.cpu.native.matmul import DOT_KEYS, ROWS, dots, matmul
 from framework.kernels.cpu.native.memory import address_of, load, locate, store
 from framework.kernels.cpu.native.packing import pack_features
 from framework.kernels.cpu.native.rows import stage_row
-from framework.kernels.cpu.records import Array, Ints, Reals
+from framework.kernels.cpu.records import Array, Ints
 
 _STRIP_BYTES, _LEAST_STRIP = 4096, 8
 
@@ -30,7 +30,7 @@ def _strip_keys(job: Job, work: Work) -> int:
 @inline
 def load_queries(job: Job, work: Work, tile: Tile) -> None:
     rows, _, size, stride = query_rows(work, tile, job.query)
-    pack_features(tile.queries, job.plan.row, (rows, tile.count, size, stride))
+    pack_features(tile.queries, job.plan.row, (rows, tile.count, size, stride), 1.0)
 
 
 @inline
@@ -87,9 +87,3 @@ def add_values(job: Job, work: Work, tile: Tile) -> None:
             weights = work.scores + (first * build.TILE + head * rows), 1, build.TILE
             ahead = next_key + head * job.key.strides[2] - values[0]
             matmul(sums, weights, (values, 0), rows, job.plan.value_size, count, 1.0, True, ahead)
-
-
-@inline
-def sums_by_row(job: Job, tile: Tile, target: Reals) -> None:
-    for at in range(0, tile.count * job.plan.row, build.LANES):
-        store(target + at, load(tile.sums + at))

@@ -34,8 +34,8 @@ def clear(start: Reals, count: int) -> None:
 
 
 @native
-def pack_features(target: Reals, target_row: int, rows: Rows) -> None:
-    """`[row][feature]`, for a product that sums over features."""
+def pack_features(target: Reals, target_row: int, rows: Rows, factor: float) -> None:
+    """`[row][feature]`, for a product that sums over features. Pairs leave `factor` to `matmul`."""
     addresses, count, size, stride = rows
     step = build.DEPTH * build.LANES
     whole = size & -step if stride == build.STORED_BYTES else 0
@@ -46,14 +46,14 @@ def pack_features(target: Reals, target_row: int, rows: Rows) -> None:
             if build.PAIRED:  # neighbours are already paired in memory
                 store(line + (at >> 1), fetch_reals(start, build.REAL_BYTES, build.LANES))
             else:
-                store(line + at, fetch(start, build.STORED_BYTES, build.LANES))
+                store(line + at, fetch(start, build.STORED_BYTES, build.LANES) * factor)
             at += step
         while at < size:
             x = fetch(row + at * stride, stride, size - at)
             if build.PAIRED:
                 after = at + build.LANES
                 x = pair_neighbours(x, fetch(row + after * stride, stride, size - after))
-            store(line + words(at), x)
+            store(line + words(at), x if build.PAIRED else x * factor)
             at += step
 
 
@@ -61,7 +61,7 @@ def pack_features(target: Reals, target_row: int, rows: Rows) -> None:
 def pack_rows(target: Reals, target_row: int, rows: Rows) -> None:
     """`[row][feature]`, for a product that sums over rows."""
     if not build.PAIRED:
-        pack_features(target, target_row, rows)
+        pack_features(target, target_row, rows, 1.0)
         return
     addresses, count, size, stride = rows
     for n in range(words(count)):
@@ -85,10 +85,16 @@ def transpose(
 
 
 @native
-def pack_lanes(target: Reals, spare: Reals, spare_row: int, rows: Rows) -> None:
-    """`[feature][lane]`, for a product that sums over features."""
-    pack_features(spare, spare_row, rows)
-    transpose(target, build.TILE, spare, spare_row, rows[1], words(rows[2]))
+def pack_lanes(target: Reals, spare: Reals, spare_row: int, rows: Rows, factor: float) -> None:
+    """`[feature][lane]` with no gaps, for a product that sums over features.
+
+    `spare` is left as `pack_features` fills it.
+    """
+    addresses, count, size, stride = rows
+    for lane in range(0, count, build.LANES):
+        some = spare + lane * spare_row
+        pack_features(some, spare_row, (addresses + lane, build.LANES, size, stride), factor)
+        transpose(target + lane, count, some, spare_row, build.LANES, words(size))
 
 
 @native
@@ -129,26 +135,15 @@ def put_row(address: int, source: Reals, size: int, factor: float) -> None:
         put(address + at * build.STORED_BYTES, load(source + at) * factor, size - at)
 
 
-@inline
-def _lies_ready(work: Work, rows: Rows) -> bool:
-    """Whether products can read the rows in place: evenly spaced, whole tiles of reals."""
-    addresses, count, size, stride = rows
-    if build.KIND != build.REAL_KIND or stride != build.REAL_BYTES or not work.is_even:
-        return False
-    return (count - work.count) | (size % 4) | (
-        (addresses[0] | addresses[1]) % build.REAL_BYTES
-    ) == 0
-
-
 @native
-def operand(
-    work: Work, target: Reals, target_row: int, rows: Rows, by_rows: bool
-) -> tuple[Reals, int]:
-    """The start and row stride of a block's keys or values, which are packed if they must be."""
-    if _lies_ready(work, rows):
-        return reals_at(rows[0][0]), (rows[0][1] - rows[0][0]) // build.REAL_BYTES
-    if by_rows:
-        pack_rows(target, target_row, rows)
-    else:
-        pack_features(target, target_row, rows)
+def left_operand(work: Work, target: Reals, target_row: int, rows: Rows) -> tuple[Reals, int]:
+    """A block's keys or values for a product that sums over features: their start and row stride.
+
+    It reads them an element at a time, so evenly spaced reals need no packing.
+    """
+    addresses, count, _, stride = rows
+    is_plain = build.KIND == build.REAL_KIND and stride == build.REAL_BYTES and work.is_even
+    if is_plain and (count - work.count) | (addresses[0] | addresses[1]) % build.REAL_BYTES == 0:
+        return reals_at(addresses[0]), (addresses[1] - addresses[0]) // build.REAL_BYTES
+    pack_features(target, target_row, rows, 1.0)
     return target, target_row

@@ -34,7 +34,7 @@ def _pack(work: ProductWork, target: Reals, row: int, piece: Piece, depth_first:
         near, near_row = (work.spare, build.TILE) if is_turned else (place, row)
         if along_depth:
             list_evenly(work.addresses, corner, kept[0], kept[1])
-            pack_features(near, near_row, (work.addresses, kept[0], count, step))
+            pack_features(near, near_row, (work.addresses, kept[0], count, step), 1.0)
             rows, columns = kept[0], words(count)
         else:
             list_evenly(work.addresses, corner, count, step)
@@ -68,7 +68,7 @@ def _expect(work: ProductWork, piece: Piece) -> None:
     for first in range(0, outer[0], build.TILE):
         count = min(build.TILE, outer[0] - first)
         list_evenly(work.addresses, start + first * outer[1], count, outer[1])
-        lookahead.expect(work.ahead, work.addresses, count, inner[0])
+        lookahead.expect(work.ahead, work.addresses, count, 0, inner[0] * build.STORED_BYTES)
 
 
 @native

@@ -1,14 +1,17 @@
 """A patch's scores, as forward and backward both need them."""
 
 from framework.kernels.cpu.attention_records import BLOCK, Job, Tile, Work
-from framework.kernels.cpu.native import build
-from framework.kernels.cpu.native.addressing import place_tile, query_rows, tile_in_slot
+from framework.kernels.cpu.native import build, lookahead
+from framework.kernels.cpu.native.addressing import (
+    column_stride,
+    place_tile,
+    tile_in_slot,
+)
 from framework.kernels.cpu.native.dropout import row_keys
 from framework.kernels.cpu.native.language import inline, native
 from framework.kernels.cpu.native.matmul import matmul
 from framework.kernels.cpu.native.memory import ints_at, load, store
-from framework.kernels.cpu.native.packing import pack_lanes, words
-from framework.kernels.cpu.native.simd import real
+from framework.kernels.cpu.native.packing import pair_keys, words
 from framework.kernels.cpu.native.structs import given
 from framework.kernels.cpu.native.visibility import hide, open_view
 from framework.kernels.cpu.records import Reals
@@ -33,25 +36,20 @@ def open_chunk(job: Job, work: Work, first_tile: int, count: int) -> tuple[int, 
 
 
 @native
-def pack_queries(job: Job, work: Work, tile: Tile) -> None:
-    """With the scale taken in, unless they are paired."""
-    pack_lanes(tile.queries, work.spare, job.plan.row, query_rows(work, tile, job.query))
-    queries, scale = tile.queries, real(job.scale)
-    for feature in range(0 if build.PAIRED else job.plan.size):
-        for at in range(feature * build.TILE, feature * build.TILE + tile.width, build.LANES):
-            store(queries + at, load(queries + at) * scale)
-
-
-@native
 def keys_times_lanes(
-    work: Work, target: Reals, keys: tuple[Reals, int], lanes: Reals, size: int, factor: float
+    work: Work,
+    target: Reals,
+    keys: tuple[Reals, int],
+    lanes: tuple[Reals, int],
+    size: int,
+    factor: float,
 ) -> None:
     """The patch of `target = keys lanes`, over `size` features. See `matmul` for `factor`."""
     key0, lane0, row = work.key0, work.lane0, keys[1]
     matmul(
         (target + (key0 * build.TILE + lane0), build.TILE),
         (keys[0] + key0 * row, row, 1),
-        (lanes + lane0, build.TILE),
+        (lanes[0] + lane0, lanes[1]),
         work.key1 - key0,
         work.lane1 - lane0,
         words(size),
@@ -61,18 +59,31 @@ def keys_times_lanes(
     )
 
 
+@inline
+def start_scores(job: Job, work: Work, tile: Tile) -> None:
+    """The patch's scaled products. Its piece of the mask is fetched meanwhile."""
+    stride = column_stride(job.mask) if work.is_masked and not job.pads_keys else 0
+    if 0 < stride <= 8:
+        first, size = work.index[work.key0] * stride, (work.key1 - work.key0) * stride
+        lookahead.expect(
+            work.ahead, tile.mask_rows + work.lane0, work.lane1 - work.lane0, first, size
+        )
+    keys, queries = (work.keys_at, work.keys_row), (tile.queries, tile.width)
+    keys_times_lanes(work, work.scores, keys, queries, job.plan.size, job.scale)
+
+
 @native
 def add_weighted_keys(
-    work: Work, sums: Reals, keys: tuple[Reals, int], weights: Reals, size: int
+    job: Job, work: Work, tile: Tile, sums: Reals, weights: Reals, keys: Reals, size: int
 ) -> None:
-    """`sums[feature][lane] += keys^T weights`, summed over the patch's keys."""
-    row = keys[1]
+    """`sums[lane][feature] += weights^T keys`, summed over the patch's keys."""
+    row = job.plan.row
     matmul(
-        (sums + work.lane0, build.TILE),
-        (keys[0] + words(work.key0) * row, 1, row),
-        (weights, build.TILE),
+        (sums + work.lane0 * row, row),
+        (pair_keys(work.pairs, weights, work), 1, build.TILE),
+        (keys + words(work.key0) * row, row),
+        min(work.lane1, tile.count) - work.lane0,
         size,
-        work.lane1 - work.lane0,
         words(work.key1 - work.key0),
         1.0,
         True,

@@ -56,25 +56,16 @@ def start(job: Job, tile: Tile, with_sinks: bool) -> None:
             sink = job.sinks.data + tile.head[lane] * job.sinks.strides[0]
             tile.maximum[lane] = first_lane(fetch_kind(job.sinks_kind, sink, 0, 1))
             tile.total[lane] = tile.maximum[lane] != -math.inf
-    if build.NARROW:
-        clear(tile.sums, tile.count * job.plan.row)
-    else:
-        clear(tile.sums, job.plan.value_size * build.TILE)
+    clear(tile.sums, tile.count * job.plan.row)
 
 
 @native
-def _rescale(job: Job, work: Work, tile: Tile, lane: int, factor: Vec) -> None:
-    sums, size = tile.sums, job.plan.value_size
-    if build.NARROW:
-        store(work.bias, factor)
-        for n in range(min(build.LANES, tile.count - lane)):
-            for feature in range(0, size, build.LANES):
-                at = sums + ((lane + n) * job.plan.row + feature)
-                store(at, load(at) * work.bias[n])
-    else:
-        for feature in range(size):
-            at = sums + (feature * build.TILE + lane)
-            store(at, load(at) * factor)
+def _rescale(job: Job, work: Work, tile: Tile, lane: int, factors: Vec) -> None:
+    store(work.bias, factors)
+    for n in range(min(build.LANES, tile.count - lane)):
+        sums, factor = tile.sums + (lane + n) * job.plan.row, work.bias[n]
+        for feature in range(0, 0 if factor == 1 else job.plan.value_size, build.LANES):
+            store(sums + feature, load(sums + feature) * factor)
 
 
 @primitive
@@ -129,11 +120,13 @@ def update(job: Job, work: Work, tile: Tile) -> None:
 
 
 @native
-def save(tile: Tile, partial: Reals) -> None:
-    """Keep the state for a merge. A partial is maxima, totals, then the sums by row."""
+def save(job: Job, tile: Tile, partial: Reals) -> None:
+    """Keep the state for a merge. A partial is maxima, totals, then the sums."""
     for lane in range(0, tile.width, build.LANES):
         store(partial + lane, load(tile.maximum + lane))
         store(partial + (build.TILE + lane), load(tile.total + lane))
+    for at in range(0, tile.count * job.plan.row, build.LANES):
+        store(partial + (2 * build.TILE + at), load(tile.sums + at))
 
 
 @native
@@ -156,7 +149,7 @@ def merge(job: Job, work: Work, tile: Tile, partial: Reals, other: Reals) -> Non
 
 @native
 def finish(job: Job, work: Work, tile: Tile, maxima: Reals, totals: Reals, sums: Reals) -> None:
-    """Write the tile's outputs, from `sums` laid out by row."""
+    """Write the tile's outputs."""
     factors, logs = work.bias, work.bias + build.TILE
     for lane in range(0, tile.width, build.LANES):
         total = load(totals + lane)
