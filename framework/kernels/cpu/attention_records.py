@@ -115,6 +115,7 @@ class Tile:
     number: int  # within its unit
     count: int
     width: int
+    is_loaded: int
     first_row: int
     last_row: int
     first_head: int

@@ -85,6 +85,11 @@ def _sweep(job: Job, work: Work, tiles: int, first: int, end: int, faint: bool) 
                 continue
             if work.count < 0:
                 list_keys(job, work)
+            if not tile.is_loaded:
+                build.products.load_queries(job, work, tile)
+                tile.is_loaded = 1
+            if not build.NARROW and (block + 1) * BLOCK >= min(tile.end, end * BLOCK):
+                expect_tile(work, tile, job.out)
             while next_patch(job, work, tile):
                 build.products.multiply_keys(job, work, tile)
                 finish_scores(job, work, tile)
@@ -102,13 +107,10 @@ def _partial(job: Job, task: int, slot: int) -> Reals:
 
 @native
 def _expect_chunk(job: Job, work: Work, number: int) -> None:
-    first_tile, tiles = _open_task(job, work, number)
-    for slot in range(tiles):
-        tile = tile_in_slot(job, work, 0)
-        place_tile(job, work, tile, first_tile + slot)
-        expect_tile(work, tile, job.query)
-        if slot == 0:
-            expect_block(job, work, max(tile.first_row + work.offset - job.left, 0) // BLOCK)
+    tile = tile_in_slot(job, work, 0)
+    place_tile(job, work, tile, _open_task(job, work, number)[0])
+    expect_block(job, work, max(tile.first_row + work.offset - job.left, 0) // BLOCK)
+    expect_tile(work, tile, job.query)
 
 
 @native
@@ -117,12 +119,13 @@ def _chunk(job: Job, work: Work, index: int) -> None:
     number, split = divmod(index, splits)
     first_tile, tiles = _open_task(job, work, number)
     begin, end = open_chunk(job, work, first_tile, tiles)
-    for slot in range(tiles):
+    # A tile's queries are packed at its first block, and fetched during the tiles before it.
+    for slot in range(tiles - 1, -1, -1):
         tile = tile_in_slot(job, work, slot)
-        build.products.load_queries(job, work, tile)
         softmax.start(job, tile, split == 0)
-        if not build.NARROW:
-            expect_tile(work, tile, job.out)
+        tile.is_loaded = 0
+        if slot:
+            expect_tile(work, tile, job.query)
 
     # Faint blocks come last, when the rows' maxima can show that they do not matter.
     first, end = (

@@ -19,6 +19,7 @@ from framework.kernels.cpu.native.pairs import dot_pairs
 from framework.kernels.cpu.native.simd import fma, real, shuffle, spread, sums_of, vector_of
 from framework.kernels.cpu.records import CACHE_LINE, Ints, Reals
 
+Terms = Sequence[tuple[Value, Value]]
 ROWS = 4
 VECTORS = 4 if build.AVX512 else 3  # ROWS x VECTORS sums, and their operands, fill the registers
 _TALL = 6 if build.AVX512 else ROWS  # taller tiles load less; two of them make three of ROWS
@@ -29,16 +30,27 @@ _ROW_DOT_KEYS = 8  # as many addresses as stay in registers
 def summed(
     builder: Builder,
     steps: Value,
-    terms: Callable[[Value], Sequence[tuple[Value, Value]]],
+    terms: Callable[[Value], Terms],
     count: int,
+    last: tuple[Value, Callable[[], Terms]] | None = None,
 ) -> list[Value]:
-    """`count` sums, kept in registers, of the products that `terms(step)` lists."""
+    """`count` sums, kept in registers, of the products that `terms(step)` lists.
+
+    `last` is a condition, and the terms of one more step that is taken if it holds.
+    """
     zero = vector_of(real_type())(None)
     multiply_add = dot_pairs if build.PAIRED else fma.source
     sums = [cgutils.alloca_once_value(builder, zero) for _ in range(count)]
-    with cgutils.for_range(builder, steps) as loop:
-        for total, (a, b) in zip(sums, terms(loop.index), strict=True):
+
+    def add(pairs: Terms) -> None:
+        for total, (a, b) in zip(sums, pairs, strict=True):
             builder.store(multiply_add(builder, a, b, builder.load(total)), total)
+
+    with cgutils.for_range(builder, steps) as loop:
+        add(terms(loop.index))
+    if last is not None:
+        with builder.if_then(last[0]):
+            add(last[1]())
     return [builder.load(total) for total in sums]
 
 
@@ -93,7 +105,7 @@ def _register_tile(
         return read_in_place(builder, address, left if is_last else None)
 
     def tile(height: int, width: int) -> None:
-        def terms(step: Value) -> list[tuple[Value, Value]]:
+        def terms(step: Value) -> Terms:
             if not build.NARROW:
                 lookahead.fetch(builder, ahead, top, step)
             across = [b_vector(step, vector, vector == width - 1) for vector in range(width)]
@@ -187,16 +199,15 @@ def dots(
     `matmul`.
     """
     lanes, scale = I64(build.LANES), real.source(builder, factor)
-    steps = builder.sdiv(builder.add(size, I64(build.LANES - 1)), lanes)
+    steps, rest = builder.udiv(size, lanes), builder.urem(size, lanes)
     starts = [builder.load(builder.gep(keys, [I64(key)])) for key in range(DOT_KEYS)]
 
     def tile(height: int) -> None:
-        def terms(step: Value) -> list[tuple[Value, Value]]:
+        def terms(step: Value, count: Value | None = None) -> Terms:
             shift = builder.mul(step, I64(build.LANES * build.STORED_BYTES))
             for start in starts:
                 prefetch.source(builder, builder.add(builder.add(start, ahead), shift))
-            left = builder.sub(size, builder.mul(step, lanes))
-            across = [read_in_place(builder, builder.add(start, shift), left) for start in starts]
+            across = [read_in_place(builder, builder.add(start, shift), count) for start in starts]
             down = [
                 _offset(builder, queries[0], (queries[1], row), (lanes, step))
                 for row in range(height)
@@ -204,7 +215,8 @@ def dots(
             down = [load_vector(builder, pointer) for pointer in down]
             return [(key, query) for key in across for query in down]
 
-        sums = summed(builder, steps, terms, DOT_KEYS * height)
+        last = cgutils.is_not_null(builder, rest), lambda: terms(steps, rest)
+        sums = summed(builder, steps, terms, DOT_KEYS * height, last)
         for first in range(0, len(sums), build.LANES):
             batch = sums[first : first + build.LANES]
             padded = batch + batch[-1:] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
@@ -228,7 +240,7 @@ def row_dots(builder: Builder, row: Value, keys: Value, size: Value) -> Value:
         numbers = range(first, min(first + _ROW_DOT_KEYS, build.LANES))
         starts = [builder.load(builder.gep(keys, [I64(n)])) for n in numbers]
 
-        def terms(step: Value, starts: list[Value] = starts) -> list[tuple[Value, Value]]:
+        def terms(step: Value, starts: list[Value] = starts) -> Terms:
             x = load_vector(builder, _offset(builder, row, (I64(build.LANES), step)))
             shift = builder.mul(step, I64(build.LANES * build.STORED_BYTES))
             return [(read_in_place(builder, builder.add(start, shift)), x) for start in starts]
