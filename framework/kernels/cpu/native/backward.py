@@ -30,8 +30,7 @@ from framework.kernels.cpu.native.matmul import matmul
 from framework.kernels.cpu.native.memory import address_of, fetch, load, locate, reals_at, store
 from framework.kernels.cpu.native.packing import (
     clear,
-    left_operand,
-    pack_features,
+    operand,
     pack_lanes,
     pack_rows,
     pair_lanes,
@@ -199,7 +198,7 @@ def _patch(job: Job, work: Work, tile: Tile, sums: Reals) -> None:
     for lane in range(work.lane0, work.lane1, build.LANES):
         build.hook.score_grad(job, work, tile, lane)
     _add_weighted_lanes(job, work, tile, sums, grads, tile.query_rows, size)
-    keys = work.keys_by_rows if build.PAIRED else work.keys
+    keys = work.keys_by_rows if build.PAIRED else work.keys_at, work.keys_row
     add_weighted_keys(job, work, tile, _query_sums(job, work, tile), grads, keys, size)
 
 
@@ -209,12 +208,15 @@ def _pack_block(job: Job, work: Work, sums: Reals) -> None:
     if work.count < 0:
         list_keys(job, work)
     keys = listed_rows(work, work.key_rows, job.key)
-    pack_features(work.keys, plan.row, keys, 1.0)
+    by_rows = not build.PAIRED  # one copy then serves both products
+    work.keys_at, work.keys_row = operand(work, work.keys, plan.row, keys, by_rows, 2 * plan.tiles)
     if build.PAIRED:
         pack_rows(work.keys_by_rows, plan.row, keys)
     values = listed_rows(work, work.value_rows, job.value)
-    work.keys_at, work.keys_row, work.is_packed = work.keys, plan.row, 1
-    work.values_at, work.values_row = left_operand(work, work.values, plan.row, values)
+    work.is_packed = 1
+    work.values_at, work.values_row = operand(
+        work, work.values, plan.row, values, False, plan.tiles
+    )
     expect_block(job, work, work.block + plan.parts)
     if not work.is_one_chunk:
         list_evenly(work.addresses, address_of(sums), work.count, plan.sums_row * build.REAL_BYTES)

@@ -19,6 +19,7 @@ from framework.kernels.cpu.native.memory import (
 from framework.kernels.cpu.native.pairs import pair_across, pair_neighbours
 from framework.kernels.cpu.records import Ints, Reals
 
+_FEW_TILES = 2
 Rows = tuple[Ints, int, int, int]  # addresses, how many, their size, and its stride
 
 
@@ -136,14 +137,21 @@ def put_row(address: int, source: Reals, size: int, factor: float) -> None:
 
 
 @native
-def left_operand(work: Work, target: Reals, target_row: int, rows: Rows) -> tuple[Reals, int]:
-    """A block's keys or values for a product that sums over features: their start and row stride.
+def operand(
+    work: Work, target: Reals, target_row: int, rows: Rows, by_rows: bool, tiles: int
+) -> tuple[Reals, int]:
+    """The start and row stride of a block's keys or values, for products with this many tiles.
 
-    It reads them an element at a time, so evenly spaced reals need no packing.
+    Evenly spaced reals may be read in place. A product that sums over rows loads them as vectors,
+    which are mostly misaligned, so for several tiles a copy pays.
     """
-    addresses, count, _, stride = rows
+    addresses, count, size, stride = rows
     is_plain = build.KIND == build.REAL_KIND and stride == build.REAL_BYTES and work.is_even
-    if is_plain and (count - work.count) | (addresses[0] | addresses[1]) % build.REAL_BYTES == 0:
+    is_plain &= count == work.count and (addresses[0] | addresses[1]) % build.REAL_BYTES == 0
+    if is_plain and not (by_rows and (size % build.LANES or tiles > _FEW_TILES)):
         return reals_at(addresses[0]), (addresses[1] - addresses[0]) // build.REAL_BYTES
-    pack_features(target, target_row, rows, 1.0)
+    if by_rows:
+        pack_rows(target, target_row, rows)
+    else:
+        pack_features(target, target_row, rows, 1.0)
     return target, target_row

@@ -74,14 +74,20 @@ def start_scores(job: Job, work: Work, tile: Tile) -> None:
 
 @native
 def add_weighted_keys(
-    job: Job, work: Work, tile: Tile, sums: Reals, weights: Reals, keys: Reals, size: int
+    job: Job,
+    work: Work,
+    tile: Tile,
+    sums: Reals,
+    weights: Reals,
+    keys: tuple[Reals, int],
+    size: int,
 ) -> None:
     """`sums[lane][feature] += weights^T keys`, summed over the patch's keys."""
     row = job.plan.row
     matmul(
         (sums + work.lane0 * row, row),
         (pair_keys(work.pairs, weights, work), 1, build.TILE),
-        (keys + words(work.key0) * row, row),
+        (keys[0] + words(work.key0) * keys[1], keys[1]),
         min(work.lane1, tile.count) - work.lane0,
         size,
         words(work.key1 - work.key0),

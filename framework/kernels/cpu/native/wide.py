@@ -3,7 +3,7 @@
 from framework.kernels.cpu.attention_records import Job, Tile, Work
 from framework.kernels.cpu.native.addressing import expect_block, listed_rows, query_rows
 from framework.kernels.cpu.native.language import inline
-from framework.kernels.cpu.native.packing import left_operand, pack_lanes, pack_rows
+from framework.kernels.cpu.native.packing import operand, pack_lanes
 from framework.kernels.cpu.native.scores import add_weighted_keys, start_scores
 
 
@@ -16,8 +16,13 @@ def load_queries(job: Job, work: Work, tile: Tile) -> None:
 def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
     if not work.is_packed:
         keys = listed_rows(work, work.key_rows, job.key)
-        work.keys_at, work.keys_row = left_operand(work, work.keys, job.plan.row, keys)
-        pack_rows(work.values, job.plan.row, listed_rows(work, work.value_rows, job.value))
+        work.keys_at, work.keys_row = operand(
+            work, work.keys, job.plan.row, keys, False, job.plan.tiles
+        )
+        values = listed_rows(work, work.value_rows, job.value)
+        work.values_at, work.values_row = operand(
+            work, work.values, job.plan.row, values, True, job.plan.tiles
+        )
         work.is_packed = 1
         if work.block + 1 < work.end_block:
             expect_block(job, work, work.block + 1)
@@ -26,4 +31,5 @@ def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
 
 @inline
 def add_values(job: Job, work: Work, tile: Tile) -> None:
-    add_weighted_keys(job, work, tile, tile.sums, work.scores, work.values, job.plan.value_size)
+    values = work.values_at, work.values_row
+    add_weighted_keys(job, work, tile, tile.sums, work.scores, values, job.plan.value_size)
