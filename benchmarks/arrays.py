@@ -77,21 +77,24 @@ class Setting:
         self, op: Any, inputs: dict[str, np.ndarray], grad: np.ndarray, **options: Any
     ) -> Contender:
         options = {name: self.native(value) for name, value in options.items()}
-        if self.tensors:
-
-            def attend(*leaves: torch.Tensor) -> torch.Tensor:
-                return first(op(**dict(zip(inputs, leaves, strict=True)), **options))
-
-            return self.torch_contender(attend, list(inputs.values()), grad)
         kwargs = {name: self.native(array) for name, array in inputs.items()} | options
         if not self.backward:
             return Contender(functools.partial(op, **kwargs), lambda out: [to_host(first(out))])
         out_grad, names = self.native(grad), list(inputs)
 
-        def call() -> list[Any]:
+        if self.tensors:
+            leaves = [kwargs[name].requires_grad_() for name in names]
+            forward = functools.partial(op, **kwargs)
+
+        def with_autograd() -> list[Any]:
+            out = first(forward())
+            return [out, *torch.autograd.grad(out, leaves, out_grad)]
+
+        def with_vjp() -> list[Any]:
             out, pullback = framework.vjp(op, **kwargs)
             return [first(out), *pullback(out_grad, names).values()]
 
+        call = with_autograd if self.tensors else with_vjp
         return Contender(call, lambda results: [to_host(result) for result in results])
 
     def race_of(self, ours: Contender, peers: dict[str, Contender], **figures: Any) -> Race:

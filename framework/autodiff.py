@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from framework import replay
 from framework.arguments import admit_tensor, named, naming
 from framework.devices import device_of
 from framework.dispatch import Execution, execute, prepare
@@ -14,6 +13,7 @@ from framework.kernels.hooks import NO_GRADIENT
 from framework.kernels.tracing import allocate
 from framework.planning import Plan, kernel_function, name_outputs
 from framework.registry import Arg, Backward, Op, lookup, resolve
+from framework.replay import ARRAYS, attempt
 from framework.selection import enabled, select
 
 
@@ -190,7 +190,7 @@ def keep_as_checked(op: Op, plan: Plan, args: list[Any], copied: Any = list) -> 
     for position, value in plan.attributes:
         args[position] = value
     for position in op.forward_positions.indices:
-        if isinstance(value := args[position], copied):
+        if (value := args[position]) is not None and isinstance(value, copied):
             args[position] = admit_tensor(op.args[position], value).copy()
 
 
@@ -209,9 +209,8 @@ def vjp(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> tuple[Any
     if library is not None:
         plan, outputs = library.forward(record, values, for_backward=True)
     else:
-        plan, outputs = replay.attempt(
-            replay.ARRAYS, execute, values, record.forward_positions, *context
-        ) or execute(values, *context)
+        replayed = attempt(ARRAYS, execute, values, record.forward_positions, context)
+        plan, outputs = replayed or execute(values, *context)
     keep_as_checked(record, plan, values)
 
     def pullback(grad: Any, wrt: Collection[str] | None = None) -> dict[str, Tensor]:
@@ -220,9 +219,8 @@ def vjp(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> tuple[Any
         if library is not None:
             return library.backward(record, known, backend, wanted)
         context = record, backend, wanted, False
-        names, grads = replay.attempt(
-            replay.ARRAYS, pull, known, record.backward_positions, *context
-        ) or pull(known, *context)
+        replayed = attempt(ARRAYS, pull, known, record.backward_positions, context)
+        names, grads = replayed or pull(known, *context)
         return dict(zip(names, grads, strict=True))
 
     return record.result(outputs, plan.returned), pullback

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework import random, replay
+from framework import random
 from framework.arguments import admit_tensor, named
 from framework.devices import CPU, device_of
 from framework.dtypes import Tensor
@@ -15,6 +15,7 @@ from framework.interop import library_of
 from framework.kernels.tracing import Allocation, allocate
 from framework.planning import Plan, make_plan
 from framework.registry import FIXED_SEED_ARG, Op
+from framework.replay import ARRAYS, attempt, is_plain
 from framework.selection import enabled
 
 _MAX_PLANS = 4096
@@ -47,7 +48,7 @@ def prepare(op: Op, values: list[Any], order: tuple[str, ...], for_backward: boo
         plan = _plans[key]
     except (KeyError, TypeError):  # TypeError: an attribute, such as a list, has no hash
         plan = make_plan(op, values, order, for_backward)
-        if all(replay.is_plain(values[position]) for position, _ in plan.attributes):
+        if all(is_plain(values[position]) for position, _ in plan.attributes):
             if len(_plans) >= _MAX_PLANS:
                 _plans.clear()
             _plans[key] = plan
@@ -107,8 +108,7 @@ def call(op: Op, args: list[Any]) -> Any:
         return library.call(op, args)
     if op.unpack is not None:
         args = op.unpacked(args)
-    order = enabled.get()
-    plan, outputs = replay.attempt(
-        replay.ARRAYS, execute, args, op.forward_positions, op, order, False
-    ) or execute(args, op, order, False)
+    context = op, enabled.get(), False
+    replayed = attempt(ARRAYS, execute, args, op.forward_positions, context)
+    plan, outputs = replayed or execute(args, *context)
     return op.result(outputs, plan.returned)

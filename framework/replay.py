@@ -8,8 +8,7 @@ needs its tensors' data fails to trace, and stays on the direct path.
 
 import functools
 import sys
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,22 +17,18 @@ from framework import random
 from framework.devices import CPU, Device, device_of, is_native
 from framework.dtypes import INT64, Tensor
 from framework.kernels import tracing
-from framework.kernels.cpu.records import DATA_POINTERS, round_up
+from framework.kernels.cpu.records import DATA_POINTERS
 from framework.kernels.phantom import ALIGNMENT, Phantom
 from framework.kernels.tracing import Allocation, Trace
-from framework.registry import Positions, resolve
+from framework.registry import Positions
+from framework.script import Allocator, Script
 
 MOST_INDICES = 1024  # in a host array that is part of a key
 _MOST_SCRIPTS, _MOST_SEEN = 1024, 8192
-_TEMPORARY_ALIGNMENT = 256
 _PLAIN = (type(None), bool, int, float, str, np.generic)
-_TEMPORARIES = {
-    "cpu": "framework.kernels.cpu.workspace:temporary",
-    "cuda": "framework.kernels.cuda.arguments:temporary",
-}
 
-Allocator = Callable[[], tuple[Tensor, int]]  # gives a new tensor and its address
 # From a call's values and then its context, gives anything constant, and the tensors that it made.
+# Different host code never has the same context.
 HostCode = Callable[..., tuple[Any, list[Tensor]]]
 
 
@@ -87,79 +82,6 @@ class Arrays:
 ARRAYS = Arrays()
 
 
-class Script:
-    """A finished trace. Its launches' words are its own, so one thread plays it at a time."""
-
-    def __init__(
-        self,
-        kind: Arrays,
-        device: Device,
-        trace: Trace,
-        inputs: Sequence[int],
-        result: tuple[Any, list[Tensor]],
-    ) -> None:
-        self.lock, self.on_host = threading.Lock(), device is CPU
-        self.settings, self._kept = tuple(trace.settings.items()), trace.kept
-        self._constant, outputs = result
-        self._blank: list[Tensor] = [None] * len(outputs)
-        self._launches = trace.launches
-
-        # A traced slot's place: which address in `play`'s list, and how far past it.
-        places = {slot: (slot, 0) for slot in range(len(inputs))}
-        left = dict(trace.allocations)
-        makers: list[tuple[int | None, Allocator]] = []
-        self._written: list[tuple[int, int]] = []
-        for index, output in enumerate(outputs):
-            if output is None:
-                continue
-            if (slot := output.memory.slot) < len(inputs):
-                self._written.append((index, inputs[slot]))
-                continue
-            places[slot], make = (
-                (len(inputs) + len(makers), 0),
-                kind.allocator(device, left.pop(slot)),
-            )
-            is_seed = slot == trace.seed_slot
-            makers.append((index, functools.partial(kind.next_seed, device) if is_seed else make))
-        for zeroed in (False, True):
-            size, slots = 0, [slot for slot in left if left[slot].zeroed == zeroed]
-            for slot in slots:
-                places[slot] = len(inputs) + len(makers), size
-                size += round_up(left[slot].nbytes, _TEMPORARY_ALIGNMENT)
-            if slots:
-                temporary = resolve(_TEMPORARIES[device.kind])
-                makers.append((None, functools.partial(temporary, device, size, zeroed)))
-        self._makers = makers
-
-        self._pointers, self._expansions = [], []
-        for cells, at, address in trace.addresses:
-            number, start = places[address.memory.slot]
-            if address.expand is None:
-                self._pointers.append((cells, at, number, start + address.offset))
-            else:
-                self._expansions.append((cells, at, number, start + address.offset, address.expand))
-
-    def play(self, values: Sequence[Any], addresses: list[int]) -> tuple[Any, list[Tensor]]:
-        outputs, temporaries = self._blank.copy(), []
-        for index, make in self._makers:
-            tensor, address = make()
-            addresses.append(address)
-            if index is None:
-                temporaries.append(tensor)
-            else:
-                outputs[index] = tensor
-        for index, position in self._written:
-            outputs[index] = values[position]
-        for cells, at, number, offset in self._pointers:
-            cells[at] = addresses[number] + offset
-        for cells, at, number, offset, expand in self._expansions:
-            words = expand(addresses[number] + offset)
-            cells[at : at + len(words)] = words
-        for launch in self._launches:
-            launch()
-        return self._constant, outputs
-
-
 _scripts: dict[tuple[Any, ...], Script | None] = {}  # None for a call that cannot be traced
 _seen: set[int] = set()  # hashes, so that a key that never returns costs little and holds nothing
 
@@ -188,9 +110,27 @@ def _trace(
     trace = Trace(like.memory, len(inputs))
     token = tracing.current.set(trace)
     try:
-        return Script(kind, device_of(like), trace, inputs, code(phantoms, *context))
+        constant, outputs = code(phantoms, *context)
     finally:
         tracing.current.reset(token)
+    device, returned = device_of(like), {x.memory.slot for x in outputs if x is not None}
+    allocators = {
+        slot: kind.allocator(device, trace.allocations[slot])
+        for slot in returned & trace.allocations.keys()
+    }
+    if trace.seed_slot is not None:
+        allocators[trace.seed_slot] = functools.partial(kind.next_seed, device)
+    return Script(trace, device, inputs, constant, outputs, allocators)
+
+
+def _is_repeated(key: tuple[Any, ...]) -> bool:
+    if (mark := hash(key)) in _seen:
+        _seen.discard(mark)
+        return True
+    if len(_seen) >= _MOST_SEEN:
+        _seen.clear()
+    _seen.add(mark)
+    return False
 
 
 def _learn(
@@ -201,11 +141,6 @@ def _learn(
     positions: Positions,
     context: Sequence[Any],
 ) -> Script | None:
-    if (mark := hash(key)) not in _seen:
-        if len(_seen) >= _MOST_SEEN:
-            _seen.clear()
-        _seen.add(mark)
-        return None
     tensors = {*positions.data, *positions.indices}
     if not all(is_plain(value) for p, value in enumerate(values) if p not in tensors):
         return None
@@ -222,28 +157,28 @@ def _learn(
 
 
 def attempt(
-    kind: Arrays, code: HostCode, values: Sequence[Any], positions: Positions, *context: Hashable
+    kind: Arrays, code: HostCode, values: list[Any], positions: Positions, context: tuple[Any, ...]
 ) -> tuple[Any, list[Tensor]] | None:
     """What `code(values, *context)` would give, as tensors of `kind`. None if it must be run."""
-    signed, data = [*values, code, context], positions.data
+    signed, (data, indices, written) = values.copy(), positions
     try:
-        for position in positions.indices:
+        for position in indices:
             if (value := values[position]) is not None:
-                if (indices := kind.host_indices(value)) is None:
-                    data += (position,)
-                else:
-                    signed[position] = indices
-        for position in positions.written:
+                signed[position] = kind.host_indices(value)
+                if signed[position] is None:
+                    signed[position], data = value, (*data, position)
+        for position in written:
             if type(value := values[position]) is np.ndarray and not value.flags.writeable:
                 return None
         if (addresses := kind.sign(signed, data)) is None:
             return None
+        signed += context
         script: Any = _scripts.get(key := tuple(signed), False)
     except (RuntimeError, TypeError, ValueError):  # a tensor with no layout, or a list attribute
         return None
-    if script is False:
-        script = _learn(key, kind, code, values, positions._replace(data=data), context)
-    if script is None or not script.lock.acquire(False):
+    if script is False and _is_repeated(key):
+        script = _learn(key, kind, code, values, Positions(data, indices, written), context)
+    if not script or not script.lock.acquire(False):
         return None
     try:
         for read, value in script.settings:
@@ -252,7 +187,7 @@ def attempt(
                 return None
         if script.on_host:
             return script.play(values, addresses)
-        return kind.run(values[data[0]], lambda: script.play(values, addresses))
+        return kind.run(values[data[0]], functools.partial(script.play, values, addresses))
     except MemoryError:  # which the direct path explains
         return None
     finally:

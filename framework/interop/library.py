@@ -76,7 +76,7 @@ class Library(ABC):
     def forward(
         self,
         op: Op,
-        args: Sequence[Any],
+        args: list[Any],
         for_backward: bool = False,
         seed_offset: Tensor | None = None,
         repeatable: bool = False,
@@ -89,7 +89,7 @@ class Library(ABC):
         if self.replayable is not None and seed_offset is None and not repeatable:
             positions = op.forward_positions
             done = replay.attempt(
-                self.replayable, dispatch.execute, args, positions, op, order, for_backward
+                self.replayable, dispatch.execute, args, positions, (op, order, for_backward)
             )
             if done is not None:
                 for position in positions.written:
@@ -129,7 +129,7 @@ class Library(ABC):
         """`autodiff.pull` on this library's tensors."""
         context = op, backend, wrt, skip_unused
         if self.replayable is not None:
-            done = replay.attempt(self.replayable, pull, values, op.backward_positions, *context)
+            done = replay.attempt(self.replayable, pull, values, op.backward_positions, context)
             if done is not None:
                 return dict(zip(*done, strict=True))
         like, count = values[op.lead], len(op.args)

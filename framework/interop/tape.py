@@ -25,7 +25,8 @@ def refuse_inplace(op: Op) -> None:
 
 
 def tensor_positions(library: Library, op: Op, args: Sequence[Any]) -> list[int]:
-    return [p for p in op.tensor_positions if isinstance(args[p], library.tensor_type)]
+    kind = library.tensor_type
+    return [p for p in op.tensor_positions if args[p] is not None and isinstance(args[p], kind)]
 
 
 class _Roles(NamedTuple):

@@ -16,14 +16,8 @@ from framework.interop.torch.autograd import Recorded
 from framework.interop.torch.tensors import PLAIN_TYPES, Tensors, random_state
 from framework.registry import Op
 
-
-def _is_intercepted() -> bool:
-    """Whether a tracer or a mode must see the call, which it can only do as a custom op."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 def _cast(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
@@ -67,12 +61,17 @@ class TorchLibrary(Library):
             import framework.interop.torch.dynamo as dynamo
 
             return dynamo.call(op, args)
-        args = op.unpacked(args)
-        wants_gradient, is_plain = False, not _is_intercepted()
+        if op.unpack is not None:
+            args = op.unpacked(args)
+        # A tracer or a mode must see the call, which it can only do as a custom op.
+        wants_gradient, is_plain = False, not (_modes() or _is_transformed() or _is_tracing())
         for position in op.tensor_positions:
-            if (value := args[position]) is not None and isinstance(value, torch.Tensor):
+            if (value := args[position]) is None:
+                continue
+            if type(value) in PLAIN_TYPES and not value.is_meta:
                 wants_gradient = wants_gradient or value.requires_grad
-                is_plain = is_plain and type(value) in PLAIN_TYPES and not value.is_meta
+            elif isinstance(value, torch.Tensor):
+                is_plain = False
         if forward_ad._current_level >= 0:
             self._refuse_tangents(op, args)
         if not is_plain:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from framework import replay
@@ -12,6 +13,7 @@ from framework.interop.torch import cuda, threads, views
 from framework.kernels.cpu.pool import host_team
 from framework.kernels.phantom import ALIGNMENT
 from framework.kernels.tracing import Allocation
+from framework.script import Allocator
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -47,17 +49,17 @@ class Tensors(replay.Arrays):
             return None
         return value.dtype, value.shape, *value.flatten().tolist()
 
-    def allocator(self, device: Device, allocation: Allocation) -> replay.Allocator:
+    def allocator(self, device: Device, allocation: Allocation) -> Allocator:
         shape, dtype, zeroed = allocation
         if device is not CPU:
             make = torch.zeros if zeroed else torch.empty
             kind, home = views.TORCH_DTYPES[dtype], _torch_device(device)
             return lambda: (x := make(shape, dtype=kind, device=home), x.data_ptr())
         # NumPy allocates faster, and asks for huge pages.
-        array, wrap = super().allocator(device, allocation), torch.from_numpy
+        array, wrap = np.zeros if zeroed else np.empty, torch.from_numpy
         if dtype == BFLOAT16:
-            wrap = views.to_tensor
-        return lambda: (wrap((made := array())[0]), made[1])
+            return lambda: (x := wrap(array(shape, np.int16)).view(torch.bfloat16), x.data_ptr())
+        return lambda: (x := wrap(array(shape, dtype)), x.data_ptr())
 
     def next_seed(self, device: Device) -> tuple[Tensor, int]:
         return (state := random_state(_torch_device(device))), state.data_ptr()

@@ -144,6 +144,7 @@ def _describe(phantom: Phantom) -> int:
 
 
 _POINTERS: dict[type, Callable[[Any], int]] = {
+    type(None): lambda _: 0,
     np.ndarray: id,
     Pinned: operator.itemgetter(0),
     Phantom: _describe,
@@ -153,5 +154,6 @@ _POINTERS: dict[type, Callable[[Any], int]] = {
 def to_words(members: Sequence[Any]) -> list[Any]:
     """A record's numbers. An array stands for its `Array`, and None for a null pointer."""
     return [
-        0 if x is None else _POINTERS[type(x)](x) if type(x) in _POINTERS else x for x in members
+        x if (kind := type(x)) is int or kind not in _POINTERS else _POINTERS[kind](x)
+        for x in members
     ]
