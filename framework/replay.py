@@ -17,7 +17,7 @@ from framework import random
 from framework.devices import CPU, Device, device_of, is_native
 from framework.dtypes import INT64, Tensor
 from framework.kernels import tracing
-from framework.kernels.cpu.records import DATA_POINTERS
+from framework.kernels.host import data_pointer
 from framework.kernels.phantom import ALIGNMENT, Phantom
 from framework.kernels.tracing import Allocation, Trace
 from framework.registry import Positions
@@ -42,7 +42,7 @@ class Arrays:
             array = key[position]
             if type(array) is np.ndarray:
                 key[position] = (array.shape, array.strides, array.dtype)
-                addresses.append(DATA_POINTERS[id(array) >> 3])
+                addresses.append(data_pointer(id(array) >> 3))
             elif array is not None:
                 if type(array) is not getattr(sys.modules.get("cupy"), "ndarray", None):
                     return None
@@ -65,7 +65,7 @@ class Arrays:
         shape, dtype, zeroed = allocation
         make = device.xp.zeros if zeroed else device.xp.empty
         if device is CPU:
-            return lambda: (array := make(shape, dtype), DATA_POINTERS[id(array) >> 3])
+            return lambda: (array := make(shape, dtype), data_pointer(id(array) >> 3))
         return lambda: (array := make(shape, dtype), array.data.ptr)
 
     def next_seed(self, device: Device) -> tuple[Tensor, int]:

@@ -7,8 +7,9 @@ import numpy as np
 from framework.dtypes import DType, Tensor
 from framework.kernels import tracing
 from framework.kernels.cpu import product, step, workspace
-from framework.kernels.cpu.records import CACHE_LINE, round_up
+from framework.kernels.cpu.records import round_up
 from framework.kernels.fused.block import Block
+from framework.kernels.host import CACHE_LINE
 
 _LEAST_POOLED = 128 << 10  # bytes
 

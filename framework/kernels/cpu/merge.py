@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from framework.dtypes import Tensor
+from framework.dtypes import ACCUMULATOR, Tensor
 from framework.kernels.cpu import pool
-from framework.kernels.cpu.compiler import Build, kernel
+from framework.kernels.cpu.compiler import Build, kernel, processor
 from framework.kernels.cpu.records import KINDS, size_of
-from framework.kernels.cpu.row_records import MOST_LANES, MergeJob, MergeWork
+from framework.kernels.cpu.row_records import MergeJob, MergeWork
 
 _ELEMENT_COST = 30  # operations that take as long as one element's passes through memory
 
@@ -14,9 +14,16 @@ _ELEMENT_COST = 30  # operations that take as long as one element's passes throu
 def _launch(function: str, sides: tuple[Tensor, ...], *results: Tensor) -> None:
     out_a, lse_a, _, lse_b = sides
     fields: tuple[Any, ...] = (*sides, KINDS[lse_a.dtype], KINDS[lse_b.dtype], *results)
-    tasks = out_a.shape[0] * -(-out_a.shape[1] // MOST_LANES)
+    (batch, length, heads, _), vector_bytes = out_a.shape, processor().vector_bytes
+    tasks = batch * -(-length * ACCUMULATOR[out_a.dtype].itemsize // vector_bytes)
     entry = kernel(function, MergeJob, Build(out_a.dtype))
-    pool.launch(entry, MergeJob(*fields), tasks, out_a.size * _ELEMENT_COST, size_of(MergeWork))
+    pool.launch(
+        entry,
+        MergeJob(*fields),
+        tasks,
+        out_a.size * _ELEMENT_COST,
+        size_of(MergeWork, heads * vector_bytes),
+    )
 
 
 def forward(

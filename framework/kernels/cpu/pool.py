@@ -19,15 +19,8 @@ import numpy as np
 from framework.dtypes import Tensor
 from framework.kernels import tracing
 from framework.kernels.cpu import compiler, limits, workspace
-from framework.kernels.cpu.records import (
-    CANCELLED,
-    JOB_OFFSET,
-    Launch,
-    aligned_bytes,
-    packer,
-    round_up,
-    to_words,
-)
+from framework.kernels.cpu.records import CANCELLED, JOB_OFFSET, Launch, packer, round_up, to_words
+from framework.kernels.host import aligned_bytes
 
 # `work` is counted in floating-point operations, or what would take as long.
 WORK_PER_THREAD = 6e5  # below this, handing over costs more than it saves

@@ -9,6 +9,7 @@ from framework.kernels.cpu.compiler import Build, kernel
 from framework.kernels.cpu.records import round_up, size_of
 from framework.kernels.cpu.row_records import (
     MOST_LANES,
+    PRODUCT_STRIP,
     ProductJob,
     ProductWork,
     ThinJob,
@@ -45,14 +46,14 @@ def _in_panels(a: Tensor, b: Tensor, out: Tensor, work: float, empty: Allocator)
     # Each band packs all of `b` again, so rows are cut only where the panels share out badly.
     bands = 1 if panels >= wanted or panels % threads == 0 else threads
     bands = max(-(-rows // _MOST_BAND), min(bands, rows // _LEAST_BAND))
-    band = round_up(-(-rows // bands), 12)
+    band = round_up(-(-rows // bands), PRODUCT_STRIP)
     bands = -(-rows // band)
     span = max(1, panels * bands // wanted)
     job = ProductJob(a, b, out, a, band, span)
 
     factors = 2 if build.is_paired else 1
     is_ready = a.strides[1] * factors == real.itemsize == a.itemsize * factors
-    if not is_ready or rows % 4 or depth % factors or a.strides[0] % real.itemsize:
+    if not is_ready or rows < PRODUCT_STRIP or depth % factors or a.strides[0] % real.itemsize:
         # An odd number of cache lines to a row spreads a column over all the cache's sets.
         row = round_up(-(-depth // factors), 2 * MOST_LANES) + MOST_LANES
         job = job._replace(words=empty((round_up(rows, MOST_LANES), row), real))

@@ -4,7 +4,6 @@ A NamedTuple is a job: Python packs it, and kernels only read it. Any other clas
 memory. A field is an `int`, a `float`, an `Array`, a pointer, a buffer, or a record's address.
 """
 
-import ctypes
 import functools
 import operator
 import struct
@@ -15,9 +14,9 @@ import numpy as np
 
 from framework.dtypes import BOOL, FLOATS, Tensor
 from framework.kernels import tracing
+from framework.kernels.host import CACHE_LINE, data_pointer
 from framework.kernels.phantom import Phantom
 
-CACHE_LINE = 64
 LOOKAHEAD_LINES = 8192
 KINDS = {dtype: kind for kind, dtype in enumerate((*FLOATS, BOOL))}  # how a job names a dtype
 
@@ -40,11 +39,6 @@ class Array(NamedTuple):
     ndim: int  # only its low 32 bits are defined
     shape: Ints
     strides: Ints
-
-
-# `DATA_POINTERS[id(array) >> 3]` is a NumPy array's `data`. `array.ctypes` is ten times slower.
-_ALL_MEMORY = (ctypes.c_char * 2**57).from_address(object.__basicsize__)
-DATA_POINTERS = memoryview(_ALL_MEMORY).cast("B").cast("q")
 
 
 class Field(NamedTuple):
@@ -89,14 +83,7 @@ def round_up(size: int, unit: int) -> int:
 
 
 def data_address(array: Tensor) -> int:
-    return array.data.ptr if type(array) is Phantom else DATA_POINTERS[id(array) >> 3]
-
-
-def aligned_bytes(size: int, zeroed: bool = False) -> tuple[Tensor, int]:
-    """A buffer that starts on a cache line, and its address."""
-    buffer = (np.zeros if zeroed else np.empty)(size + CACHE_LINE, np.uint8)
-    skipped = -(address := data_address(buffer)) % CACHE_LINE
-    return buffer[skipped : skipped + size], address + skipped
+    return array.data.ptr if type(array) is Phantom else data_pointer(id(array) >> 3)
 
 
 class Launch(NamedTuple):

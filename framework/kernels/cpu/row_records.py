@@ -8,6 +8,7 @@ from framework.kernels.cpu.records import Array, Ints, Lookahead, Matrix, Reals
 STRETCH = 64  # the stored entries that a sparse row takes at a time
 MOST_LANES = 16  # a row padded to a multiple of this is whole vectors on any processor
 PANEL_DEPTH = 512  # words: a packed panel of a product stays in the second-level cache
+PRODUCT_STRIP = 12  # rows, which make whole register tiles
 _LIST_BYTES = 8 * STRETCH
 
 
@@ -112,7 +113,7 @@ class ProductJob(NamedTuple):
     a: Array
     b: Array
     out: Array
-    words: Array  # `a` as products read it, with its rows rounded up to 4: itself, or a copy
+    words: Array  # `a` as products read it: itself, or a copy
     band: int  # the rows of one task
     panels: int  # and its columns, in tiles
 
@@ -142,9 +143,12 @@ class MergeJob(NamedTuple):
 
 
 class MergeWork:
-    share_a: Annotated[Reals, TILE_BYTES]
-    share_b: Annotated[Reals, TILE_BYTES]
-    gaps: Annotated[Reals, TILE_BYTES]
+    """Each matrix has a vector of positions for each head."""
+
+    matrix_bytes: int
+    share_a: Matrix
+    share_b: Matrix
+    gaps: Matrix
 
 
 class CacheJob(NamedTuple):

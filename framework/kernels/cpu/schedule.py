@@ -8,7 +8,8 @@ from typing import NamedTuple
 from framework.dtypes import ACCUMULATOR, DType, Tensor
 from framework.kernels.cpu.attention_records import BLOCK, TILE_BYTES, Plan, Tile, Work
 from framework.kernels.cpu.compiler import processor
-from framework.kernels.cpu.records import CACHE_LINE, Pinned, pin, round_up, size_of
+from framework.kernels.cpu.records import Pinned, pin, round_up, size_of
+from framework.kernels.host import CACHE_LINE
 
 _CHUNK_BYTES = 256 << 10  # of tile matrices in a chunk, which should stay in the L2 cache
 _MAX_TILES = 8

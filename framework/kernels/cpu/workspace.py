@@ -6,7 +6,7 @@ import numpy as np
 
 from framework.devices import Device
 from framework.dtypes import Tensor
-from framework.kernels.cpu.records import aligned_bytes
+from framework.kernels.host import aligned_bytes
 
 MOST_KEPT = 64 << 20  # bytes
 

@@ -8,7 +8,8 @@ from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.language import I64, Builder, Value, inline, native
 from framework.kernels.cpu.native.memory import address_of, load, prefetch, store
 from framework.kernels.cpu.native.simd import maximum
-from framework.kernels.cpu.records import CACHE_LINE, LOOKAHEAD_LINES, Ints
+from framework.kernels.cpu.records import LOOKAHEAD_LINES, Ints
+from framework.kernels.host import CACHE_LINE
 
 # `ahead` is a stack. Cell 0 says which cell is its top, and the bottom is a line that is at hand.
 _BOTTOM = 1

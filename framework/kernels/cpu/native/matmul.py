@@ -17,7 +17,8 @@ from framework.kernels.cpu.native.language import (
 from framework.kernels.cpu.native.memory import load_vector, prefetch, read_in_place, store_vector
 from framework.kernels.cpu.native.pairs import dot_pairs
 from framework.kernels.cpu.native.simd import fma, real, shuffle, spread, sums_of, vector_of
-from framework.kernels.cpu.records import CACHE_LINE, Ints, Reals
+from framework.kernels.cpu.records import Ints, Reals
+from framework.kernels.host import CACHE_LINE
 
 Terms = Sequence[tuple[Value, Value]]
 ROWS = 4

@@ -14,11 +14,11 @@ from framework.kernels.cpu.native.packing import (
 from framework.kernels.cpu.native.rows import list_evenly, row_of
 from framework.kernels.cpu.native.structs import cancelled, viewer
 from framework.kernels.cpu.records import Reals
-from framework.kernels.cpu.row_records import PANEL_DEPTH, ProductJob, ProductWork
+from framework.kernels.cpu.row_records import PANEL_DEPTH, PRODUCT_STRIP, ProductJob, ProductWork
 
 Axis = tuple[int, int]  # size, stride
+Span = tuple[int, int]  # first, count
 Piece = tuple[int, Axis, Axis]  # its address, the axis that is kept, and the one that is summed
-_STRIP = 12  # rows
 _as_work = viewer(ProductWork)
 
 
@@ -72,12 +72,41 @@ def _expect(work: ProductWork, piece: Piece) -> None:
 
 
 @native
+def _strip(
+    job: ProductJob, work: ProductWork, sums: Reals, rows: Span, columns: Span, depths: Span
+) -> None:
+    """Some rows times the packed panel. After the last panel of a column, they go to `out`."""
+    out, size = job.out, columns[1] * build.STORED_BYTES
+    is_last = depths[0] + depths[1] == job.a.shape[1]
+    if is_last:
+        list_evenly(work.addresses, row_of(out, rows[0]), rows[1], out.strides[0])
+        lookahead.expect(work.ahead, work.addresses, rows[1], columns[0] * build.STORED_BYTES, size)
+    # Products take rows in fours, so the matrix's last strip may start early.
+    early = max(0, rows[0] + (rows[1] + 3 & -4) - job.words.shape[0])
+    a = reals_at(row_of(job.words, rows[0] - early)) + words(depths[0])
+    matmul(
+        (sums, build.TILE),
+        (a, job.words.strides[0] // build.REAL_BYTES, 1),
+        (work.panel, build.TILE),
+        rows[1],
+        columns[1],
+        words(depths[1]),
+        1.0,
+        depths[0] > 0,
+        work.ahead,
+    )
+    for n in range(rows[1] if is_last else 0):
+        target = work.addresses[n] + columns[0] * build.STORED_BYTES
+        put_row(target, sums + (early + n) * build.TILE, columns[1], 1.0)
+
+
+@native
 def task(job: ProductJob, index: int, scratch: int) -> None:
     work, (height, depth) = _as_work(scratch), (job.a.shape[0], job.a.shape[1])
     width, span, reach = job.b.shape[1], job.panels * build.TILE, PANEL_DEPTH * build.DEPTH
     band, group = divmod(index, (width + span - 1) // span)
     top, bottom = band * job.band, min(height, (band + 1) * job.band)
-    a_row, end = job.words.strides[0] // build.REAL_BYTES, min(width, (group + 1) * span)
+    end = min(width, (group + 1) * span)
     work.matrix_bytes = 0
     for column in range(group * span, end, build.TILE):
         for first in range(0, depth, reach):
@@ -85,18 +114,18 @@ def task(job: ProductJob, index: int, scratch: int) -> None:
                 return
             piece, is_last = _panel(job, first, column), first + reach >= depth
             _pack(work, work.panel, build.TILE, piece, True)
-            columns, steps = piece[1][0], words(piece[2][0])
             lookahead.forget(work.ahead)
             if not is_last:
                 _expect(work, _panel(job, first + reach, column))
             elif column + build.TILE < end:
                 _expect(work, _panel(job, 0, column + build.TILE))
-            for row in range(top, bottom, _STRIP):
-                rows = min(_STRIP, bottom - row)
+            for row in range(top, bottom, PRODUCT_STRIP):
                 sums = work.sums + (row - top if depth > reach else 0) * build.TILE
-                a = reals_at(row_of(job.words, row)) + words(first), a_row, 1
-                b = work.panel, build.TILE
-                matmul((sums, build.TILE), a, b, rows, columns, steps, 1.0, first > 0, work.ahead)
-                for n in range(rows if is_last else 0):
-                    target = row_of(job.out, row + n) + column * build.STORED_BYTES
-                    put_row(target, sums + n * build.TILE, columns, 1.0)
+                _strip(
+                    job,
+                    work,
+                    sums,
+                    (row, min(PRODUCT_STRIP, bottom - row)),
+                    (column, piece[1][0]),
+                    (first, piece[2][0]),
+                )

@@ -5,17 +5,15 @@ from framework.kernels.cpu.native.dropout import kept, row_keys
 from framework.kernels.cpu.native.elementary import exp
 from framework.kernels.cpu.native.language import Builder, Value, inline, native, primitive
 from framework.kernels.cpu.native.memory import (
-    fetch,
     fetch_kind,
     ints_at,
     load,
     locate,
-    put,
     put_kind,
     reals_at,
     store,
 )
-from framework.kernels.cpu.native.rows import row_of
+from framework.kernels.cpu.native.rows import Row, get, open_row, row_of, write
 from framework.kernels.cpu.native.simd import (
     absolute,
     fma,
@@ -78,14 +76,11 @@ def _open(job: StepJob, scratch: int) -> StepWork:
 
 
 @inline
-def _fetch(matrix: Array, row: int, at: int) -> Vec:
-    stride = matrix.strides[1]
-    return fetch(row_of(matrix, row) + at * stride, stride, matrix.shape[1] - at)
-
-
-@inline
-def _put(matrix: Array, row: int, at: int, x: Vec) -> None:
-    put(row_of(matrix, row) + at * build.STORED_BYTES, x, matrix.shape[1] - at)
+def _row(matrix: Array, row: int) -> Row:
+    """Empty if the matrix is absent."""
+    if given(matrix):
+        return open_row(row_of(matrix, row), matrix.strides[1], matrix.shape[1])
+    return open_row(0, 0, 0)
 
 
 @inline
@@ -101,49 +96,49 @@ def _dropout_key(job: StepJob, row: int) -> tuple[Vec, Vec]:
 
 
 @inline
-def _value(job: StepJob, bias: Reals, key: tuple[Vec, Vec], row: int, at: int) -> tuple[Vec, Vec]:
-    """A vector of the row as the norm receives it, and its slope with respect to `x`."""
-    x, slope = _activate(job.activation, _fetch(job.x, row, at) + load(bias + at))
+def _value(
+    job: StepJob, bias: Reals, key: tuple[Vec, Vec], rows: tuple[Row, Row], at: int
+) -> tuple[Vec, Vec]:
+    """A vector of `x` and the residual as the norm receives it, and its slope in `x`."""
+    x, slope = _activate(job.activation, get(rows[0], at) + load(bias + at))
     x, slope = x * job.gain, slope * job.gain
     if given(job.seed_offset):
         keep = kept(key[0], key[1], int32s(lane_numbers()) + at, job.threshold)
         x, slope = where(keep, x, 0), where(keep, slope, 0)
     if given(job.residual):
-        x += _fetch(job.residual, row, at)
+        x += get(rows[1], at)
     return x, slope
 
 
 @inline
-def _centre(values: Reals, size: int, epsilon: float) -> Vec:
-    """Take the mean away from a row, and give the inverse of its deviation."""
-    sums, squares = real(0), real(0)
-    for at in range(0, size, build.LANES):
-        sums += _inside(load(values + at), size - at)
-    mean = real(lane_sum(sums)) / size
+def _centre(values: Reals, sums: Vec, size: int, epsilon: float) -> Vec:
+    """Take the mean away from a row with these sums, and give the inverse of its deviation."""
+    mean, squares = real(lane_sum(sums) / size), real(0)
     for at in range(0, size, build.LANES):
         centred = _inside(load(values + at) - mean, size - at)
         store(values + at, centred)
-        squares = fma(centred, centred, squares)
-    return 1 / sqrt(real(lane_sum(squares)) / size + epsilon)
+        squares += centred * centred
+    return real(1 / sqrt(lane_sum(squares) / size + epsilon))
 
 
 @native
 def forward(job: StepJob, task: int, scratch: int) -> None:
-    work, size = _open(job, scratch), job.x.shape[1]
+    work, size, has_norm = _open(job, scratch), job.x.shape[1], job.epsilon >= 0
     bias, scale, shift, values = work.bias, work.scale, work.shift, work.values
     for row in range(task * job.band, min((task + 1) * job.band, job.x.shape[0])):
-        key = _dropout_key(job, row)
+        key, out, sums = _dropout_key(job, row), _row(job.out, row), real(0)
+        inputs = _row(job.x, row), _row(job.residual, row)
         for at in range(0, size, build.LANES):
-            x = _value(job, bias, key, row, at)[0]
-            if job.epsilon >= 0:
+            x = _value(job, bias, key, inputs, at)[0]
+            if has_norm:
                 store(values + at, x)
+                sums += _inside(x, size - at)
             else:
-                _put(job.out, row, at, x)
-        if job.epsilon >= 0:
-            inverse = _centre(values, size, job.epsilon)
+                write(out, at, x)
+        if has_norm:
+            inverse = _centre(values, sums, size, job.epsilon)
             for at in range(0, size, build.LANES):
-                normalised = load(values + at) * inverse
-                _put(job.out, row, at, fma(normalised, load(scale + at), load(shift + at)))
+                write(out, at, fma(load(values + at) * inverse, load(scale + at), load(shift + at)))
 
 
 @inline
@@ -159,16 +154,19 @@ def backward(job: StepJob, task: int, scratch: int) -> None:
     scale_sums = reals_at(locate(job.column_sums, task, 1, 0))
     shift_sums = reals_at(locate(job.column_sums, task, 2, 0))
     for row in range(task * job.band, min((task + 1) * job.band, job.x.shape[0])):
-        key = _dropout_key(job, row)
+        key, out_grad, sums = _dropout_key(job, row), _row(job.out, row), real(0)
+        inputs = _row(job.x, row), _row(job.residual, row)
+        x_grad, residual_grad = _row(job.x_grad, row), _row(job.residual_grad, row)
         for at in range(0, size, build.LANES):
-            x, slope = _value(job, bias, key, row, at)
+            x, slope = _value(job, bias, key, inputs, at)
+            sums += _inside(x, size - at)
             store(values + at, x)
             store(slopes + at, slope)
         inverse, mean_grad, mean_product = real(1), real(0), real(0)
         if job.epsilon >= 0:
-            inverse = _centre(values, size, job.epsilon)
+            inverse = _centre(values, sums, size, job.epsilon)
             for at in range(0, size, build.LANES):
-                grad, normalised = _fetch(job.out, row, at), load(values + at) * inverse
+                grad, normalised = get(out_grad, at), load(values + at) * inverse
                 store(values + at, normalised)
                 _add(scale_sums + at, grad * normalised)
                 _add(shift_sums + at, grad)
@@ -177,14 +175,14 @@ def backward(job: StepJob, task: int, scratch: int) -> None:
             mean_grad = real(lane_sum(mean_grad)) / size
             mean_product = real(lane_sum(mean_product)) / size
         for at in range(0, size, build.LANES):
-            grad = _fetch(job.out, row, at)
+            grad = get(out_grad, at)
             if job.epsilon >= 0:
                 grad = grad * load(scale + at) - mean_grad
                 grad = (grad - load(values + at) * mean_product) * inverse
             if given(job.residual_grad):
-                _put(job.residual_grad, row, at, grad)
+                write(residual_grad, at, grad)
             grad *= load(slopes + at)
-            _put(job.x_grad, row, at, grad)
+            write(x_grad, at, grad)
             _add(bias_sums + at, grad)
 
 

@@ -39,7 +39,7 @@ from framework.kernels.cpu.native.simd import (
     where,
 )
 from framework.kernels.cpu.native.structs import given
-from framework.kernels.cpu.records import CACHE_LINE
+from framework.kernels.host import CACHE_LINE
 
 HIDDEN, MIXED, CLEAR = -math.inf, 1.0, 2.0
 FAINT = -1000.0
