@@ -115,7 +115,7 @@ class Tile:
     number: int  # within its unit
     count: int
     width: int
-    is_loaded: int
+    is_blank: int  # forward: it has met no key, so `queries` and `sums` hold nothing yet
     first_row: int
     last_row: int
     first_head: int

@@ -199,7 +199,7 @@ def _patch(job: Job, work: Work, tile: Tile, sums: Reals) -> None:
         build.hook.score_grad(job, work, tile, lane)
     _add_weighted_lanes(job, work, tile, sums, grads, tile.query_rows, size)
     keys = work.keys_by_rows if build.PAIRED else work.keys_at, work.keys_row
-    add_weighted_keys(job, work, tile, _query_sums(job, work, tile), grads, keys, size)
+    add_weighted_keys(job, work, tile, (_query_sums(job, work, tile), True), grads, keys, size)
 
 
 @native

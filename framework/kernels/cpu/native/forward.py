@@ -85,18 +85,18 @@ def _sweep(job: Job, work: Work, tiles: int, first: int, end: int, faint: bool) 
                 continue
             if work.count < 0:
                 list_keys(job, work)
-            if not tile.is_loaded:
-                build.products.load_queries(job, work, tile)
-                tile.is_loaded = 1
             if not build.NARROW and (block + 1) * BLOCK >= min(tile.end, end * BLOCK):
                 expect_tile(work, tile, job.out)
             while next_patch(job, work, tile):
+                if tile.is_blank:
+                    build.products.load_queries(job, work, tile)
                 build.products.multiply_keys(job, work, tile)
                 finish_scores(job, work, tile)
                 softmax.update(job, work, tile)
                 if given(job.seed_offset):
                     _drop(job, work, tile)
                 build.products.add_values(job, work, tile)
+                tile.is_blank = 0
     return found_faint
 
 
@@ -123,7 +123,6 @@ def _chunk(job: Job, work: Work, index: int) -> None:
     for slot in range(tiles - 1, -1, -1):
         tile = tile_in_slot(job, work, slot)
         softmax.start(job, tile, split == 0)
-        tile.is_loaded = 0
         if slot:
             expect_tile(work, tile, job.query)
 
@@ -139,6 +138,7 @@ def _chunk(job: Job, work: Work, index: int) -> None:
 
     for slot in range(tiles):
         tile = tile_in_slot(job, work, slot)
+        softmax.fill_blank(job, tile)
         if splits == 1:
             softmax.finish(job, work, tile, tile.maximum, tile.total, tile.sums)
         else:

@@ -13,6 +13,7 @@ from framework.kernels.cpu.native.matmul import DOT_KEYS, ROWS, dots, matmul
 from framework.kernels.cpu.native.memory import address_of, load, locate, store
 from framework.kernels.cpu.native.packing import pack_features
 from framework.kernels.cpu.native.rows import stage_row
+from framework.kernels.cpu.native.softmax import fill_blank
 from framework.kernels.cpu.records import Array, Ints
 
 _STRIP_BYTES, _LEAST_STRIP = 4096, 8
@@ -76,6 +77,7 @@ def _key_a_block_later(job: Job, work: Work, n: int) -> int:
 
 @native
 def add_values(job: Job, work: Work, tile: Tile) -> None:
+    fill_blank(job, tile)
     row, rows = job.plan.row, tile.count // work.tile_heads
     strip = _strip_keys(job, work)
     for first in range(work.key0, work.key1, strip):

@@ -77,22 +77,22 @@ def add_weighted_keys(
     job: Job,
     work: Work,
     tile: Tile,
-    sums: Reals,
+    sums: tuple[Reals, bool],
     weights: Reals,
     keys: tuple[Reals, int],
     size: int,
 ) -> None:
-    """`sums[lane][feature] += weights^T keys`, summed over the patch's keys."""
+    """`weights^T keys` over the patch's keys. `sums` is `[lane][feature]`, and whether to add."""
     row = job.plan.row
     matmul(
-        (sums + work.lane0 * row, row),
+        (sums[0] + work.lane0 * row, row),
         (pair_keys(work.pairs, weights, work), 1, build.TILE),
         (keys[0] + words(work.key0) * keys[1], keys[1]),
         min(work.lane1, tile.count) - work.lane0,
         size,
         words(work.key1 - work.key0),
         1.0,
-        True,
+        sums[1],
         work.ahead,
     )
 

@@ -56,7 +56,15 @@ def start(job: Job, tile: Tile, with_sinks: bool) -> None:
             sink = job.sinks.data + tile.head[lane] * job.sinks.strides[0]
             tile.maximum[lane] = first_lane(fetch_kind(job.sinks_kind, sink, 0, 1))
             tile.total[lane] = tile.maximum[lane] != -math.inf
-    clear(tile.sums, tile.count * job.plan.row)
+    tile.is_blank = 1
+
+
+@inline
+def fill_blank(job: Job, tile: Tile) -> None:
+    """Zero the sums if nothing has been written to them."""
+    if tile.is_blank:
+        clear(tile.sums, tile.count * job.plan.row)
+        tile.is_blank = 0
 
 
 @native

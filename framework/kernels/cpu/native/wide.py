@@ -5,6 +5,7 @@ from framework.kernels.cpu.native.addressing import expect_block, listed_rows, q
 from framework.kernels.cpu.native.language import inline
 from framework.kernels.cpu.native.packing import operand, pack_lanes
 from framework.kernels.cpu.native.scores import add_weighted_keys, start_scores
+from framework.kernels.cpu.native.softmax import fill_blank
 
 
 @inline
@@ -31,5 +32,7 @@ def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
 
 @inline
 def add_values(job: Job, work: Work, tile: Tile) -> None:
-    values = work.values_at, work.values_row
-    add_weighted_keys(job, work, tile, tile.sums, work.scores, values, job.plan.value_size)
+    if work.lane1 - work.lane0 < tile.width:
+        fill_blank(job, tile)
+    sums, values = (tile.sums, not tile.is_blank), (work.values_at, work.values_row)
+    add_weighted_keys(job, work, tile, sums, work.scores, values, job.plan.value_size)
