@@ -16,7 +16,7 @@ def _chains(builder: Any, data: Any, steps: Any) -> Any:
     """Independent sums of products. Their factors differ, so that LLVM cannot merge them."""
     factors = [load_vector(builder, builder.gep(data, [steps.type(n)])) for n in range(4)]
     terms = [(x, y) for x in factors for y in [builder.fadd(f, f) for f in factors[:3]]]
-    total, *rest = summed(builder, steps, lambda _: terms, CHAINS)
+    total, *rest = summed(builder, CHAINS, (steps, lambda _: terms))
     for other in rest:
         total = builder.fadd(total, other)
     return total

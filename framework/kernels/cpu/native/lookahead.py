@@ -1,8 +1,12 @@
-"""Cache lines that the wide products will soon need. Each of their steps fetches one.
+"""Cache lines that the wide products will soon need. They fetch them as they go.
 
 Users' rows lie too far apart for the processor's own prefetcher, and short sequences would
 otherwise spend a quarter of their time waiting for them.
 """
+
+from collections.abc import Callable
+
+from numba.core import cgutils
 
 from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.language import I64, Builder, Value, inline, native
@@ -13,6 +17,7 @@ from framework.kernels.host import CACHE_LINE
 
 # `ahead` is a stack. Cell 0 says which cell is its top, and the bottom is a line that is at hand.
 _BOTTOM = 1
+_SHORT_STEPS = 4  # to a line
 
 
 @inline
@@ -33,13 +38,20 @@ def expect(ahead: Ints, rows: Ints, count: int, first: int, size: int) -> None:
     ahead[0] = top
 
 
-def pop(builder: Builder, ahead: Value, steps: Value) -> Value:
-    """Take a line for each step off the stack, and give where its top was."""
+def fetcher(builder: Builder, ahead: Value, steps: Value) -> Callable[[Value], None]:
+    """Take a register tile's share of lines off the stack. Gives what each of its steps calls."""
     top = builder.load(ahead)
-    builder.store(maximum.source(builder, builder.sub(top, steps), I64(_BOTTOM)), ahead)
-    return top
+    # Narrower vectors make steps too short to spare the instructions, so their lines go at once.
+    share = steps if build.AVX512 else builder.udiv(steps, I64(_SHORT_STEPS))
+    left = maximum.source(builder, builder.sub(top, share), I64(_BOTTOM))
+    builder.store(left, ahead)
 
+    def fetch(number: Value) -> None:
+        cell = maximum.source(builder, builder.sub(top, number), I64(_BOTTOM))
+        prefetch.source(builder, builder.load(builder.gep(ahead, [cell])))
 
-def fetch(builder: Builder, ahead: Value, top: Value, step: Value) -> None:
-    cell = maximum.source(builder, builder.sub(top, step), I64(_BOTTOM))
-    prefetch.source(builder, builder.load(builder.gep(ahead, [cell])))
+    if build.AVX512:
+        return fetch
+    with cgutils.for_range(builder, builder.sub(top, left)) as loop:
+        fetch(loop.index)
+    return lambda step: None

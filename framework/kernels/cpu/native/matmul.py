@@ -1,6 +1,6 @@
 """The register-tiled products. One micro-kernel serves every product of the wide kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from numba.core import cgutils
 
@@ -20,38 +20,29 @@ from framework.kernels.cpu.native.simd import fma, real, shuffle, spread, sums_o
 from framework.kernels.cpu.records import Ints, Reals
 from framework.kernels.host import CACHE_LINE
 
-Terms = Sequence[tuple[Value, Value]]
+Terms = Iterable[tuple[Value, Value]]
 ROWS = 4
-VECTORS = 4 if build.AVX512 else 3  # ROWS x VECTORS sums, and their operands, fill the registers
-_TALL = 6 if build.AVX512 else ROWS  # taller tiles load less; two of them make three of ROWS
+_TALL = 6  # taller tiles load less; two of them make three of ROWS
+# A tile's sums and their operands fill the registers.
+_WIDE_VECTORS, _NARROW_VECTORS = (4, 4) if build.AVX512 else (2, 3)
 DOT_KEYS = 4 if build.AVX512 else 2
 _ROW_DOT_KEYS = 8  # as many addresses as stay in registers
 
 
 def summed(
-    builder: Builder,
-    steps: Value,
-    terms: Callable[[Value], Terms],
-    count: int,
-    last: tuple[Value, Callable[[], Terms]] | None = None,
+    builder: Builder, count: int, *loops: tuple[Value, Callable[[Value], Terms]]
 ) -> list[Value]:
-    """`count` sums, kept in registers, of the products that `terms(step)` lists.
+    """`count` sums of products, kept in registers.
 
-    `last` is a condition, and the terms of one more step that is taken if it holds.
+    Each loop is its number of steps, and what lists a step's product for each sum.
     """
     zero = vector_of(real_type())(None)
     multiply_add = dot_pairs if build.PAIRED else fma.source
     sums = [cgutils.alloca_once_value(builder, zero) for _ in range(count)]
-
-    def add(pairs: Terms) -> None:
-        for total, (a, b) in zip(sums, pairs, strict=True):
-            builder.store(multiply_add(builder, a, b, builder.load(total)), total)
-
-    with cgutils.for_range(builder, steps) as loop:
-        add(terms(loop.index))
-    if last is not None:
-        with builder.if_then(last[0]):
-            add(last[1]())
+    for steps, terms in loops:
+        with cgutils.for_range(builder, steps) as loop:
+            for (a, b), total in zip(terms(loop.index), sums, strict=True):
+                builder.store(multiply_add(builder, a, b, builder.load(total)), total)
     return [builder.load(total) for total in sums]
 
 
@@ -93,7 +84,7 @@ def _register_tile(
 ) -> None:
     lanes = I64(build.LANES)
     factor = real.source(builder, factor)
-    top = None if build.NARROW else lookahead.pop(builder, ahead, depth)
+    fetch_ahead = (lambda step: None) if build.NARROW else lookahead.fetcher(builder, ahead, depth)
 
     def b_vector(step: Value, vector: int, is_last: bool) -> Value:
         if not build.NARROW:
@@ -107,15 +98,13 @@ def _register_tile(
 
     def tile(height: int, width: int) -> None:
         def terms(step: Value) -> Terms:
-            if not build.NARROW:
-                lookahead.fetch(builder, ahead, top, step)
+            fetch_ahead(step)
             across = [b_vector(step, vector, vector == width - 1) for vector in range(width)]
-            down = [_offset(builder, a[0], (a[1], row), (a[2], step)) for row in range(height)]
-            return [
-                (x, y) for p in down for x in [spread(builder, builder.load(p))] for y in across
-            ]
+            for row in range(height):
+                x = spread(builder, builder.load(_offset(builder, a[0], (a[1], row), (a[2], step))))
+                yield from ((x, y) for y in across)
 
-        sums = summed(builder, depth, terms, height * width)
+        sums = summed(builder, height * width, (depth, terms))
         targets = [
             _offset(builder, c[0], (c[1], row), (lanes, vector))
             for row in range(height)
@@ -132,12 +121,13 @@ def _register_tile(
                         store_vector(builder, target, total)
 
     def tiles_of_height(height: int) -> None:
-        _for_each_size(builder, vectors, range(1, VECTORS + 1), lambda width: tile(height, width))
+        widths = range(1, (_NARROW_VECTORS if build.NARROW else _WIDE_VECTORS) + 1)
+        _for_each_size(builder, vectors, widths, lambda width: tile(height, width))
 
     _for_each_size(
         builder,
         rows,
-        range(1, ROWS + 1) if build.NARROW else sorted({ROWS, _TALL}, reverse=True),
+        range(1, ROWS + 1) if build.NARROW else (_TALL, ROWS),
         tiles_of_height,
     )
 
@@ -165,10 +155,10 @@ def matmul(
     Meanwhile memory is fetched `ahead`: in wide kernels the `lookahead` stack, and in narrow ones
     whatever lies this many bytes past each element of `b`, or nothing if None.
     """
-    column = 0
+    column, most = 0, _NARROW_VECTORS if build.NARROW else _WIDE_VECTORS
     while column < columns:
         left = (columns - column + build.LANES - 1) // build.LANES
-        vectors = VECTORS - 1 if left == VECTORS + 1 else min(left, VECTORS)
+        vectors = most - 1 if left == most + 1 and most > 2 else min(left, most)
         panel = (
             b[0] + (0 if build.NARROW else column),
             column * build.STORED_BYTES if build.NARROW else b[1],
@@ -216,8 +206,8 @@ def dots(
             down = [load_vector(builder, pointer) for pointer in down]
             return [(key, query) for key in across for query in down]
 
-        last = cgutils.is_not_null(builder, rest), lambda: terms(steps, rest)
-        sums = summed(builder, steps, terms, DOT_KEYS * height, last)
+        tail = builder.zext(cgutils.is_not_null(builder, rest), I64), lambda _: terms(steps, rest)
+        sums = summed(builder, DOT_KEYS * height, (steps, terms), tail)
         for first in range(0, len(sums), build.LANES):
             batch = sums[first : first + build.LANES]
             padded = batch + batch[-1:] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
@@ -246,5 +236,5 @@ def row_dots(builder: Builder, row: Value, keys: Value, size: Value) -> Value:
             shift = builder.mul(step, I64(build.LANES * build.STORED_BYTES))
             return [(read_in_place(builder, builder.add(start, shift)), x) for start in starts]
 
-        sums += summed(builder, steps, terms, len(starts))
+        sums += summed(builder, len(starts), (steps, terms))
     return sums_of(builder, sums)

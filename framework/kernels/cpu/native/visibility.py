@@ -27,6 +27,7 @@ from framework.kernels.cpu.native.memory import (
     store,
 )
 from framework.kernels.cpu.native.packing import transpose
+from framework.kernels.cpu.native.rows import read_row
 from framework.kernels.cpu.native.simd import (
     absolute,
     any_lane,
@@ -231,6 +232,9 @@ def _add_mask(job: Job, work: Work, tile: Tile) -> None:
     for lane in range(lane0, lane1, build.LANES):
         for n in range(min(build.LANES, tile.count - lane) if build.NARROW else build.LANES):
             start = tile.mask_rows[lane + n] + work.index[key0] * stride
+            if kind == build.KIND:  # the usual bias, with a tighter loop
+                read_row(rows + n * BLOCK, start, stride, count)
+                continue
             for key in range(0, count, build.LANES):
                 store(
                     rows + (n * BLOCK + key),
