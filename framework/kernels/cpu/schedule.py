@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from framework.dtypes import ACCUMULATOR, DType, Tensor
 from framework.kernels.cpu.attention_records import BLOCK, TILE_BYTES, Plan, Tile, Work
-from framework.kernels.cpu.compiler import processor
+from framework.kernels.cpu.compiler import Build, processor
 from framework.kernels.cpu.records import Pinned, pin, round_up, size_of
 from framework.kernels.host import CACHE_LINE
 
@@ -110,15 +110,23 @@ def _scheduled(plan: Plan, narrow: bool, tasks: int, extra_bytes: int = 0) -> Sc
     return Schedule(plan, narrow, tasks, scratch_bytes, pin(plan))
 
 
+def _is_narrow(shapes: Shapes) -> bool:
+    """Whether features should lie along the lanes, because the query rows would leave them idle."""
+    lanes = processor().vector_bytes // ACCUMULATOR[shapes.dtype].itemsize
+    group = shapes.heads // shapes.key_heads
+    rows, fold = shapes.query_length * group, 1 if shapes.has_hook else group
+    wide = round_up(shapes.query_length * fold, lanes) * group / fold
+    # Measured in the cache. A narrow score ends in a sum across the lanes, and never uses pairs.
+    narrow = (
+        rows * (1.2 + lanes / max(shapes.size, 1)) * (1.3 if Build(shapes.dtype).is_paired else 1)
+    )
+    return 0 < rows <= lanes_per_tile(shapes.dtype) and (narrow < wide or rows <= lanes // 4)
+
+
 @functools.lru_cache(maxsize=4096)
 def forward(shapes: Shapes, threads: int) -> Schedule:
-    lanes = processor().vector_bytes // ACCUMULATOR[shapes.dtype].itemsize
-    tile, rows = (
-        lanes_per_tile(shapes.dtype),
-        shapes.query_length * shapes.heads // shapes.key_heads,
-    )
-    # Too few rows to fill a vector: put features along the lanes, and several key heads in a tile.
-    narrow = 0 < rows <= tile and (shapes.query_length if shapes.has_hook else rows) < lanes
+    tile, narrow = lanes_per_tile(shapes.dtype), _is_narrow(shapes)
+    rows = shapes.query_length * shapes.heads // shapes.key_heads
     plan = _whole_units(shapes, narrow, matrices=2)
     wanted = 1 if threads == 1 else _TASKS_PER_THREAD * threads
     most_splits = max(1, shapes.key_length // _MIN_SPLIT)
