@@ -69,7 +69,7 @@ def backward(problem: Problem, grads: Problem) -> None:
     scheduled = schedule.backward(shapes, threads, ragged, most_tasks)
     plan, tasks = scheduled.plan, scheduled.tasks
 
-    fields = optional_fields(problem, plan, narrow=False)
+    fields = optional_fields(problem, plan, scheduled.narrow)
     if ragged:
         fields["order"], share = longest_first(fields)
         work *= share
@@ -88,9 +88,10 @@ def backward(problem: Problem, grads: Problem) -> None:
     copy_bytes = 0 if shared_mask is None or mask_copies is None else mask_copies.strides[0]
     record: tuple[Any, ...] = (*arrays, key_sums, query_sums, copy_bytes)
     fields["grads"] = pin(Gradients(*record))
+    function = "narrow_backward:task" if scheduled.narrow else "backward:task"
     for phase in range(plan.parts):
         fields["phase"] = phase
-        launch("backward:task", problem, scheduled, fields, tasks, work / plan.parts, hook_copies)
+        launch(function, problem, scheduled, fields, tasks, work / plan.parts, hook_copies)
 
     for copies, grad in zip(
         (mask_copies, *hook_copies), (grads.mask, *grads.hook_tensors), strict=True

@@ -18,7 +18,7 @@ from framework.kernels.cpu.row_records import (
 from framework.kernels.cpu.schedule import lanes_per_tile
 
 _STREAM_COST = 16  # floating-point operations that take as long as reading one element
-_THIN_ROWS = 8  # up to this many, packing the weights would take longer than multiplying by them
+_THIN_ROWS = 16  # up to this many, packing the weights would take longer than multiplying by them
 _MOST_BAND, _LEAST_BAND = 1032, 48  # rows, in whole register tiles
 _TASKS_PER_THREAD = 8
 

@@ -16,6 +16,7 @@ _MAX_TILES = 8
 _MAX_GRAIN, _TASK_WORK = 16, 3e8
 _TASKS_PER_THREAD = 4  # enough to even out unequal tasks
 _MIN_SPLIT = 2 * BLOCK  # keys
+_MOST_NARROW_BACKWARD_ROWS = 8
 _MEMORY_BOUND_ROWS = 16  # reading a key takes as long as multiplying it with this many queries
 
 
@@ -33,9 +34,14 @@ class Shapes:
     dtype: DType
     has_hook: bool
 
+    @property
+    def rows(self) -> int:
+        """The query rows of one key head."""
+        return self.query_length * self.heads // self.key_heads
+
     @functools.cached_property
     def work(self) -> float:
-        rows = max(self.query_length * self.heads, _MEMORY_BOUND_ROWS * self.key_heads)
+        rows = max(self.rows, _MEMORY_BOUND_ROWS) * self.key_heads
         per_score = self.dtype.itemsize / 2 if self.dtype.itemsize > 4 else 2
         features = self.size + self.value_size + 16  # softmax costs about as much as 16 more
         return self.sequences * rows * (self.key_length + 16) * features * per_score
@@ -105,6 +111,15 @@ def _in_chunks(plan: Plan, at_least: int) -> Plan:
     return plan._replace(tiles=tiles, unit_chunks=_divide_up(plan.unit_tiles, tiles))
 
 
+def _in_head_groups(plan: Plan, shapes: Shapes, at_least: int) -> Plan:
+    """Narrow tiles of as many key heads as fit, but `at_least` tiles if heads allow."""
+    fitting = lanes_per_tile(shapes.dtype) // shapes.rows
+    groups = max(_divide_up(plan.key_heads, fitting), _divide_up(at_least, plan.sequences))
+    tile_heads = _divide_up(plan.key_heads, groups)
+    chunks = plan.sequences * _divide_up(plan.key_heads, tile_heads)
+    return plan._replace(tiles=1, unit_tiles=1, tile_heads=tile_heads, chunks=chunks)
+
+
 def _scheduled(plan: Plan, narrow: bool, tasks: int, extra_bytes: int = 0) -> Schedule:
     scratch_bytes = plan.work_bytes + plan.tiles * plan.tile_bytes + extra_bytes
     return Schedule(plan, narrow, tasks, scratch_bytes, pin(plan))
@@ -114,7 +129,7 @@ def _is_narrow(shapes: Shapes) -> bool:
     """Whether features should lie along the lanes, because the query rows would leave them idle."""
     lanes = processor().vector_bytes // ACCUMULATOR[shapes.dtype].itemsize
     group = shapes.heads // shapes.key_heads
-    rows, fold = shapes.query_length * group, 1 if shapes.has_hook else group
+    rows, fold = shapes.rows, 1 if shapes.has_hook else group
     wide = round_up(shapes.query_length * fold, lanes) * group / fold
     # Measured in the cache. A narrow score ends in a sum across the lanes, and never uses pairs.
     narrow = (
@@ -125,19 +140,13 @@ def _is_narrow(shapes: Shapes) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def forward(shapes: Shapes, threads: int) -> Schedule:
-    tile, narrow = lanes_per_tile(shapes.dtype), _is_narrow(shapes)
-    rows = shapes.query_length * shapes.heads // shapes.key_heads
+    narrow = _is_narrow(shapes)
     plan = _whole_units(shapes, narrow, matrices=2)
     wanted = 1 if threads == 1 else _TASKS_PER_THREAD * threads
     most_splits = max(1, shapes.key_length // _MIN_SPLIT)
     if narrow:
-        groups = max(
-            _divide_up(shapes.key_heads, tile // rows),
-            _divide_up(min(wanted, threads), shapes.sequences * most_splits),
-        )
-        tile_heads = _divide_up(shapes.key_heads, groups)
-        plan = plan._replace(tiles=1, unit_tiles=1, tile_heads=tile_heads)
-        chunks = shapes.sequences * _divide_up(shapes.key_heads, tile_heads)
+        plan = _in_head_groups(plan, shapes, _divide_up(threads, most_splits))
+        chunks = plan.chunks
     else:
         units = shapes.sequences * shapes.key_heads
         plan = _in_chunks(plan, _divide_up(wanted, units))
@@ -158,8 +167,13 @@ def backward(shapes: Shapes, threads: int, ragged: bool, most_tasks: int | None)
 
     `most_tasks` bounds the tasks where each needs its own copy of a shared gradient.
     """
-    plan = _whole_units(shapes, narrow=False, matrices=3)
     units = shapes.sequences * shapes.key_heads
+    # A shared gradient is summed over whole vectors, and a narrow tile leaves some lanes unset.
+    if 0 < shapes.rows <= _MOST_NARROW_BACKWARD_ROWS and units >= threads and most_tasks is None:
+        wanted = 1 if threads == 1 else threads if shapes.sequences < threads else 2 * threads
+        plan = _in_head_groups(_whole_units(shapes, True, matrices=3), shapes, wanted)
+        return _scheduled(plan, True, plan.chunks)
+    plan = _whole_units(shapes, narrow=False, matrices=3)
     parts = 1
     if units < _TASKS_PER_THREAD * threads:
         parts = threads if ragged else threads // math.gcd(units, threads)

@@ -185,6 +185,12 @@ def list_keys(job: Job, work: Work) -> None:
 
 
 @inline
+def is_next_listed(job: Job, work: Work, n: int, key: int) -> bool:
+    """Whether a key of the block is in its list, given that `n` earlier ones are."""
+    return not job.pads_keys or (n < work.count and work.index[n] == key)
+
+
+@inline
 def listed_rows(work: Work, addresses: Ints, tensor: Array) -> Rows:
     return addresses, (work.count + 3) & -4, tensor.shape[3], tensor.strides[3]
 

@@ -1,33 +1,28 @@
-"""Attention's backward pass, with the weights recomputed from each row's saved state.
+"""Attention's backward pass when a key head has many query rows. `score_grads` has the maths.
 
-With P the weights and G the dropout gains: dV = (P G)^T dO, dS = P (G dO V^T - delta),
-dQ = scale dS K and dK = scale dS^T Q. In one phase, no two tasks share a query row or a key of a
-unit, so every sum has a fixed order and needs no lock.
+In one phase, no two tasks share a query row or a key of a unit, so every sum has a fixed order and
+needs no lock.
 """
 
 from framework.kernels.cpu.attention_records import BLOCK, Job, Tile, Work
-from framework.kernels.cpu.native import build, lookahead, softmax
+from framework.kernels.cpu.native import build, lookahead
 from framework.kernels.cpu.native.addressing import (
     block_keys,
-    column_stride,
     entry,
     expect_block,
     expect_rows,
     expect_tile,
-    figure_rows,
+    is_next_listed,
     list_keys,
     listed_rows,
-    mask_rows,
     open_unit,
     open_work,
     query_rows,
     tile_in_slot,
 )
-from framework.kernels.cpu.native.dropout import kept
-from framework.kernels.cpu.native.elementary import exp
 from framework.kernels.cpu.native.language import inline, native
 from framework.kernels.cpu.native.matmul import matmul
-from framework.kernels.cpu.native.memory import address_of, fetch, load, locate, reals_at, store
+from framework.kernels.cpu.native.memory import address_of, locate, reals_at
 from framework.kernels.cpu.native.packing import (
     clear,
     operand,
@@ -38,22 +33,22 @@ from framework.kernels.cpu.native.packing import (
     words,
 )
 from framework.kernels.cpu.native.rows import list_evenly
+from framework.kernels.cpu.native.score_grads import (
+    differentiate,
+    is_needed,
+    load_rows,
+    put_query_grads,
+)
 from framework.kernels.cpu.native.scores import (
     add_weighted_keys,
-    finish_scores,
     keys_times_lanes,
     open_chunk,
     start_scores,
 )
-from framework.kernels.cpu.native.simd import fma, lane_sum, real, where
-from framework.kernels.cpu.native.structs import cancelled, given
+from framework.kernels.cpu.native.structs import cancelled
 from framework.kernels.cpu.native.visibility import (
-    FAINT,
-    HIDDEN,
-    classify,
     next_patch,
     open_block,
-    underflows,
 )
 from framework.kernels.cpu.records import Reals
 
@@ -69,7 +64,7 @@ def _query_sums(job: Job, work: Work, tile: Tile) -> Reals:
 
 @native
 def _load_tile(job: Job, work: Work, tile: Tile) -> None:
-    grads, row, size = job.grads, job.plan.row, job.plan.value_size
+    grads, row = job.grads, job.plan.row
     queries = query_rows(work, tile, job.query)
     pack_lanes(tile.queries, tile.query_rows, row, queries, job.scale)
     if build.PAIRED:
@@ -78,73 +73,9 @@ def _load_tile(job: Job, work: Work, tile: Tile) -> None:
     pack_lanes(tile.out_grads, tile.out_grad_rows, row, rows, 1.0)
     if build.PAIRED:
         pack_rows(tile.out_grad_rows, row, rows)
-
-    # delta = dO . O, less the gradient of the log-sum-exp.
-    out, stride = job.out, grads.out.strides[3]
-    for lane in range(tile.count):
-        out_row = locate(out, work.sequence, work.query_start + tile.row[lane], tile.head[lane])
-        total = real(0)
-        for at in range(0, size, build.LANES):
-            x = fetch(out_row + at * out.strides[3], out.strides[3], size - at)
-            total = fma(x, fetch(rows[0][lane] + at * stride, stride, size - at), total)
-        tile.delta[lane] = lane_sum(total)
-    if given(grads.lse):
-        cells = figure_rows(work, tile, grads.lse)
-        for lane in range(tile.count):
-            tile.delta[lane] -= reals_at(cells[lane])[0]
-    softmax.resume(job, work, tile)
+    load_rows(job, work, tile)
     if job.phase == 0:
         clear(_query_sums(job, work, tile), tile.count * row)
-    if job.phase == 0 and given(grads.delta):
-        cells = figure_rows(work, tile, grads.delta)
-        for lane in range(tile.count):
-            reals_at(cells[lane])[0] = tile.delta[lane]
-
-
-@native
-def _score_gradients(job: Job, work: Work, tile: Tile) -> None:
-    """Turn scores into weights after dropout, and the weights' gradients into the scores'."""
-    index, drops, threshold, gain = (
-        work.index,
-        given(job.seed_offset),
-        job.threshold,
-        real(job.gain),
-    )
-    for lane in range(work.lane0, work.lane1, build.LANES):
-        shift, reciprocal = load(tile.maximum + lane), load(tile.total + lane)
-        low, high, delta = (
-            load(tile.random_low + lane),
-            load(tile.random_high + lane),
-            load(tile.delta + lane),
-        )
-        scores, grads = work.scores + lane, work.score_grads + lane
-        for n in range(work.key0, (work.key1 + 3) & -4):
-            at = n * build.TILE
-            weight = exp(load(scores + at) - shift) * reciprocal
-            dropped = weight
-            if drops:
-                dropped = where(kept(low, high, index[n], threshold), weight * gain, 0)
-                store(grads + at, dropped * load(grads + at) - weight * delta)
-            else:
-                store(grads + at, weight * (load(grads + at) - delta))
-            store(scores + at, dropped)
-
-
-@native
-def _add_mask_gradient(job: Job, work: Work, tile: Tile) -> None:
-    mask, rows, index, grads = job.grads.mask, work.addresses, work.index, work.score_grads
-    mask_rows(rows, work, tile, mask)
-    stride, copy = column_stride(mask), work.task * job.grads.mask_copy_bytes
-    if mask.shape[1] == 1 and mask.shape[2] == 1:
-        for n in range(work.key0, work.key1):
-            total = real(0)
-            for lane in range(work.lane0, work.lane1, build.LANES):
-                total += load(grads + (n * build.TILE + lane))
-            reals_at(rows[0] + copy + index[n] * stride)[0] += lane_sum(total)
-        return
-    for lane in range(work.lane0, min(work.lane1, tile.count)):
-        for n in range(work.key0, work.key1):
-            reals_at(rows[lane] + copy + index[n] * stride)[0] += grads[n * build.TILE + lane]
 
 
 @native
@@ -183,20 +114,12 @@ def _patch(job: Job, work: Work, tile: Tile, sums: Reals) -> None:
     size, value_size = job.plan.size, job.plan.value_size
     scores, grads = work.scores, work.score_grads
     start_scores(job, work, tile)
-    if build.hook.CHANGES_SCORES:
-        for at in range(work.key0 * build.TILE, work.key1 * build.TILE, build.LANES):
-            store(work.raw_scores + at, load(scores + at))
-    finish_scores(job, work, tile)
     values = work.values_at, work.values_row
     keys_times_lanes(work, grads, values, (tile.out_grads, tile.width), value_size, 1.0)
-    _score_gradients(job, work, tile)
+    differentiate(job, work, tile)
     _add_weighted_lanes(
         job, work, tile, _value_sums(job, sums), scores, tile.out_grad_rows, value_size
     )
-    if given(job.grads.mask):
-        _add_mask_gradient(job, work, tile)
-    for lane in range(work.lane0, work.lane1, build.LANES):
-        build.hook.score_grad(job, work, tile, lane)
     _add_weighted_lanes(job, work, tile, sums, grads, tile.query_rows, size)
     keys = work.keys_by_rows if build.PAIRED else work.keys_at, work.keys_row
     add_weighted_keys(job, work, tile, (_query_sums(job, work, tile), True), grads, keys, size)
@@ -230,8 +153,7 @@ def _block(job: Job, work: Work, tiles: int, sums: Reals) -> None:
     """Add to `sums`, which has a row for each listed key."""
     for slot in range(tiles):
         tile = tile_in_slot(job, work, slot)
-        level = classify(job, work, tile)
-        if level == HIDDEN or (level <= FAINT and underflows(job, work, tile, level)):
+        if not is_needed(job, work, tile):
             continue
         if not work.is_packed:
             _pack_block(job, work, sums)
@@ -245,7 +167,7 @@ def _put_block(job: Job, work: Work, sums: Reals) -> None:
     scale = job.scale if build.PAIRED else 1.0  # other queries were packed with it
     clear(zeros, plan.sums_row)
     for key in range(first, first + count):
-        is_listed = not job.pads_keys or (n < work.count and work.index[n] == key)
+        is_listed = is_next_listed(job, work, n, key)
         source, row = sums + n * plan.sums_row if is_listed else zeros, work.key_start + key
         put_row(locate(grads.key, work.sequence, row, work.key_head), source, plan.size, scale)
         target = locate(grads.value, work.sequence, row, work.key_head)
@@ -286,9 +208,7 @@ def _chunk(
             _put_block(job, work, sums)
     for slot in range(tiles if job.phase == plan.parts - 1 else 0):
         tile = tile_in_slot(job, work, slot)
-        rows, sums = query_rows(work, tile, job.grads.query)[0], _query_sums(job, work, tile)
-        for lane in range(tile.count):
-            put_row(rows[lane], sums + lane * plan.row, plan.size, job.scale)
+        put_query_grads(job, work, tile, _query_sums(job, work, tile))
 
 
 @native

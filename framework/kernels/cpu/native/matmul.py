@@ -16,7 +16,7 @@ from framework.kernels.cpu.native.language import (
 )
 from framework.kernels.cpu.native.memory import load_vector, prefetch, read_in_place, store_vector
 from framework.kernels.cpu.native.pairs import dot_pairs
-from framework.kernels.cpu.native.simd import fma, real, shuffle, spread, sums_of, vector_of
+from framework.kernels.cpu.native.simd import fma, real, spread, sums_of, vector_of
 from framework.kernels.cpu.records import Ints, Reals
 from framework.kernels.host import CACHE_LINE
 
@@ -181,15 +181,14 @@ def dots(
     queries: list[Value],
     keys: Value,
     size: Value,
-    factor: Value,
     ahead: Value,
 ) -> None:
-    """`scores[key][row] = factor * query . key`, for DOT_KEYS row addresses and up to ROWS rows.
+    """`scores[key][row] = query . key`, for DOT_KEYS row addresses and up to ROWS rows.
 
     Features lie along the lanes, so each product ends in a sum across them. `ahead` is as in
     `matmul`.
     """
-    lanes, scale = I64(build.LANES), real.source(builder, factor)
+    lanes = I64(build.LANES)
     steps, rest = builder.udiv(size, lanes), builder.urem(size, lanes)
     starts = [builder.load(builder.gep(keys, [I64(key)])) for key in range(DOT_KEYS)]
 
@@ -211,9 +210,7 @@ def dots(
         for first in range(0, len(sums), build.LANES):
             batch = sums[first : first + build.LANES]
             padded = batch + batch[-1:] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
-            totals = builder.fmul(
-                sums_of(builder, padded), shuffle(builder, scale, scale, [0] * len(padded))
-            )
+            totals = sums_of(builder, padded)
             for lane in range(len(batch)):
                 key, row = divmod(first + lane, height)
                 target = builder.gep(scores, [I64(key * build.TILE + row)])

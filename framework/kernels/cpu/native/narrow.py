@@ -1,4 +1,4 @@
-"""Forward's products for decoding, when a key head has too few query rows to fill a vector.
+"""The products for decoding, when a key head has too few query rows to fill a vector.
 
 Features lie along the lanes, and K and V are read in place, once. A tile holds the rows of several
 key heads, which walk each strip of keys together so that memory is read in order. While
@@ -13,9 +13,9 @@ from framework.kernels.cpu.native.matmul import DOT_KEYS, ROWS, dots, matmul
 from framework.kernels.cpu.native.memory import address_of, load, locate, store
 from framework.kernels.cpu.native.packing import pack_features
 from framework.kernels.cpu.native.rows import stage_row
-from framework.kernels.cpu.native.softmax import fill_blank
-from framework.kernels.cpu.records import Array, Ints
+from framework.kernels.cpu.records import Array, Ints, Reals
 
+Side = tuple[Array, Ints]  # the keys or the values, and their listed rows
 _STRIP_BYTES, _LEAST_STRIP = 4096, 8
 
 
@@ -29,9 +29,16 @@ def _strip_keys(job: Job, work: Work) -> int:
 
 
 @inline
+def pack_tile(
+    job: Job, work: Work, tile: Tile, target: Reals, tensor: Array, factor: float
+) -> None:
+    rows, _, size, stride = query_rows(work, tile, tensor)
+    pack_features(target, job.plan.row, (rows, tile.count, size, stride), factor)
+
+
+@inline
 def load_queries(job: Job, work: Work, tile: Tile) -> None:
-    rows, _, size, stride = query_rows(work, tile, job.query)
-    pack_features(tile.queries, job.plan.row, (rows, tile.count, size, stride), 1.0)
+    pack_tile(job, work, tile, tile.queries, job.query, job.scale)
 
 
 @inline
@@ -50,20 +57,22 @@ def _strip(job: Job, work: Work, tensor: Array, rows: Ints, count: int, head: in
 
 
 @native
-def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
-    row, rows = job.plan.row, tile.count // work.tile_heads
-    end, strip = (work.key1 + 3) & -4, _strip_keys(job, work)
+def dot_rows(
+    job: Job, work: Work, tile: Tile, target: Reals, lanes: Reals, side: Side, later: Side
+) -> None:
+    """The patch of `target = side lanes^T`. Meanwhile the same keys of `later` are fetched."""
+    (tensor, listed), row, rows = side, job.plan.row, tile.count // work.tile_heads
+    end, strip, size = (work.key1 + 3) & -4, _strip_keys(job, work), tensor.shape[3]
     for first in range(work.key0, end, strip):
         count = min(strip, end - first)
         for head in range(work.tile_heads):
-            keys = _strip(job, work, job.key, work.key_rows + first, count, head)
-            ahead = work.value_rows[first] + head * job.value.strides[2] - keys[0]
+            keys = _strip(job, work, tensor, listed + first, count, head)
+            ahead = later[1][first] + head * later[0].strides[2] - keys[0]
             for n in range(0, count, DOT_KEYS):
                 for member in range(0, rows, ROWS):
                     lane = head * rows + member
-                    scores = work.scores + ((first + n) * build.TILE + lane)
-                    queries = tile.queries + lane * row, row
-                    dots(rows - member, scores, queries, keys + n, job.plan.size, job.scale, ahead)
+                    scores = target + ((first + n) * build.TILE + lane)
+                    dots(rows - member, scores, (lanes + lane * row, row), keys + n, size, ahead)
 
 
 @inline
@@ -76,16 +85,28 @@ def _key_a_block_later(job: Job, work: Work, n: int) -> int:
 
 
 @native
-def add_values(job: Job, work: Work, tile: Tile) -> None:
-    fill_blank(job, tile)
-    row, rows = job.plan.row, tile.count // work.tile_heads
-    strip = _strip_keys(job, work)
+def add_weighted_rows(job: Job, work: Work, tile: Tile, weights: Reals, side: Side) -> None:
+    """`tile.sums += weights^T side`. Meanwhile the next block's keys are fetched."""
+    (tensor, listed), row, rows = side, job.plan.row, tile.count // work.tile_heads
+    strip, size = _strip_keys(job, work), tensor.shape[3]
     for first in range(work.key0, work.key1, strip):
         count = min(strip, work.key1 - first)
         next_key = _key_a_block_later(job, work, first)
         for head in range(work.tile_heads):
-            values = _strip(job, work, job.value, work.value_rows + first, count, head)
+            values = _strip(job, work, tensor, listed + first, count, head)
             sums = tile.sums + head * rows * row, row
-            weights = work.scores + (first * build.TILE + head * rows), 1, build.TILE
+            factors = weights + (first * build.TILE + head * rows), 1, build.TILE
             ahead = next_key + head * job.key.strides[2] - values[0]
-            matmul(sums, weights, (values, 0), rows, job.plan.value_size, count, 1.0, True, ahead)
+            adds = first > work.key0 or not tile.is_blank
+            matmul(sums, factors, (values, 0), rows, size, count, 1.0, adds, ahead)
+
+
+@inline
+def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
+    keys, values = (job.key, work.key_rows), (job.value, work.value_rows)
+    dot_rows(job, work, tile, work.scores, tile.queries, keys, values)
+
+
+@inline
+def add_values(job: Job, work: Work, tile: Tile) -> None:
+    add_weighted_rows(job, work, tile, work.scores, (job.value, work.value_rows))
