@@ -3,6 +3,8 @@
 import argparse
 import os
 import re
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -13,7 +15,13 @@ import framework
 from benchmarks import machine, report, sweep, tables, timing
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-SUITES = ("table", "tensors", "flex", "models", "sweep")
+SUITES = ("table", "tensors", "flex", "models", "sweep", "avx2")
+# Libraries read these as they load, so the suite runs in a process of its own.
+_ONLY_AVX2 = {
+    "FRAMEWORK_CPU": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 def _rows(suite: str, options: argparse.Namespace) -> list[tuple[tables.Row, bool]]:
@@ -86,7 +94,7 @@ def main() -> None:
         about += (
             f"\nMeasured peak GFLOP/s: {peaks}. Memory reads: {limits['memory'] / 1e9:.0f} GB/s."
         )
-        if not options.only:
+        if "table" in suites and not options.only:
             about += "\nImport and first call: {:.1f} s the first time ever, then {:.2f} s.".format(
                 *machine.start_up()
             )
@@ -95,6 +103,18 @@ def main() -> None:
         about += f"\nCopy bandwidth: {limits['memory'] / 1e9:.0f} GB/s."
     print(about)
     for suite in suites:
+        if suite == "avx2" and not _ONLY_AVX2.items() <= os.environ.items():
+            flags = ["--only", options.only, "--rounds", str(options.rounds or 0)]
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks",
+                suite,
+                *flags,
+                *["--write"] * options.write,
+            ]
+            subprocess.run(command, env=os.environ | _ONLY_AVX2, check=True)
+            continue
         results = _run(suite, options, limits)
         if options.write:
             _write(suite, options, results, limits)

@@ -7,7 +7,7 @@
 #
 # The tests in tests/cuda run each family of kernels. The other tests and the benchmarks use the
 # Hopper kernels wherever a call allows, unless FRAMEWORK_HOPPER=0.
-# FRAMEWORK_FLOAT_TENSOR_CORES=1 puts all their float32 and float64 calls on tensor cores.
+# FRAMEWORK_UNPROVEN_KERNELS=1 lets all of them take the kernels that are off by default.
 # Arguments go to the benchmarks.
 set -u
 cd "$(dirname "$0")/.." || exit

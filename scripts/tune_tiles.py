@@ -27,7 +27,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from framework.devices import Device, device_of
 from framework.dtypes import BFLOAT16, BOOL, FLOAT32, DType
-from framework.kernels.cuda import attention, hopper, hopper_tiling, runtime, tiling, variants
+from framework.kernels.cuda import (
+    attention,
+    hopper,
+    hopper_tiling,
+    runtime,
+    switches,
+    tiling,
+    variants,
+)
 from framework.kernels.cuda.hopper_tiling import Shape
 from framework.kernels.cuda.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
 from framework.kernels.problem import Problem
@@ -95,7 +103,11 @@ def entries(family: str) -> list[Entry]:
     """Plain attention comes first, in case time runs out."""
     table = FAMILIES[family].table
     return [
-        Entry(family, k, w, masked) for masked in (False, True) for k in table for w in table[k]
+        Entry(family, k, w, masked)
+        for masked in (False, True)
+        for k in table
+        for w in table[k]
+        if family != "hopper" or w in _HOPPER_COLUMNS[k]  # at the widest, only one shape fits
     ]
 
 
@@ -120,7 +132,7 @@ def using(entry: Entry, tiles: Tiles) -> Iterator[None]:
     pair[entry.masked] = tiles
     switch = {
         hopper.SWITCH: str(int(entry.family == "hopper")),
-        attention.SWITCH: str(int(entry.family in FLOAT_FAMILIES)),
+        switches.UNPROVEN: str(int(entry.family in FLOAT_FAMILIES)),
     }
     with (
         mock.patch.dict(by_width, {entry.width: tuple(pair)}),
@@ -210,7 +222,7 @@ class Trial:
         return total
 
     def seconds_on_plain_cores(self, timer: Timer) -> float:
-        with mock.patch.dict(os.environ, {attention.SWITCH: "0"}):
+        with mock.patch.dict(os.environ, {switches.UNPROVEN: "0"}):
             return self.seconds(timer)
 
 

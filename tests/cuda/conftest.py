@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from framework.kernels.cuda import attention, hopper
+from framework.kernels.cuda import hopper, switches
 from framework.testing import GPU, available_targets
 from tests.emulator import EMULATOR
 
@@ -15,7 +15,7 @@ def cuda(request, monkeypatch):
     These tests are of the portable kernels, unless one turns the Hopper ones back on. Floats are
     on plain cores, unless a test or the environment says otherwise.
     """
-    monkeypatch.setenv(attention.SWITCH, os.environ.get(attention.SWITCH, "0"))
+    monkeypatch.setenv(switches.UNPROVEN, os.environ.get(switches.UNPROVEN, "0"))
     monkeypatch.setenv(hopper.SWITCH, "0")
     if request.param == "gpu" and GPU not in available_targets():
         pytest.skip("no GPU")

@@ -8,7 +8,7 @@ import pytest
 
 from framework import registry
 from framework.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS
-from framework.kernels.cuda import backward, exact_sum, forward, paged, params, seed
+from framework.kernels.cuda import backward, exact_sum, forward, masks, paged, seed, warps
 from framework.kernels.cuda.runtime import Unit, compile_unit
 from framework.kernels.cuda.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
 from framework.kernels.cuda.variants import Variant
@@ -63,7 +63,9 @@ SMALL = [
     exact_sum.UNIT,
     forward.merge_unit(BFLOAT16),
     backward.records_unit(FLOAT16),
-    params.mask_cells_unit(FLOAT64, FLOAT32),
+    masks.cells_unit(FLOAT64, FLOAT32),
+    warps.unit("faint_cells.cu", FLOAT16),
+    warps.unit("faint_cells.cu", FLOAT64),
 ]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from framework.devices import Device, device_of
 from framework.dtypes import FLOAT32, FLOAT64
-from framework.kernels.cuda import attention, hopper
+from framework.kernels.cuda import attention, hopper, switches
 from framework.kernels.cuda.runtime import Unit, load, pack
 from framework.testing import assert_close
 from tests.cuda.harness import check, dropout, expected, make, normal, run
@@ -23,7 +23,7 @@ def dtype():
 def switched_on(monkeypatch, xp, dtype):
     if device_of(xp.zeros(1)).capability not in attention.FLOAT_CAPABILITIES[dtype]:
         pytest.skip(f"this GPU keeps {dtype} on plain cores")
-    monkeypatch.setenv(attention.SWITCH, "1")
+    monkeypatch.setenv(switches.UNPROVEN, "1")
     monkeypatch.setenv(hopper.SWITCH, "1")  # which must leave these calls alone
 
 
@@ -53,7 +53,7 @@ def test_few_rows_with_a_mask_and_dropout(cuda, xp, switched_on, dtype):
 def test_the_switch_changes_only_the_rounding(cuda, xp, switched_on, monkeypatch, dtype):
     problem = make(dtype, 1, 70, 40, sizes=(64, 40))
     on = check(cuda, xp, "tiled", problem, None)["out"]
-    monkeypatch.setenv(attention.SWITCH, "0")
+    monkeypatch.setenv(switches.UNPROVEN, "0")
     assert not np.array_equal(check(cuda, xp, "tiled", problem, None)["out"], on)
 
 
@@ -61,7 +61,7 @@ def test_the_switch_changes_only_the_rounding(cuda, xp, switched_on, monkeypatch
     ("capability", "dtypes"), [(75, []), (80, [FLOAT32]), (86, []), (90, [FLOAT32, FLOAT64])]
 )
 def test_only_fast_tensor_cores_are_used(emulated, monkeypatch, capability, dtypes):
-    monkeypatch.setenv(attention.SWITCH, "1")
+    monkeypatch.setenv(switches.UNPROVEN, "1")
     monkeypatch.setattr(Device, "capability", capability)
     problems = [make(dtype, 1, 1, 1) for dtype in (FLOAT32, FLOAT64)]
     assert [p.query.dtype for p in problems if attention._tiles_on_tensor_cores(p)] == dtypes

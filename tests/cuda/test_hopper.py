@@ -7,7 +7,7 @@ import framework
 from framework import registry, replay
 from framework.devices import device_of
 from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from framework.kernels.cuda import hopper, runtime
+from framework.kernels.cuda import hopper, runtime, switches
 from framework.kernels.hooks import BoundHook
 from framework.kernels.problem import Rows
 from tests.cuda import harness
@@ -162,7 +162,9 @@ def test_calls_that_are_left_to_the_portable_kernel(cuda, check):
 
 def test_decode_and_paging_are_left_to_the_portable_kernel(cuda, xp, launched):
     def takes(problem):
-        return hopper.takes(device_of(xp.zeros(1)), harness.mapped(cuda.to_device, problem))
+        return hopper.takes(
+            device_of(xp.zeros(1)), "forward", harness.mapped(cuda.to_device, problem)
+        )
 
     assert takes(make(FLOAT16, 1, 70, 40, sizes=SIZES))
     assert not takes(make(FLOAT16, 1, 1, 40, (8, 1), SIZES))
@@ -207,3 +209,15 @@ def test_a_replay_obeys_the_switch(xp, launched, monkeypatch):
     monkeypatch.setenv(hopper.SWITCH, "1")
     framework.attention(x, x, x)
     assert launched == KERNELS[:1]
+
+
+@pytest.mark.parametrize("sizes", [(320, 392), (512, 64)])
+def test_forward_takes_wide_heads_only_when_asked(cuda, xp, launched, monkeypatch, sizes):
+    """The first sequence's last tile is gathered, and the second's is copied in bulk."""
+    problem = make(BFLOAT16, 2, 70, 70, (1, 1), sizes, right=9)
+    problem.keys = Rows(np.array([45, 70]), 70)
+    problem.key[0, 45:] = problem.value[0, 45:] = np.nan
+    for choice, kernels in (("0", []), ("1", KERNELS[:1])):
+        monkeypatch.setenv(switches.UNPROVEN, choice)
+        harness.check(cuda, xp, "tiled", problem, None)
+        assert launched == kernels

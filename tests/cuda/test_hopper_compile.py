@@ -16,6 +16,7 @@ MAIN = [
     *(flash(k, d, w) for k in KERNELS for d, w in ((FLOAT16, 64), (BFLOAT16, 128), (FLOAT16, 256))),
     *(flash(kernel, BFLOAT16, width, mask=BOOL) for kernel in KERNELS for width in (64, 128)),
     *(flash(kernel, FLOAT16, 64, dropout=True) for kernel in KERNELS),
+    flash(FORWARD, BFLOAT16, 512),
     flash(FORWARD, BFLOAT16, 128, hook=SOFTCAP_AND_ALIBI),
 ]
 

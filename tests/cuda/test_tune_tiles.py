@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from framework.devices import device_of
-from framework.kernels.cuda import attention, hopper, runtime, variants
+from framework.kernels.cuda import hopper, runtime, switches, variants
 from framework.kernels.cuda.hopper_tiling import Shape
 from framework.kernels.cuda.tiling import FORWARD, QUERY_GRAD
 from scripts import tune_tiles
@@ -58,7 +58,7 @@ def test_floats_on_tensor_cores_are_timed_beside_plain_cores(emulated, capsys):
 
     def timer(call):
         call()
-        return 1.0 if attention.is_enabled() else 3.0
+        return 1.0 if switches.runs_unproven() else 3.0
 
     winners = tune_tiles.tune(EMULATOR, {entry: [entry.current]}, WORKLOAD, timer, math.inf)
     assert winners == {entry: entry.current}

@@ -2,19 +2,12 @@
 
 from framework.devices import device_of
 from framework.dtypes import FLOAT32, FLOAT64
-from framework.kernels import tracing
-from framework.kernels.cuda import backward, forward, hopper_tiling, switches
+from framework.kernels.cuda import backward, forward, switches
 from framework.kernels.problem import Problem
 
-SWITCH = "FRAMEWORK_FLOAT_TENSOR_CORES"  # 1 multiplies float32 and float64 on tensor cores
-
+_MOST_FLASH_HEAD = 256
 # Elsewhere, as on consumer cards, plain cores are as fast or faster.
 FLOAT_CAPABILITIES = {FLOAT32: (80, 90), FLOAT64: (90,)}
-
-
-@tracing.setting
-def is_enabled() -> bool:
-    return switches.is_on(SWITCH, default=False)
 
 
 def flash_forward(problem: Problem) -> None:
@@ -31,8 +24,8 @@ def _tiles_on_tensor_cores(problem: Problem) -> bool:
     query = problem.query
     capability = device_of(query).capability
     if query.itemsize > 2:
-        return is_enabled() and capability in FLOAT_CAPABILITIES[query.dtype]
-    is_wide = max(query.shape[3], problem.value.shape[3]) > hopper_tiling.WIDTHS[-1]
+        return switches.runs_unproven() and capability in FLOAT_CAPABILITIES[query.dtype]
+    is_wide = max(query.shape[3], problem.value.shape[3]) > _MOST_FLASH_HEAD
     return is_wide and capability >= 80
 
 

@@ -99,7 +99,7 @@ def run(problem: Problem, grads: Problem, tensor_cores: bool) -> None:
         *sums.words,
     )
     on_hopper = tensor_cores and hopper.takes(
-        device, problem, grads.out, grads.query, grads.key, grads.value
+        device, QUERY_GRAD, problem, grads.out, grads.query, grads.key, grads.value
     )
     passes = ((QUERY_GRAD, group_rows, key_length), (KEY_VALUE_GRAD, key_length, group_rows))
     for name, rows, rows_read in passes:

@@ -60,7 +60,11 @@ def run(problem: Problem, tensor_cores: bool) -> None:
     )
     layout, results = params.layout(problem, temporaries), params.results(problem)
     common = params.tile_problem(problem, layout, temporaries)
-    if tensor_cores and hopper.takes(device, problem, problem.out) and _fills(problem, device):
+    if (
+        tensor_cores
+        and hopper.takes(device, FORWARD, problem, problem.out)
+        and _fills(problem, device)
+    ):
         hopper.launch(variant, problem, temporaries, common, results)
         return
     kernel, tiling = load_variant(device, variant)

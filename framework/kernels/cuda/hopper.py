@@ -19,7 +19,7 @@ from framework.kernels.problem import Problem
 SWITCH = "FRAMEWORK_HOPPER"  # 0 keeps every call on the portable kernels
 
 _MOST_ROWS_OF_DECODE = 64
-_MOST_NARROW_HEAD = 32
+_MOST_NARROW_HEAD, _MOST_PROVEN_HEAD = 32, 256
 _MOST_ITEMS = 2**31 - 1
 
 
@@ -28,15 +28,16 @@ def is_enabled() -> bool:
     return switches.is_on(SWITCH, default=True)
 
 
-def takes(device: Device, problem: Problem, *others: Tensor) -> bool:
+def takes(device: Device, kernel: str, problem: Problem, *others: Tensor) -> bool:
     """Whether a call runs here. `others` are the tensors that it also moves as tiles."""
     if not is_enabled() or device.capability != 90 or problem.block_table is not None:
         return False
     query, key, value = problem.query, problem.key, problem.value
+    widest = max(hopper_tiling.SHAPES[kernel]) if switches.runs_unproven() else _MOST_PROVEN_HEAD
     return (
         query.itemsize == 2
         and problem.sizes[1] * (query.shape[2] // key.shape[2]) > _MOST_ROWS_OF_DECODE
-        and _MOST_NARROW_HEAD < max(key.shape[3], value.shape[3]) <= hopper_tiling.WIDTHS[-1]
+        and _MOST_NARROW_HEAD < max(key.shape[3], value.shape[3]) <= widest
         and all(can_map(tensor) for tensor in (query, key, value, *others))
     )
 
@@ -49,7 +50,7 @@ def specialise(variant: Variant, shape: Shape | None = None) -> tuple[Unit, Shap
     )
     widest = max(key_width, value_width)
     shape = shape or hopper_tiling.SHAPES[variant.kernel][widest][variant.has_extras]
-    cuts = 1
+    cuts = -(-value_width // hopper_tiling.MOST_OUTPUT_COLUMNS)
     if variant.kernel == KEY_VALUE_GRAD and widest == 256:
         # Two blocks share the columns, and each half must be whole panels.
         cuts, key_width, value_width = 2, max(key_width, 128), max(value_width, 128)

@@ -15,7 +15,7 @@ INLINE void spoil_outputs(const ForwardParams& f, const QueryBlock& block) {
 struct Shared {
   SwizzledTile<kRows, kKeyWidth> queries[1];
   SwizzledTile<kColumns, kKeyWidth> keys[kStages];
-  SwizzledTile<kColumns, kValueWidth> values[kStages];
+  SwizzledTile<kColumns, kValueSlab> values[kStages];
   Gates<1> query_gates;
   Gates<kStages> key_gates, value_gates;
   Turns turns;
@@ -26,6 +26,11 @@ struct Shared {
     turns.init(), agenda.init();
   }
 };
+
+// Values that are too wide for the registers are shared out, and each block finds all the scores.
+INLINE int slab_of(const QueryBlock& block) {
+  return kValueSlab == kValueWidth ? 0 : block.work.slab;
+}
 
 INLINE void produce(const Fed<ForwardParams>& h, Shared& shared) {
   const Problem& p = h.own.problem;
@@ -39,7 +44,8 @@ INLINE void produce(const Fed<ForwardParams>& h, Shared& shared) {
       while (const Step step = walk.next()) {
         const KeyRows rows = block.key_rows(step);
         if (role == 1) deliver(shared.keys, shared.key_gates, n++, p, p.key, h.feeds.key, rows);
-        else deliver(shared.values, shared.value_gates, n++, p, p.value, h.feeds.value, rows);
+        else deliver(shared.values, shared.value_gates, n++, p, p.value, h.feeds.value, rows,
+                     slab_of(block) * kValueSlab);
       }
     }
   });
@@ -51,7 +57,7 @@ INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
   unsigned blocks = 0, n = 0;  // how many tiles of queries, and of keys, are done
   shared.agenda.for_each<QueryBlock>(h, false, [&](const QueryBlock& block, unsigned item) VISIT {
     RunningSoftmax softmax(block);
-    Output<kValueWidth> out;
+    Output<kValueSlab> out;
     Scores scores;
     Weights weights;
     auto start_scores = [&](unsigned tile) VISIT {
@@ -60,7 +66,7 @@ INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
       start_dot_rows(scores, shared.queries[0], turn.group, keys);
     };
     auto start_out = [&]() VISIT {
-      start_weighted_rows<kValueWidth>(out, weights, shared.values[shared.value_gates.await(n)], 0);
+      start_weighted_rows<kValueSlab>(out, weights, shared.values[shared.value_gates.await(n)], 0);
     };
 
     Walk walk(block, block.key_tiles(1));
@@ -111,7 +117,7 @@ INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
     softmax.close(out, f.problem);
     const QueryBlock again(f.problem, f.schedule, item);
     softmax.normalise(out, f.results, again);
-    store_from_registers<kValueWidth>(out, f.results.out, again.rows, 0);
+    store_from_registers<kValueSlab>(out, f.results.out, again.rows, slab_of(again));
   });
 }
 

@@ -45,15 +45,16 @@ struct alignas(1024) SwizzledTile {
   // One warp calls this. The phase of `filled` ends once the tile is there.
   template <class Rows>
   INLINE void load(Barrier* filled, const Problem& p, const Matrix& matrix, const TensorMap& map,
-                   const Rows& rows) {
+                   const Rows& rows, int first_column) {
     const Corner corner = corner_of(rows, p, kHeight);
-    if (!corner.allows_bulk) return gather(matrix, rows), arrive_as_warp(filled);
+    if (!corner.allows_bulk) return gather(matrix, rows, first_column), arrive_as_warp(filled);
     // A lane that is still to wait for this slot must not see its barrier two phases on.
     __syncwarp();
     if (lane_index() != 0) return;
     arrive_expecting(filled, sizeof panels);
     UNROLL for (int n = 0; n < kWidth / kPanelWidth; ++n) {
-      copy_box(panels[n], &map, n * kPanelWidth, corner.head, corner.row, corner.entry, filled);
+      const int column = first_column + n * kPanelWidth;
+      copy_box(panels[n], &map, column, corner.head, corner.row, corner.entry, filled);
     }
   }
 
@@ -72,12 +73,12 @@ struct alignas(1024) SwizzledTile {
 
  private:
   template <class Rows>
-  INLINE void gather(const Matrix& matrix, const Rows& rows) {
+  INLINE void gather(const Matrix& matrix, const Rows& rows, int first_column) {
     const int lane = afresh(threadIdx.x) % 32, chunk = lane % 8;
     NO_UNROLL for (int r = lane / 8; r < kHeight; r += 4) {
       const Row row = rows(matrix.array, r);
       UNROLL for (int n = 0; n < kWidth / kPanelWidth; ++n) {
-        const int column = n * kPanelWidth + 8 * chunk;
+        const int column = first_column + n * kPanelWidth + 8 * chunk;
         copy_async(&panels[n][r][8 * (chunk ^ r % 8)], row.address + column * sizeof(Element),
                    row.exists && column < matrix.width);
       }
@@ -90,9 +91,10 @@ struct alignas(1024) SwizzledTile {
 // Delivery `n` of a ring of tiles.
 template <class Tile, int kDepth, class Rows>
 INLINE void deliver(Tile (&ring)[kDepth], Gates<kDepth>& gates, unsigned n, const Problem& p,
-                    const Matrix& matrix, const TensorMap& map, const Rows& rows) {
+                    const Matrix& matrix, const TensorMap& map, const Rows& rows,
+                    int first_column = 0) {
   const int slot = gates.reserve(n);
-  ring[slot].load(&gates.filled[slot], p, matrix, map, rows);
+  ring[slot].load(&gates.filled[slot], p, matrix, map, rows, first_column);
 }
 
 // Neighbouring lanes trade pairs, so that the four lanes of a row fill a whole 32-byte sector.

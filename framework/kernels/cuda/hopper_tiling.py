@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from framework.kernels.cuda.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD, RECORD_BYTES
 
-WIDTHS = (64, 128, 256)
+WIDTHS = (64, 128, 256, 512)
+MOST_OUTPUT_COLUMNS = 256  # that a warpgroup has the registers for
 
 _BARRIERS_AND_ALIGNMENT = 2048
 
@@ -27,6 +28,7 @@ class Shape(NamedTuple):
         """The kernels check this figure as they compile."""
         walked = self.stages * self.columns
         key_rows = self.rows + walked + (self.columns if kernel == QUERY_GRAD else 0)
+        value_width = min(value_width, MOST_OUTPUT_COLUMNS)
         value_rows = walked + (0 if kernel == FORWARD else self.rows)
         records = -(-walked * RECORD_BYTES // 1024) * 1024 if kernel == KEY_VALUE_GRAD else 0
         tiles = 2 * (key_rows * key_width + value_rows * value_width)
@@ -40,6 +42,7 @@ SHAPES = {
         64: (Shape(3, 96, 3, 32), Shape(2, 64, 3, 56)),
         128: (Shape(2, 128, 2, 40), Shape(2, 64, 3, 40)),
         256: (Shape(2, 80, 2, 40), Shape(2, 64, 2, 56)),
+        512: (Shape(2, 32, 2, 56), Shape(2, 32, 2, 56)),
     },
     QUERY_GRAD: {
         64: (Shape(3, 64, 3, 32), Shape(2, 64, 3, 56)),

@@ -6,6 +6,14 @@ constexpr int kCellSize = 32;
 constexpr unsigned kCellShows = 1;  // some element leaves its key visible
 constexpr unsigned kCellAlters = 2;  // some element hides its key or adds to the score
 
+// What faint_cells.cu needs to know of a cell of a float mask.
+struct CellLevel {
+  unsigned strong_rows;  // a bit for each row that has an element of kStrong or more
+  float highest;
+};
+constexpr float kStrong = -64;
+constexpr float kFaint = -1000;  // above this, a cell is not worth trying to skip
+
 // What a mask element adds to the score. Only -inf hides, so finite values stay finite.
 template <class T>
 INLINE Real bias_of(T element) {

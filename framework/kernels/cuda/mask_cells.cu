@@ -5,6 +5,8 @@
 struct MaskCellsParams {
   Strided<4> mask;
   unsigned char* cells;
+  CellLevel* levels;  // null unless faint cells are to be skipped
+  unsigned* any_faint;
   i64 count, heads, rows, columns;
 };
 
@@ -18,12 +20,21 @@ extern "C" __global__ void summarise_mask(const MaskCellsParams p) {
   const int j = lesser<int>(cell % across * kCellSize + lane_index(), p.columns - 1);
   const char* column = p.mask.at<char>(plane / p.heads, plane % p.heads, 0, j);
   bool shows = false, alters = false;
+  CellLevel level = {0, -infinite()};
   UNROLL for (int row = 0; row < kCellSize; ++row) {
     const char* element = column + lesser<int>(top + row, p.rows - 1) * p.mask.strides[2];
     const Real bias = bias_of(*reinterpret_cast<const Mask*>(element));
     shows |= bias != -infinite();
     alters |= bias != 0;
+    level.strong_rows |= unsigned(bias >= kStrong) << row;
+    // NaN must reach the scores, so it is never faint.
+    level.highest = fmax(level.highest, bias == bias ? float(greater<Real>(bias, -1e38f)) : 0);
   }
   shows = __any_sync(kAllLanes, shows), alters = __any_sync(kAllLanes, alters);
   if (lane_index() == 0) p.cells[cell] = shows * kCellShows | alters * kCellAlters;
+  if (kSame<Mask, bool> || !p.levels) return;
+  level = {or_over_lanes(level.strong_rows), max_over_lanes(level.highest)};
+  if (lane_index() != 0) return;
+  p.levels[cell] = level;
+  if (shows && level.highest <= kFaint) atomicOr(p.any_faint, 1u);
 }

@@ -76,3 +76,8 @@ INLINE T max_over_lanes(T x) {
   }
   return x;
 }
+
+INLINE unsigned or_over_lanes(unsigned x) {
+  UNROLL for (int step = 1; step < 32; step *= 2) x |= __shfl_xor_sync(kAllLanes, x, step);
+  return x;
+}

@@ -1,11 +1,9 @@
 """A Problem as the words of the structs in `params.cuh` and `problem.cuh`."""
 
-import math
-
 import numpy as np
 
-from framework.dtypes import ACCUMULATOR, DType, Tensor
-from framework.kernels.cuda import hooks
+from framework.dtypes import ACCUMULATOR, Tensor
+from framework.kernels.cuda import hooks, masks
 from framework.kernels.cuda.arguments import (
     Temporaries,
     Words,
@@ -16,15 +14,14 @@ from framework.kernels.cuda.arguments import (
     real,
     strided,
 )
-from framework.kernels.cuda.runtime import Unit, limits, load, pack
+from framework.kernels.cuda.runtime import limits
 from framework.kernels.problem import Problem, Rows
 
 _OPEN = 2**62  # a window side that hides nothing
 _MOST_OFFSET = 2**60
 _MOST_GROUP_ROWS = 2**31 - 1024  # a key head's queries, and a tile more, are counted in 32 bits
-_CELL_SIZE = 32
 _NO_MATRIX, _NO_ROWS = (0,) * 7, (0,) * 6
-_NO_MASK, _NO_PAGING, _NO_DROPOUT = (0,) * 11, (0,) * 7, (0,) * 2
+_NO_PAGING, _NO_DROPOUT = (0,) * 7, (0,) * 2
 
 
 def matrix(array: Tensor | None) -> Words:
@@ -76,29 +73,6 @@ def _window(problem: Problem, temporaries: Temporaries) -> Words:
     return (*indices(temporaries.on_device(offset)), 0, False, *sides)
 
 
-def mask_cells_unit(mask: DType, dtype: DType) -> Unit:
-    return Unit("mask_cells.cu", (("Mask", mask), ("Real", ACCUMULATOR[dtype])))
-
-
-def _mask(problem: Problem, temporaries: Temporaries) -> Words:
-    """Also launches the kernel that summarises the mask."""
-    mask, (batch, query_length, key_length) = problem.mask, problem.sizes
-    if mask is None or not (query_length and key_length):
-        return _NO_MASK
-    values = strided(mask, 4)
-    extents = zip(
-        values[1:], (batch, problem.query.shape[2], query_length, key_length), strict=True
-    )
-    entries, heads, rows, columns = (size if stride else 1 for stride, size in extents)
-    shape = (entries, heads, -(-rows // _CELL_SIZE), -(-columns // _CELL_SIZE))
-    cells, count = strided(temporaries.empty(shape, np.dtype(np.uint8)), 4), math.prod(shape)
-    unit = mask_cells_unit(mask.dtype, problem.query.dtype)
-    load(temporaries.device, unit, "summarise_mask", 128).launch(
-        -(-count // 4), pack((*values, cells[0], count, heads, rows, columns))
-    )
-    return (*values, *cells, problem.pads_keys)
-
-
 def _paging(problem: Problem, temporaries: Temporaries) -> Words:
     if problem.block_table is None:
         return _NO_PAGING
@@ -120,7 +94,7 @@ def tile_problem(problem: Problem, layout_words: Words, temporaries: Temporaries
         *layout_words,
         *(*matrix(problem.query), *matrix(problem.key), *matrix(problem.value)),
         *_window(problem, temporaries),
-        *_mask(problem, temporaries),
+        *masks.summarised(problem, temporaries),
         *_paging(problem, temporaries),
         *dropout(problem),
         0 if problem.dropout is None else real(problem.dropout.gain, dtype),
