@@ -13,4 +13,5 @@ def launches(monkeypatch):
         seen.append(dict(zip(op.names, values, strict=True)) | {"plan": plan})
 
     monkeypatch.setattr(dispatch, "run", watched)
+    monkeypatch.setattr("framework.replay.attempt", lambda *_: None)  # which would skip `run`
     return seen

@@ -4,6 +4,7 @@ The cache holds object code, so a warm start loads LLVM but never imports Numba.
 """
 
 import functools
+import gc
 import hashlib
 import importlib
 import os
@@ -16,6 +17,7 @@ from framework.kernels.cache import cached
 from framework.kernels.hooks import Hook
 
 ENTRY = "kernel"
+_SHARED_SOURCES = ("dropout.py", "host.py", "fused/normal.py", "fused/step.py", "../dtypes.py")
 _NATIVE = f"{__package__}.native"
 
 
@@ -77,12 +79,18 @@ def target_machine() -> Any:
 @functools.cache
 def _sources_digest() -> str:
     here = Path(__file__).parent
-    files = sorted([*here.rglob("*.py"), here.parent / "dropout.py", here.parents[1] / "dtypes.py"])
+    files = sorted([*here.rglob("*.py"), *(here.parent / name for name in _SHARED_SOURCES)])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _compile(path: str, job: type | None, build: Build) -> bytes:
-    return importlib.import_module(f"{_NATIVE}.linker").object_code(path, job, build)
+    was_collecting = gc.isenabled()
+    gc.disable()  # collections would take a fifth of the time, and free little
+    try:
+        return importlib.import_module(f"{_NATIVE}.linker").object_code(path, job, build)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _cached(path: str, job: type | None, build: Build) -> bytes:

@@ -1,14 +1,19 @@
-"""Compile-time constants of the kernel being built. Numba freezes `build.NAME` where it is read."""
+"""Compile-time constants of the kernel being built. Numba freezes `build.NAME` where it is read.
 
+Reads are noted, so that one translation of a function serves all builds that agree on what it read.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from framework.dtypes import ACCUMULATOR
+from framework.dtypes import ACCUMULATOR, DType
 from framework.kernels.cpu.attention_records import TILE_BYTES
 from framework.kernels.cpu.compiler import Build, processor
 from framework.kernels.cpu.records import KINDS
 
-current = Build()
 AVX512 = processor().vector_bytes == 64
+DTYPE: DType  # that tensors are stored in
 KIND: int  # of the stored dtype
 REAL_KIND: int
 STORED_BYTES: int
@@ -23,14 +28,49 @@ NARROW: bool
 hook: Any
 products: Any  # `wide` or `narrow`
 
+_constants: dict[str, Any] = {}
+_readers: list[dict[str, Any]] = []
 
-def configure(build: Build) -> None:
-    global current, KIND, REAL_KIND, STORED_BYTES, REAL_BYTES, LANES, TILE, PAIRED, DEPTH, NARROW
-    current, real = build, ACCUMULATOR[build.dtype]
-    KIND, REAL_KIND = KINDS[build.dtype], KINDS[real]
-    STORED_BYTES, REAL_BYTES = build.dtype.itemsize, real.itemsize
-    LANES = processor().vector_bytes // REAL_BYTES
-    TILE = TILE_BYTES // REAL_BYTES
-    NARROW = "narrow" in build.flags
-    PAIRED = build.is_paired
-    DEPTH = 2 if PAIRED else 1
+
+def configure(build: Build, hook: Any, products: Any) -> None:
+    real = ACCUMULATOR[build.dtype]
+    _constants.update(
+        DTYPE=build.dtype,
+        KIND=KINDS[build.dtype],
+        REAL_KIND=KINDS[real],
+        STORED_BYTES=build.dtype.itemsize,
+        REAL_BYTES=real.itemsize,
+        LANES=processor().vector_bytes // real.itemsize,
+        TILE=TILE_BYTES // real.itemsize,
+        PAIRED=build.is_paired,
+        DEPTH=2 if build.is_paired else 1,
+        NARROW="narrow" in build.flags,
+        hook=hook,
+        products=products,
+    )
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _constants:
+        raise AttributeError(name)
+    note({name: _constants[name]})
+    return _constants[name]
+
+
+def note(read: dict[str, Any]) -> None:
+    for reader in _readers:
+        reader |= read
+
+
+def agrees_with(read: dict[str, Any]) -> bool:
+    return read.items() <= _constants.items()
+
+
+@contextmanager
+def reading() -> Iterator[dict[str, Any]]:
+    """Collects the constants that are read meanwhile."""
+    _readers.append({})
+    try:
+        yield _readers[-1]
+    finally:
+        _readers.pop()

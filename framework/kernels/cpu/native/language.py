@@ -4,8 +4,9 @@ Numba's own `njit` optimises and assembles every function, again inside each of 
 only translates them, and `linker` optimises a whole kernel once, which is several times quicker.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils, compiler, types
@@ -129,28 +130,28 @@ class Translation(JITCodeLibrary):
         self.callees.append(library)
 
 
-class _Key(NamedTuple):
-    function: Callable[..., Any]
-    kinds: tuple[types.Type, ...]
-    build: Any
-
-
-_translated: dict[_Key, Any] = {}
+# By function and argument types: the constants that a translation read, and its result.
+_translated: dict[tuple[Any, ...], list[tuple[dict[str, Any], Any]]] = defaultdict(list)
 
 
 def translate(function: Callable[..., Any], kinds: Sequence[types.Type]) -> Any:
     """Numba's compile result for a `@native` function's source, in the current build."""
-    key = _Key(function, tuple(kinds), build.current)
-    if key not in _translated:
-        flags = compiler.Flags()
-        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-        flags.no_rewrites, flags.enable_ssa, flags.error_model = True, False, "numpy"
-        flags.forceinline = getattr(function, "inline", False)
-        contexts = cpu_target.typing_context, cpu_target.target_context
-        _translated[key] = compiler.compile_extra(
-            *contexts, function, key.kinds, None, flags, {}, library=Translation()
+    known = _translated[function, *kinds]
+    for read, result in known:
+        if build.agrees_with(read):
+            build.note(read)
+            return result
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.no_rewrites, flags.enable_ssa, flags.error_model = True, False, "numpy"
+    flags.forceinline = getattr(function, "inline", False)
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    with build.reading() as read:
+        result = compiler.compile_extra(
+            *contexts, function, tuple(kinds), None, flags, {}, library=Translation()
         )
-    return _translated[key]
+    known.append((read, result))
+    return result
 
 
 def native(function: Callable[..., Any]) -> Callable[..., Any]:

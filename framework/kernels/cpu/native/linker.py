@@ -104,13 +104,13 @@ def _link(module: Any, library: Any, seen: set[Any]) -> None:
 
 @global_compiler_lock
 def optimised_module(path: str, job: type | None, chosen: Build) -> Any:
-    build.configure(chosen)
-    function = pkgutil.resolve_name(path)
+    hook = products = None
     if job is not None:
-        build.hook = importlib.import_module(f"{__package__}.hooks").compile_hook(chosen.hook)
-        build.products = importlib.import_module(
-            f"{__package__}.{'narrow' if build.NARROW else 'wide'}"
-        )
+        hook = importlib.import_module(f"{__package__}.hooks").compile_hook(chosen.hook)
+        kind = "narrow" if "narrow" in chosen.flags else "wide"
+        products = importlib.import_module(f"{__package__}.{kind}")
+    build.configure(chosen, hook, products)
+    function = pkgutil.resolve_name(path)
     entry, library = _entry(function, job)
     module = llvm.parse_assembly(str(entry))
     _link(module, library, set())

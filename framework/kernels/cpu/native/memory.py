@@ -134,7 +134,7 @@ def _load_first(builder: Builder, pointer: Value, count: Value) -> Value:
 
 def read_in_place(builder: Builder, address: Value, count: Value | None = None) -> Value:
     """A vector of a dense row. AVX-512 stops after `count` elements; others need whole vectors."""
-    dtype = build.current.dtype
+    dtype = build.DTYPE
     pointer = _typed(builder, address, dtype)
     if count is None or not build.AVX512:
         return widen(builder, load_vector(builder, pointer), dtype)
@@ -192,7 +192,7 @@ def _putter(dtype_of: Callable[[], DType]) -> Callable[..., None]:
 # `fetch(address, stride, count)` reads up to a vector of the build's dtype as reals. Lanes from
 # `count` on hold a stored zero, and their memory is not touched. `put(address, x, count)` writes
 # to a dense row likewise. The `_reals` pair does the same for the accumulator dtype.
-fetch, put = _fetcher(lambda: build.current.dtype), _putter(lambda: build.current.dtype)
+fetch, put = _fetcher(lambda: build.DTYPE), _putter(lambda: build.DTYPE)
 fetch_reals, put_reals = (
     make(lambda: FLOAT32 if build.REAL_BYTES == 4 else FLOAT64) for make in (_fetcher, _putter)
 )
