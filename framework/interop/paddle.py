@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 import paddle
 
+from framework import replay
+from framework.devices import Device
 from framework.dtypes import BFLOAT16, FLOAT16, Tensor
 from framework.interop.autocast import autocast
 from framework.interop.library import Library, Result
 from framework.interop.tape import NO_SECOND_DERIVATIVE, Tape, refuse_inplace, tensor_positions
+from framework.kernels.tracing import Allocation
 from framework.registry import Op
+from framework.script import Allocator
 
 
 class _Recorded(paddle.autograd.PyLayer):
@@ -45,9 +49,48 @@ class _Recorded(paddle.autograd.PyLayer):
         return (list(itertools.compress(ctx.tape.backward(saved, grads, ctx.wanted), ctx.wanted)),)
 
 
+class _HostTensors(replay.Arrays):
+    """Tensors as a replay takes them. Those on a GPU take the direct path."""
+
+    def sign(self, key: list[Any], positions: Sequence[int]) -> list[int] | None:
+        addresses = []
+        for position in positions:
+            if (tensor := key[position]) is not None:
+                if not isinstance(tensor, paddle.Tensor) or not tensor.is_dense():
+                    return None
+                if tensor.is_dist() or not tensor.place.is_cpu_place():
+                    return None
+                addresses.append(tensor.data_ptr())
+                key[position] = (tuple(tensor.shape), tuple(tensor.strides), tensor.dtype, self)
+        return None if 0 in addresses else addresses
+
+    def host_indices(self, value: Any) -> tuple[Any, ...] | None:
+        is_tensor = isinstance(value, paddle.Tensor) and value.place.is_cpu_place()
+        return super().host_indices(self.to_array(value) if is_tensor else value)
+
+    def to_array(self, tensor: Tensor) -> Tensor:
+        return PADDLE.to_array(tensor)
+
+    def allocator(self, device: Device, allocation: Allocation) -> Allocator:
+        make = super().allocator(device, allocation)
+        return lambda: (PADDLE.from_array((made := make())[0], None), made[1])
+
+    def next_seed(self, device: Device) -> tuple[Tensor, int]:
+        return (state := _random_state(paddle.CPUPlace())), state.data_ptr()
+
+    def run(self, like: Tensor, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+def _random_state(place: Any) -> Tensor:
+    with paddle.device.device_guard(place):
+        return paddle.randint(0, 2**31 - 1, [2], dtype="int64")
+
+
 class PaddleLibrary(Library):
     kind = "a Paddle tensor"
     tensor_type = paddle.Tensor
+    replayable = _HostTensors()
 
     def to_array(self, tensor: Tensor) -> Tensor:
         if not tensor.is_dense() or tensor.is_dist():
@@ -68,8 +111,7 @@ class PaddleLibrary(Library):
         return paddle.from_dlpack(array)
 
     def draw_seed(self, like: Tensor) -> Tensor:
-        with paddle.device.device_guard(like.place):
-            return self.to_array(paddle.randint(0, 2**31 - 1, [2], dtype="int64"))
+        return self.to_array(_random_state(like.place))
 
     def mark_written(self, tensor: Tensor) -> None:
         tensor._bump_inplace_version()

@@ -57,7 +57,7 @@ def check_call(op, kwargs, wanted):
 def test_samples_match_numpy(op, dtype):
     for kwargs in good_calls(op, dtype):
         names = differentiable(op, kwargs)
-        for wanted in (names, names[-1:], []):
+        for wanted in (names, names, names[-1:], [], []):  # a repeat is a replay
             check_call(op, kwargs, wanted)
 
 
@@ -205,3 +205,11 @@ def test_mixed_kinds_are_type_errors():
     torch = pytest.importorskip("torch")
     with pytest.raises(TypeError, match="key is a Paddle tensor, but query is a PyTorch tensor"):
         framework.attention(torch.zeros(2, 9, 2, 8), key, value)
+
+
+def test_a_replay_finds_each_view_where_it_starts():
+    packed = paddle.randn([4, 3, 2, 9, 16])
+    for entry in range(4):
+        views = [packed[entry : entry + 1, n].transpose([0, 2, 1, 3])[:, 2:] for n in range(3)]
+        expected = framework.attention(*(view.numpy() for view in views))
+        np.testing.assert_allclose(framework.attention(*views).numpy(), expected, atol=1e-6)
