@@ -98,6 +98,9 @@ def main() -> None:
             about += "\nImport and first call: {:.1f} s the first time ever, then {:.2f} s.".format(
                 *machine.start_up()
             )
+            about += "\nThree tiny calls with a new shape: {:.0f}, {:.0f} and {:.0f} us.".format(
+                *(seconds * 1e6 for seconds in machine.new_shape())
+            )
     else:
         limits = machine.cuda_limits()
         about += f"\nCopy bandwidth: {limits['memory'] / 1e9:.0f} GB/s."

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import timeit
 from typing import NamedTuple
 
 import numpy as np
@@ -73,6 +74,16 @@ def start_up() -> tuple[float, float]:
         command = [sys.executable, "-c", _FIRST_CALL]
         cold, *warm = (float(subprocess.check_output(command, env=env)) for _ in range(4))
     return cold, statistics.median(warm)
+
+
+def new_shape() -> list[float]:
+    """Seconds for the first, second and third tiny call with a shape, as when a cache grows."""
+    query, cache = np.ones((1, 1, 1, 16), np.float32), np.ones((1, 200, 1, 16), np.float32)
+
+    def calls(key: np.ndarray) -> list[float]:
+        return timeit.repeat(lambda: framework.attention(query, key, key), repeat=3, number=1)
+
+    return list(np.median([calls(cache[:, :length]) for length in range(1, 200)], axis=0))
 
 
 def description(device: str) -> str:

@@ -70,8 +70,9 @@ def flex() -> Iterator[Row]:
 def tensors() -> Iterator[Row]:
     """One row of each kind, with our op called on PyTorch tensors."""
     rows = {row.work: row for row in reversed(list(cpu())) if "float" not in row.work}
-    del rows["tiny call"]
-    return (row._replace(case=replace(row.case, tensors=True)) for row in reversed(rows.values()))
+    for row in reversed(rows.values()):
+        direct = {"round_trip": False} if row.work == "tiny call" else {}
+        yield row._replace(case=replace(row.case, tensors=True, **direct))
 
 
 def avx2() -> Iterator[Row]:

@@ -16,7 +16,7 @@ from framework.selection import SDPBackend as SDPBackend
 from framework.selection import sdp_kernel as sdp_kernel
 from framework.selection import sdpa_kernel as sdpa_kernel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _LAZY_MODULES = ("distributed", "nn", "patterns", "testing")
 
 

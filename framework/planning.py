@@ -77,6 +77,10 @@ def common_device(op: Op, args: Sequence[Any]) -> Device:
     return CPU if first is None else first[1]
 
 
+def is_traceable(path: str) -> bool:
+    return path.startswith("framework.kernels.") and ".math." not in path
+
+
 def _untraced(function: Callable[..., Any], path: str) -> Callable[..., Any]:
     """`function`, which refuses a trace unless it is written for one. It may have side effects."""
 
@@ -84,8 +88,7 @@ def _untraced(function: Callable[..., Any], path: str) -> Callable[..., Any]:
         tracing.refuse()
         return function(*args, **kwargs)
 
-    is_ours = path.startswith("framework.kernels.") and ".math." not in path
-    return function if is_ours else refusing
+    return function if is_traceable(path) else refusing
 
 
 def kernel_function(selection: Selection, calls_ops: bool) -> Callable[..., None]:

@@ -254,3 +254,22 @@ def test_a_request_that_cannot_fit_is_a_clear_error():
     huge = np.broadcast_to(np.float32(1), (2**20, 2**20, 8, 64))
     with pytest.raises(MemoryError, match=r"scaled_dot_product_attention: out of memory.*PiB"):
         sdpa(huge, huge, huge)
+
+
+def test_a_quarter_of_32768_dense_tokens_train_in_a_quarter_of_100_mb():
+    """Scratch memory is reused between calls, so each size is measured on a new thread."""
+    framework.set_num_threads(2)
+
+    def extra_bytes(length):
+        inputs = qkv(1, length, length, 1, 1, 64)
+
+        def train():
+            out, pullback = framework.vjp(sdpa, **inputs)
+            return [out, *pullback(out).values()]
+
+        with ThreadPoolExecutor(1) as thread:
+            results, peak = thread.submit(peak_bytes, train).result()
+        return peak - sum(array.nbytes for array in results)
+
+    extra_bytes(256)
+    assert extra_bytes(8192) * 4 < 100e6

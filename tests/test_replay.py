@@ -160,3 +160,14 @@ def test_threads_that_share_a_script_keep_their_own_tensors(direct_calls):
             assert all(threads.map(is_right, range(4000)))
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_an_outside_kernel_runs_on_every_call(direct_calls, monkeypatch):
+    ran, op = [], framework.merge_attention.op
+    kernel = op.kernels.choices[0]._replace(run=f"{__name__}:outside_kernel")
+    monkeypatch.setattr(sys.modules[__name__], "outside_kernel", lambda *_: ran.append(1), False)
+    monkeypatch.setattr(op, "kernels", op.kernels._replace(choices=(kernel,)))
+    monkeypatch.setattr(dispatch, "_plans", {})
+    for _ in range(4):
+        op.function(**samples.build(op, op.samples[0], FLOAT32))
+    assert len(ran) == 4

@@ -12,7 +12,7 @@ from framework.devices import device_of
 from framework.dtypes import FLOAT32, FLOAT64, FLOATS, DType, Tensor
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.introspection import explain, infer_meta
-from framework.planning import infer
+from framework.planning import infer, is_traceable
 from framework.registry import Op, lookup
 from framework.selection import BACKENDS, NoBackendError, sdpa_kernel
 from framework.testing import samples
@@ -106,6 +106,11 @@ class Case:
     def expected(self) -> list[Tensor | None]:
         return self.reference().forward(_map_arrays(_widen, self.kwargs()))
 
+    def may_be_replayed(self) -> bool:
+        lower = self.op.kernels.lower
+        kernels = [kernel for kernel in self.op.choices() if self.backend in kernel.backends]
+        return (lower is None or is_traceable(lower)) and any(is_traceable(k.run) for k in kernels)
+
     def has_gradients(self) -> bool:
         try:
             return bool(gradient_metas(self.op, infer(self.op, self.op.bind(**self.kwargs()))))
@@ -168,6 +173,8 @@ def check_forward(case: Case) -> None:
 
 def check_repeats(case: Case) -> None:
     """A call gives the same bits after one with other data."""
+    if not case.may_be_replayed():
+        return
     first = case.forward(case.kwargs())
     case.forward(_map_arrays(_doubled, case.kwargs()))
     _require_same_bits(first, case.forward(case.kwargs()))
@@ -235,7 +242,10 @@ def check_gradients(case: Case) -> None:
         )
         case.compare(gradient, expected[name], f"{name}'s gradient", 2)
         case.compare(awkward[name], expected[name], f"{name}'s gradient, from strided inputs", 2)
-    case.backward(_map_arrays(lambda x: case.target.to_device(_doubled(x)), kwargs), device_grads)
+    if case.may_be_replayed():
+        case.backward(
+            _map_arrays(lambda x: case.target.to_device(_doubled(x)), kwargs), device_grads
+        )
     _require_same_bits(found.values(), case.backward(inputs, device_grads).values())
     for name in dict.fromkeys([*found][1:2] + [*found][-1:]):
         alone = case.backward(inputs, device_grads, wrt=[name])
