@@ -10,9 +10,10 @@ from framework.dispatch import Execution, execute, prepare
 from framework.dtypes import FLOATS, Tensor
 from framework.interop import library_of
 from framework.kernels.hooks import NO_GRADIENT
-from framework.kernels.tracing import allocate
-from framework.planning import Plan, kernel_function, name_outputs
-from framework.registry import Arg, Backward, Op, lookup, resolve
+from framework.kernels.tracing import Allocation, allocate
+from framework.kernels.views import dense
+from framework.planning import Plan, Recipe, kernel_function, name_outputs
+from framework.registry import SEED_OUTPUT, Arg, Backward, Op, Output, lookup, resolve
 from framework.replay import ARRAYS, attempt
 from framework.selection import enabled, select
 
@@ -150,6 +151,19 @@ def gradients(
     return {name: grads[f"{name}_grad"] for name in wanted}
 
 
+def _as_forward_left(op: Op, plan: Plan, output: Output, saved: Tensor, recipe: Recipe) -> Tensor:
+    """A saved output. An autograd hook may have handed back another layout, or worse."""
+    if saved is None or not isinstance(recipe, Allocation):
+        return None if recipe is None else saved
+    if (saved.shape, saved.dtype) != (recipe.shape, recipe.dtype):
+        raise TypeError(
+            f"{op.name}: {output.name} was saved as {recipe.dtype} {recipe.shape}, "
+            f"but came back as {saved.dtype} {saved.shape}"
+        )
+    is_internal = output.intermediate or output.name == SEED_OUTPUT
+    return dense(plan.device.xp, saved, recipe.dtype) if is_internal else saved
+
+
 def pull(
     values: list[Any], op: Op, backend: str, wrt: tuple[str, ...] | None, skip_unused: bool
 ) -> tuple[list[str], list[Tensor]]:
@@ -160,8 +174,8 @@ def pull(
     """
     count, arrays = len(op.names), values[: len(op.args)]
     plan = prepare(op, arrays, (backend,), True)
-    outputs = zip(values[len(arrays) : count], plan.recipes, strict=True)
-    arrays += [None if recipe is None else output for output, recipe in outputs]
+    outputs = zip(op.outputs, values[len(arrays) : count], plan.recipes, strict=True)
+    arrays += [_as_forward_left(op, plan, *each) for each in outputs]
     if skip_unused and wrt is not None:
         unused = gradient_names(op) - backward_plan(op, plan).metas.keys()
         wrt = tuple(name for name in wrt if name not in unused)

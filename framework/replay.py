@@ -17,6 +17,7 @@ from framework import random
 from framework.devices import CPU, Device, device_of, is_native
 from framework.dtypes import INT64, Tensor
 from framework.kernels import tracing
+from framework.kernels.cpu import workspace
 from framework.kernels.host import data_pointer
 from framework.kernels.phantom import ALIGNMENT, Phantom
 from framework.kernels.tracing import Allocation, Trace
@@ -97,7 +98,7 @@ def _trace(
     values: Sequence[Any],
     positions: Positions,
     context: Sequence[Any],
-) -> Script:
+) -> Script | None:
     phantoms, inputs = list(values), [p for p in positions.data if values[p] is not None]
     for position in positions.indices:
         if hasattr(value := values[position], "shape") and not is_native(value):
@@ -118,6 +119,10 @@ def _trace(
         slot: kind.allocator(device, trace.allocations[slot])
         for slot in returned & trace.allocations.keys()
     }
+    # A script holds all its temporaries at once, where the host code may reuse their memory.
+    held = sum(x.nbytes for slot, x in trace.allocations.items() if slot not in allocators)
+    if device is CPU and held > workspace.MOST_KEPT:
+        return None
     if trace.seed_slot is not None:
         allocators[trace.seed_slot] = functools.partial(kind.next_seed, device)
     return Script(trace, device, inputs, constant, outputs, allocators)

@@ -13,7 +13,7 @@ import framework
 from framework import dispatch, registry, replay
 from framework import scaled_dot_product_attention as sdpa
 from framework.dtypes import FLOAT16, FLOAT32
-from framework.kernels.cpu import pool
+from framework.kernels.cpu import pool, workspace
 from framework.kernels.phantom import NeedsDataError, Phantom
 from framework.testing import CPU, samples
 from tests.support import assert_results_close, normal, qkv, reference, run
@@ -171,3 +171,11 @@ def test_an_outside_kernel_runs_on_every_call(direct_calls, monkeypatch):
     for _ in range(4):
         op.function(**samples.build(op, op.samples[0], FLOAT32))
     assert len(ran) == 4
+
+
+def test_a_call_with_large_temporaries_is_not_replayed(direct_calls, monkeypatch):
+    monkeypatch.setattr(workspace, "MOST_KEPT", 1000)
+    for _ in range(4):
+        framework.fused_feedforward(normal(1, 20, 16), normal(16, 64), normal(64, 16))
+    assert not any(replay._scripts.values())
+    assert len(direct_calls) == 4 + 1

@@ -5,6 +5,7 @@ from typing import Any
 
 from framework.devices import device_of
 from framework.dtypes import ACCUMULATOR, Tensor
+from framework.kernels import tracing
 
 # Process groups by `ring_id`. 0 is always the default group, and is not listed.
 groups: dict[int, Any] = {}
@@ -29,6 +30,7 @@ def _group(ring_id: int) -> Any:
 
 def check_ring(ring_id: int) -> None:
     """Raise ValueError unless `ring_id` names a process group. Nothing is communicated."""
+    tracing.refuse()  # the groups may change, and a sum over one is no launch
     _group(ring_id)
 
 

@@ -352,3 +352,18 @@ def test_a_replay_follows_index_tensors_and_marks_what_it_writes():
         framework.write_kv_cache(cache, cache.clone(), token, token, table, lengths)
         assert cache._version > version
         assert torch.equal(cache[table[0, length // 4], (length - 1) % 4], token[0, 0])
+
+
+def test_saved_tensor_hooks_may_change_layouts_but_not_dtypes():
+    def gradients(pack):
+        leaves = qkv(requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            out = framework.attention(*leaves)
+        return torch.autograd.grad(out.square().sum(), leaves)
+
+    def transposed(x):
+        return x.permute(3, 2, 1, 0).contiguous().permute(3, 2, 1, 0)
+
+    torch.testing.assert_close(gradients(transposed), gradients(lambda x: x))
+    with pytest.raises(TypeError, match="softmax_state was saved as float32"):
+        gradients(lambda x: x.bfloat16() if x.shape[3] == 2 else x)
