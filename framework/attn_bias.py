@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from framework.devices import device_of
-from framework.dtypes import Tensor
+from framework.dtypes import Tensor, as_dtype
 from framework.interop import library_of
 
 
@@ -36,7 +36,7 @@ class AttentionBias:
         """The equivalent additive mask, as a NumPy array. The op itself never builds it."""
         tensor, causal, q_bounds, k_bounds, k_lengths, diagonal = self.parts()
         rows, columns = q_bounds or (0, shape[-2]), k_bounds or (0, shape[-1])
-        mask = np.full(shape, -np.inf, dtype)
+        mask = np.full(shape, -np.inf, as_dtype(dtype))
         for block, (first, end) in enumerate(itertools.pairwise(rows)):
             start = columns[block]
             count = columns[block + 1] - start if k_lengths is None else k_lengths[block]

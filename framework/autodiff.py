@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from framework.arguments import admit_tensor, named, naming
 from framework.devices import device_of
 from framework.dispatch import Execution, execute, prepare
-from framework.dtypes import FLOATS, Tensor
+from framework.dtypes import Tensor, is_float
 from framework.interop import library_of
 from framework.kernels.hooks import NO_GRADIENT
 from framework.kernels.tracing import Allocation, allocate
@@ -72,7 +72,7 @@ def _output_grad(execution: Execution, name: str, grad: Any) -> Tensor:
     if plan.recipes[op.position[name] - len(op.args)] is None:
         raise ValueError(f"got a gradient for {name}, which this call did not return")
     grad = admit_tensor(Arg(f"the gradient of {name}", "Tensor"), grad)
-    if device_of(grad) != plan.device or grad.dtype not in FLOATS:
+    if device_of(grad) != plan.device or not is_float(grad.dtype):
         raise TypeError(
             f"the gradient of {name} must be a float array on {plan.device}, "
             f"got {grad.dtype} on {device_of(grad)}"

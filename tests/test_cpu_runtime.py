@@ -273,3 +273,14 @@ def test_a_quarter_of_32768_dense_tokens_train_in_a_quarter_of_100_mb():
 
     extra_bytes(256)
     assert extra_bytes(8192) * 4 < 100e6
+
+
+def test_only_bfloat16_loads_ml_dtypes():
+    code = """
+import sys, numpy as np, framework
+q = np.ones((1, 200, 4, 32), np.float32)
+framework.vjp(framework.attention, q, q, q, mask=q[0, :, 0, 0])[1](q)
+print('ml_dtypes' in sys.modules, framework.MetaTensor([1], 'bfloat16').dtype)
+"""
+    python("-c", code)  # compiling loads it too
+    assert python("-c", code).stdout == "False bfloat16\n"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from framework.dtypes import BOOL, FLOATS, INT64, DType
+from framework.dtypes import BOOL, INT64, DType, is_float
 from framework.infermeta.meta_tensor import MetaTensor, Size
 
 MAX_LENGTH = 2**30  # kernels count a sequence's rows in 32 bits
@@ -33,7 +33,7 @@ def shape(name: str, tensor: MetaTensor | None, expected: Sequence[Size], layout
 
 def floats(**tensors: MetaTensor | None) -> None:
     for name, tensor in tensors.items():
-        if tensor is not None and tensor.dtype not in FLOATS:
+        if tensor is not None and not is_float(tensor.dtype):
             raise TypeError(
                 f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}"
             )
@@ -65,7 +65,7 @@ def head_groups(heads: Size, key_heads: Size) -> None:
 
 
 def mask_dtype(name: str, mask: MetaTensor) -> None:
-    if mask.dtype != BOOL and mask.dtype not in FLOATS:
+    if mask.dtype != BOOL and not is_float(mask.dtype):
         raise TypeError(
             f"{name} must be bool (True keeps) or float (added), got {mask.dtype}; "
             f"for a 0/1 mask, pass {name}.astype(bool)"

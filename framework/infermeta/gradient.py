@@ -1,12 +1,12 @@
 """Infermeta for backward ops."""
 
-from framework.dtypes import FLOATS
+from framework.dtypes import is_float
 from framework.infermeta.meta_tensor import MetaTensor
 
 
 def like_inputs(*inputs: MetaTensor | None) -> tuple[MetaTensor | None, ...]:
     """Each float input has a gradient of its own shape and dtype."""
-    return tuple(x if x is not None and x.dtype in FLOATS else None for x in inputs)
+    return tuple(x if x is not None and is_float(x.dtype) else None for x in inputs)
 
 
 def unless_paged(

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from framework.dtypes import DType, Tensor
+from framework.dtypes import DType, Tensor, as_dtype
 
 Size = int | None
 
@@ -26,7 +24,7 @@ class MetaTensor:
         if min(filter(None, sizes), default=0) < 0:
             raise ValueError(f"MetaTensor: a size is 0 or more, or -1 or None; got shape {sizes}")
         object.__setattr__(self, "shape", sizes)
-        object.__setattr__(self, "dtype", np.dtype(dtype))
+        object.__setattr__(self, "dtype", as_dtype(dtype))
 
     @classmethod
     def of(cls, array: Tensor) -> "MetaTensor":

@@ -1,6 +1,6 @@
 """Infermeta for attention over a CSR pattern."""
 
-from framework.dtypes import BOOL, FLOATS
+from framework.dtypes import BOOL, is_float
 from framework.infermeta import checks
 from framework.infermeta.heads import BHSD, attention_heads
 from framework.infermeta.meta_tensor import MetaTensor, Size
@@ -19,7 +19,7 @@ def _pattern_part(name: str, tensor: MetaTensor, last: str, batch: Size, heads: 
 def _keep_mask(name: str, mask: MetaTensor | None, sizes: tuple[Size, Size], layout: str) -> None:
     if mask is None:
         return
-    if mask.dtype != BOOL and mask.dtype not in FLOATS:
+    if mask.dtype != BOOL and not is_float(mask.dtype):
         raise TypeError(
             f"{name} must be bool or float, with 0 to hide, got {mask.dtype}; "
             f"pass {name}.astype(bool)"

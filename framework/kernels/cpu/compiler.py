@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from framework.dtypes import BFLOAT16, FLOAT32, DType
+from framework.dtypes import FLOAT32, DType, is_bfloat16
 from framework.kernels.cache import cached
 from framework.kernels.hooks import Hook
 
@@ -46,7 +46,7 @@ class Build(NamedTuple):
     def is_paired(self) -> bool:
         """Whether products run on pairs of bfloat16."""
         return (
-            self.dtype == BFLOAT16 and processor().has("avx512bf16") and "narrow" not in self.flags
+            is_bfloat16(self.dtype) and processor().has("avx512bf16") and "narrow" not in self.flags
         )
 
 

@@ -12,13 +12,15 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from framework.dtypes import BOOL, FLOATS, Tensor
+from framework.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, ByDType, Tensor
 from framework.kernels import tracing
 from framework.kernels.host import CACHE_LINE, data_pointer
 from framework.kernels.phantom import Phantom
 
 LOOKAHEAD_LINES = 8192
-KINDS = {dtype: kind for kind, dtype in enumerate((*FLOATS, BOOL))}  # how a job names a dtype
+# How a job names a dtype.
+HALF, BFLOAT, SINGLE, DOUBLE, BOOLEAN = range(5)
+KINDS = ByDType({FLOAT16: HALF, FLOAT32: SINGLE, FLOAT64: DOUBLE, BOOL: BOOLEAN}, bfloat16=BFLOAT)
 
 Vec: TypeAlias = Any  # one value in each SIMD lane
 # Pointers. A real has the accumulator dtype.

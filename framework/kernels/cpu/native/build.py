@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from framework.dtypes import ACCUMULATOR, DType
+from framework.dtypes import ACCUMULATOR
 from framework.kernels.cpu.attention_records import TILE_BYTES
 from framework.kernels.cpu.compiler import Build, processor
 from framework.kernels.cpu.records import KINDS
 
 AVX512 = processor().vector_bytes == 64
-DTYPE: DType  # that tensors are stored in
 KIND: int  # of the stored dtype
 REAL_KIND: int
 STORED_BYTES: int
@@ -35,7 +34,6 @@ _readers: list[dict[str, Any]] = []
 def configure(build: Build, hook: Any, products: Any) -> None:
     real = ACCUMULATOR[build.dtype]
     _constants.update(
-        DTYPE=build.dtype,
         KIND=KINDS[build.dtype],
         REAL_KIND=KINDS[real],
         STORED_BYTES=build.dtype.itemsize,

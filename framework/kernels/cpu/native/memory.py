@@ -11,7 +11,6 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from framework.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, DType
 from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.language import (
     F32,
@@ -31,10 +30,10 @@ from framework.kernels.cpu.native.language import (
     real_type,
 )
 from framework.kernels.cpu.native.simd import convert, shuffle, spread, suffix, vector_of
-from framework.kernels.cpu.records import KINDS, Array, Vec
+from framework.kernels.cpu.records import BFLOAT, BOOLEAN, DOUBLE, HALF, SINGLE, Array, Vec
 
-_STORED_AS = {FLOAT16: I16, BFLOAT16: I16, FLOAT32: F32, FLOAT64: F64, BOOL: I8}
-_HALF = ir.HalfType()
+_STORED_AS = {HALF: I16, BFLOAT: I16, SINGLE: F32, DOUBLE: F64, BOOLEAN: I8}
+_LLVM_HALF = ir.HalfType()
 
 extend(operator.add, lambda builder, p, n: builder.gep(p, [n]), (types.CPointer, types.Integer))
 reals_at = primitive(lambda builder, address: builder.inttoptr(address, real_type().as_pointer()))
@@ -78,18 +77,18 @@ def _constant(kind: ir.Type, value: float) -> Value:
     return vector_of(kind)([value] * build.LANES)
 
 
-def widen(builder: Builder, raw: Value, dtype: DType) -> Value:
+def widen(builder: Builder, raw: Value, kind: int) -> Value:
     """Stored elements as reals. A bool reads as the mask it stands for: 0 or -inf."""
     real = real_type()
-    if dtype == BOOL:
+    if kind == BOOLEAN:
         keep = builder.icmp_unsigned("!=", raw, raw.type(None))
         return builder.select(keep, _constant(real, 0.0), _constant(real, -np.inf))
-    if dtype == FLOAT16:
-        raw = builder.fpext(builder.bitcast(raw, vector_of(_HALF)), vector_of(F32))
-    elif dtype == BFLOAT16:
+    if kind == HALF:
+        raw = builder.fpext(builder.bitcast(raw, vector_of(_LLVM_HALF)), vector_of(F32))
+    elif kind == BFLOAT:
         bits = builder.shl(builder.zext(raw, vector_of(I32)), _constant(I32, 16))
         raw = builder.bitcast(bits, vector_of(F32))
-    elif dtype == FLOAT64 and real == F32:  # a finite mask value must stay finite
+    elif kind == DOUBLE and real == F32:  # a finite mask value must stay finite
         size = call(builder, f"llvm.fabs.{suffix(raw.type)}", raw.type, raw)
         largest = _constant(F64, float(np.finfo(np.float32).max))
         overflows = builder.and_(
@@ -101,12 +100,12 @@ def widen(builder: Builder, raw: Value, dtype: DType) -> Value:
     return convert(builder, raw, real)
 
 
-def narrow(builder: Builder, x: Value, dtype: DType) -> Value:
+def narrow(builder: Builder, x: Value, kind: int) -> Value:
     """Reals as stored elements, rounded to nearest even."""
-    if dtype == FLOAT16:
-        half = builder.fptrunc(convert(builder, x, F32), vector_of(_HALF))
+    if kind == HALF:
+        half = builder.fptrunc(convert(builder, x, F32), vector_of(_LLVM_HALF))
         return builder.bitcast(half, vector_of(I16))
-    if dtype == BFLOAT16:
+    if kind == BFLOAT:
         x = convert(builder, x, F32)
         bits, sixteen = builder.bitcast(x, vector_of(I32)), _constant(I32, 16)
         odd = builder.and_(builder.lshr(bits, sixteen), _constant(I32, 1))
@@ -114,7 +113,7 @@ def narrow(builder: Builder, x: Value, dtype: DType) -> Value:
         is_nan = builder.fcmp_unordered("uno", x, x)
         rounded = builder.select(is_nan, _constant(I32, 0x7FC00000), rounded)
         return builder.trunc(builder.lshr(rounded, sixteen), vector_of(I16))
-    return convert(builder, x, _STORED_AS[dtype])
+    return convert(builder, x, _STORED_AS[kind])
 
 
 def _first_lanes(builder: Builder, count: Value) -> Value:
@@ -122,8 +121,8 @@ def _first_lanes(builder: Builder, count: Value) -> Value:
     return builder.icmp_signed("<", numbers, spread(builder, builder.trunc(count, I32)))
 
 
-def _typed(builder: Builder, address: Value, dtype: DType) -> Value:
-    return builder.inttoptr(address, _STORED_AS[dtype].as_pointer())
+def _typed(builder: Builder, address: Value, kind: int) -> Value:
+    return builder.inttoptr(address, _STORED_AS[kind].as_pointer())
 
 
 def _load_first(builder: Builder, pointer: Value, count: Value) -> Value:
@@ -134,19 +133,19 @@ def _load_first(builder: Builder, pointer: Value, count: Value) -> Value:
 
 def read_in_place(builder: Builder, address: Value, count: Value | None = None) -> Value:
     """A vector of a dense row. AVX-512 stops after `count` elements; others need whole vectors."""
-    dtype = build.DTYPE
-    pointer = _typed(builder, address, dtype)
+    kind = build.KIND
+    pointer = _typed(builder, address, kind)
     if count is None or not build.AVX512:
-        return widen(builder, load_vector(builder, pointer), dtype)
-    return widen(builder, _load_first(builder, pointer, count), dtype)
+        return widen(builder, load_vector(builder, pointer), kind)
+    return widen(builder, _load_first(builder, pointer, count), kind)
 
 
-def _fetcher(dtype_of: Callable[[], DType]) -> Callable[..., Vec]:
+def _fetcher(kind_of: Callable[[], int]) -> Callable[..., Vec]:
     def emit(builder: Builder, address: Value, stride: Value, count: Value) -> Value:
-        dtype = dtype_of()
-        vector, pointer = vector_of(_STORED_AS[dtype]), _typed(builder, address, dtype)
+        kind = kind_of()
+        vector, pointer = vector_of(_STORED_AS[kind]), _typed(builder, address, kind)
         raw = cgutils.alloca_once(builder, vector)
-        is_dense = builder.icmp_signed("==", stride, I64(dtype.itemsize))
+        is_dense = builder.icmp_signed("==", stride, cgutils.sizeof(builder, pointer.type))
         is_whole = builder.icmp_signed(">=", count, I64(build.LANES))
         with builder.if_else(builder.and_(is_dense, is_whole), likely=True) as (whole, other):
             with whole:
@@ -161,20 +160,20 @@ def _fetcher(dtype_of: Callable[[], DType]) -> Callable[..., Vec]:
                         builder, builder.select(is_whole, I64(build.LANES), count)
                     ) as loop:
                         source = _typed(
-                            builder, builder.add(address, builder.mul(loop.index, stride)), dtype
+                            builder, builder.add(address, builder.mul(loop.index, stride)), kind
                         )
                         builder.store(
                             builder.load(source, align=1), builder.gep(staged, [loop.index])
                         )
                     builder.store(load_vector(builder, staged), raw)
-        return widen(builder, builder.load(raw), dtype)
+        return widen(builder, builder.load(raw), kind)
 
     return primitive(emit)
 
 
-def _putter(dtype_of: Callable[[], DType]) -> Callable[..., None]:
+def _putter(kind_of: Callable[[], int]) -> Callable[..., None]:
     def emit(builder: Builder, address: Value, x: Value, count: Value) -> None:
-        raw, pointer = narrow(builder, x, dtype_of()), _typed(builder, address, dtype_of())
+        raw, pointer = narrow(builder, x, kind_of()), _typed(builder, address, kind_of())
         is_whole = builder.icmp_signed(">=", count, I64(build.LANES))
         with builder.if_else(is_whole, likely=True) as (whole, tail):
             with whole:
@@ -192,45 +191,42 @@ def _putter(dtype_of: Callable[[], DType]) -> Callable[..., None]:
 # `fetch(address, stride, count)` reads up to a vector of the build's dtype as reals. Lanes from
 # `count` on hold a stored zero, and their memory is not touched. `put(address, x, count)` writes
 # to a dense row likewise. The `_reals` pair does the same for the accumulator dtype.
-fetch, put = _fetcher(lambda: build.DTYPE), _putter(lambda: build.DTYPE)
-fetch_reals, put_reals = (
-    make(lambda: FLOAT32 if build.REAL_BYTES == 4 else FLOAT64) for make in (_fetcher, _putter)
-)
-_F16, _BF16, _F32, _F64, _BOOL = (KINDS[dtype] for dtype in _STORED_AS)
+fetch, put = _fetcher(lambda: build.KIND), _putter(lambda: build.KIND)
+fetch_reals, put_reals = (make(lambda: build.REAL_KIND) for make in (_fetcher, _putter))
 _fetch_f16, _fetch_bf16, _fetch_f32, _fetch_f64, _fetch_bool = (
-    _fetcher(lambda dtype=dtype: dtype)  # type: ignore[misc]
-    for dtype in _STORED_AS
+    _fetcher(lambda kind=kind: kind)  # type: ignore[misc]
+    for kind in _STORED_AS
 )
 
 
 @inline
 def fetch_kind(kind: int, address: int, stride: int, count: int) -> Vec:
     """`fetch` for a dtype that is known only at run time, by its number in `records.KINDS`."""
-    if kind == _BOOL:
+    if kind == BOOLEAN:
         return _fetch_bool(address, stride, count)
-    if kind == _F32:
+    if kind == SINGLE:
         return _fetch_f32(address, stride, count)
-    if kind == _F16:
+    if kind == HALF:
         return _fetch_f16(address, stride, count)
-    if kind == _BF16:
+    if kind == BFLOAT:
         return _fetch_bf16(address, stride, count)
     return _fetch_f64(address, stride, count)
 
 
 _put_f16, _put_bf16, _put_f32, _put_f64 = (
-    _putter(lambda dtype=dtype: dtype)  # type: ignore[misc]
-    for dtype in FLOATS
+    _putter(lambda kind=kind: kind)  # type: ignore[misc]
+    for kind in (HALF, BFLOAT, SINGLE, DOUBLE)
 )
 
 
 @native
 def put_kind(kind: int, address: int, x: Vec, count: int) -> None:
     """`put` for a float dtype that is known only at run time."""
-    if kind == _F32:
+    if kind == SINGLE:
         _put_f32(address, x, count)
-    elif kind == _F16:
+    elif kind == HALF:
         _put_f16(address, x, count)
-    elif kind == _BF16:
+    elif kind == BFLOAT:
         _put_bf16(address, x, count)
     else:
         _put_f64(address, x, count)
