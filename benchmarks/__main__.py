@@ -22,6 +22,7 @@ _ONLY_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
+_ENVIRONMENT = dict(os.environ)  # before Paddle sets OMP_NUM_THREADS to 1
 
 
 def _rows(suite: str, options: argparse.Namespace) -> list[tuple[tables.Row, bool]]:
@@ -116,7 +117,7 @@ def main() -> None:
                 *flags,
                 *["--write"] * options.write,
             ]
-            subprocess.run(command, env=os.environ | _ONLY_AVX2, check=True)
+            subprocess.run(command, env=_ENVIRONMENT | _ONLY_AVX2, check=True)
             continue
         results = _run(suite, options, limits)
         if options.write:

@@ -173,65 +173,76 @@ def matmul(
         column += vectors * build.LANES
 
 
+def _dot_tile(
+    builder: Builder,
+    queries: Sequence[Value],
+    keys: Sequence[Value],
+    size: Value,
+    ahead: Value | None,
+) -> list[Value]:
+    """For each key address and then each row, a vector whose lanes add up to their product."""
+    lanes = I64(build.LANES)
+    steps, rest = builder.udiv(size, lanes), builder.urem(size, lanes)
+
+    def terms(step: Value, count: Value | None = None) -> Terms:
+        shift = builder.mul(step, I64(build.LANES * build.STORED_BYTES))
+        addresses = [builder.add(key, shift) for key in keys]
+        for address in () if ahead is None else addresses:
+            prefetch.source(builder, builder.add(address, ahead))
+        across = [read_in_place(builder, address, count) for address in addresses]
+        down = [load_vector(builder, _offset(builder, row, (lanes, step))) for row in queries]
+        return [(key, query) for key in across for query in down]
+
+    tail = builder.zext(cgutils.is_not_null(builder, rest), I64), lambda _: terms(steps, rest)
+    return summed(builder, len(keys) * len(queries), (steps, terms), tail)
+
+
+def _listed(builder: Builder, addresses: Value, numbers: Iterable[int]) -> list[Value]:
+    return [builder.load(builder.gep(addresses, [I64(n)])) for n in numbers]
+
+
 @primitive
 def dots(
     builder: Builder,
     rows: Value,
     scores: Value,
     queries: list[Value],
-    keys: Value,
+    keys: list[Value],
     size: Value,
     ahead: Value,
 ) -> None:
-    """`scores[key][row] = query . key`, for DOT_KEYS row addresses and up to ROWS rows.
+    """`scores[key][row] = query . key`, for up to ROWS rows.
 
-    Features lie along the lanes, so each product ends in a sum across them. `ahead` is as in
-    `matmul`.
+    `keys` is (row addresses, how many), which rounds up to DOT_KEYS. Features lie along the lanes,
+    so each product ends in a sum across them. `ahead` is as in `matmul`.
     """
-    lanes = I64(build.LANES)
-    steps, rest = builder.udiv(size, lanes), builder.urem(size, lanes)
-    starts = [builder.load(builder.gep(keys, [I64(key)])) for key in range(DOT_KEYS)]
 
-    def tile(height: int) -> None:
-        def terms(step: Value, count: Value | None = None) -> Terms:
-            shift = builder.mul(step, I64(build.LANES * build.STORED_BYTES))
-            for start in starts:
-                prefetch.source(builder, builder.add(builder.add(start, ahead), shift))
-            across = [read_in_place(builder, builder.add(start, shift), count) for start in starts]
-            down = [
-                _offset(builder, queries[0], (queries[1], row), (lanes, step))
-                for row in range(height)
-            ]
-            down = [load_vector(builder, pointer) for pointer in down]
-            return [(key, query) for key in across for query in down]
-
-        tail = builder.zext(cgutils.is_not_null(builder, rest), I64), lambda _: terms(steps, rest)
-        sums = summed(builder, DOT_KEYS * height, (steps, terms), tail)
-        for first in range(0, len(sums), build.LANES):
-            batch = sums[first : first + build.LANES]
+    def tile(height: int, first: Value) -> None:
+        starts = _listed(builder, builder.gep(keys[0], [first]), range(DOT_KEYS))
+        down = [_offset(builder, queries[0], (queries[1], row)) for row in range(height)]
+        sums = _dot_tile(builder, down, starts, size, ahead)
+        corner = _offset(builder, scores, (first, build.TILE))
+        for start in range(0, len(sums), build.LANES):
+            batch = sums[start : start + build.LANES]
             padded = batch + batch[-1:] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
             totals = sums_of(builder, padded)
             for lane in range(len(batch)):
-                key, row = divmod(first + lane, height)
-                target = builder.gep(scores, [I64(key * build.TILE + row)])
+                key, row = divmod(start + lane, height)
+                target = builder.gep(corner, [I64(key * build.TILE + row)])
                 builder.store(builder.extract_element(totals, I32(lane)), target)
 
-    _for_each_size(builder, rows, range(1, ROWS + 1), tile)
+    def tiles(height: int) -> None:
+        with cgutils.for_range_slice(builder, I64(0), keys[1], I64(DOT_KEYS)) as (first, _):
+            tile(height, first)
+
+    _for_each_size(builder, rows, range(1, ROWS + 1), tiles)
 
 
 @primitive
 def row_dots(builder: Builder, row: Value, keys: Value, size: Value) -> Value:
-    """The products of one row with a vector's worth of row addresses, one in each lane."""
-    steps = builder.sdiv(builder.add(size, I64(build.LANES - 1)), I64(build.LANES))
-    sums = []
+    """The products of one row with a vector's worth of padded rows, by address, one in each lane."""
+    sums, padded = [], builder.and_(builder.add(size, I64(build.LANES - 1)), I64(-build.LANES))
     for first in range(0, build.LANES, _ROW_DOT_KEYS):
-        numbers = range(first, min(first + _ROW_DOT_KEYS, build.LANES))
-        starts = [builder.load(builder.gep(keys, [I64(n)])) for n in numbers]
-
-        def terms(step: Value, starts: list[Value] = starts) -> Terms:
-            x = load_vector(builder, _offset(builder, row, (I64(build.LANES), step)))
-            shift = builder.mul(step, I64(build.LANES * build.STORED_BYTES))
-            return [(read_in_place(builder, builder.add(start, shift)), x) for start in starts]
-
-        sums += summed(builder, len(starts), (steps, terms))
+        starts = _listed(builder, keys, range(first, min(first + _ROW_DOT_KEYS, build.LANES)))
+        sums += _dot_tile(builder, [row], starts, padded, None)
     return sums_of(builder, sums)

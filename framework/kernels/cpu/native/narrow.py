@@ -9,7 +9,7 @@ from framework.kernels.cpu.attention_records import BLOCK, Job, Tile, Work
 from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.addressing import page_of, query_rows
 from framework.kernels.cpu.native.language import inline, native
-from framework.kernels.cpu.native.matmul import DOT_KEYS, ROWS, dots, matmul
+from framework.kernels.cpu.native.matmul import ROWS, dots, matmul
 from framework.kernels.cpu.native.memory import address_of, load, locate, store
 from framework.kernels.cpu.native.packing import pack_features
 from framework.kernels.cpu.native.rows import stage_row
@@ -68,11 +68,10 @@ def dot_rows(
         for head in range(work.tile_heads):
             keys = _strip(job, work, tensor, listed + first, count, head)
             ahead = later[1][first] + head * later[0].strides[2] - keys[0]
-            for n in range(0, count, DOT_KEYS):
-                for member in range(0, rows, ROWS):
-                    lane = head * rows + member
-                    scores = target + ((first + n) * build.TILE + lane)
-                    dots(rows - member, scores, (lanes + lane * row, row), keys + n, size, ahead)
+            for member in range(0, rows, ROWS):
+                lane = head * rows + member
+                scores = target + (first * build.TILE + lane)
+                dots(rows - member, scores, (lanes + lane * row, row), (keys, count), size, ahead)
 
 
 @inline

@@ -35,7 +35,14 @@ def _by_dense_columns(job: ThinJob, work: ThinWork, start: int, columns: int) ->
             work.addresses[n] = start + min(first + n, columns - 1) * job.b.strides[1]
         for top in range(0, rows, ROWS):
             a = work.a + top * job.a_row, job.a_row
-            dots(rows - top, work.dots, a, work.addresses, depth, DOT_KEYS * job.b.strides[1])
+            dots(
+                rows - top,
+                work.dots,
+                a,
+                (work.addresses, DOT_KEYS),
+                depth,
+                DOT_KEYS * job.b.strides[1],
+            )
             for row in range(min(ROWS, rows - top)):
                 for n in range(DOT_KEYS):
                     work.sums[(top + row) * job.band + first + n] = work.dots[n * build.TILE + row]

@@ -27,7 +27,7 @@ from framework.kernels.cpu.native.memory import (
     store,
 )
 from framework.kernels.cpu.native.packing import transpose
-from framework.kernels.cpu.native.rows import read_row
+from framework.kernels.cpu.native.rows import get, open_row, read_row
 from framework.kernels.cpu.native.simd import (
     absolute,
     any_lane,
@@ -143,16 +143,18 @@ def classify(job: Job, work: Work, tile: Tile) -> float:
 
 
 @native
-def _key_peak(job: Job, work: Work, head: int) -> float:
-    peak = doubles_at(locate(job.peaks, work.sequence, work.key_head + head, work.block))
+def _key_peak(job: Job, work: Work) -> float:
+    """The block's largest key element, over the tile's key heads."""
+    peak = doubles_at(locate(job.peaks, work.sequence, work.key_head, work.block))
     if peak[0] == 0:
         if work.count < 0:
             list_keys(job, work)
-        size, stride, largest = job.plan.size, job.key.strides[3], real(1e-30)
+        size, strides, largest = job.plan.size, job.key.strides, real(1e-30)
         for n in range(work.count):
-            row = work.key_rows[n] + head * job.key.strides[2]
-            for at in range(0, size, build.LANES):
-                largest = maximum(absolute(fetch(row + at * stride, stride, size - at)), largest)
+            for head in range(work.tile_heads):
+                row = open_row(work.key_rows[n] + head * strides[2], strides[3], size)
+                for at in range(0, size, build.LANES):
+                    largest = maximum(absolute(get(row, at)), largest)
         peak[0] = lane_maximum(largest)
     return peak[0]
 
@@ -168,9 +170,7 @@ def underflows(job: Job, work: Work, tile: Tile, level: float) -> bool:
             for at in range(0, size, build.LANES):
                 total += absolute(fetch(rows[lane] + at * stride, stride, size - at))
             tile.reach = max(tile.reach, abs(job.scale) * lane_sum(total), 0.0)
-    peak, least = 0.0, real(math.inf)
-    for head in range(work.tile_heads):
-        peak = max(peak, _key_peak(job, work, head))
+    peak, least = _key_peak(job, work), real(math.inf)
     for lane in range(0, tile.count, build.LANES):
         is_real = lane_numbers() < tile.count - lane
         least = minimum(where(is_real, load(tile.maximum + lane), math.inf), least)
