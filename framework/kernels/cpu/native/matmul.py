@@ -240,7 +240,7 @@ def dots(
 
 @primitive
 def row_dots(builder: Builder, row: Value, keys: Value, size: Value) -> Value:
-    """The products of one row with a vector's worth of padded rows, by address, one in each lane."""
+    """One row's products with a vector's worth of padded rows' addresses, a lane for each."""
     sums, padded = [], builder.and_(builder.add(size, I64(build.LANES - 1)), I64(-build.LANES))
     for first in range(0, build.LANES, _ROW_DOT_KEYS):
         starts = _listed(builder, keys, range(first, min(first + _ROW_DOT_KEYS, build.LANES)))
