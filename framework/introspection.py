@@ -11,7 +11,7 @@ from framework.selection import Selection, enabled
 
 def _native(op: Op, args: list[Any], as_metas: bool) -> list[Any]:
     """`args` with another library's tensors as `MetaTensor`s or as arrays."""
-    given = (args[position] for position in (op.position[op.data_type], *op.tensor_positions))
+    given = (args[position] for position in (op.lead, *op.tensor_positions))
     library = library_of(next((x for x in given if hasattr(x, "__dlpack__")), None))
     if library is None:
         return args

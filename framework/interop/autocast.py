@@ -41,11 +41,11 @@ def autocast(
     Masks, norm parameters and float64 stay as they are. A tensor that is written sets the dtype.
     """
     metas = library.converted(op, args, library.meta)
-    lead = metas[op.position[op.data_type]].dtype
+    lead = metas[op.lead].dtype
     if lead not in FLOATS or lead == FLOAT64:
         return list(args)
-    written = [op.position[output.inplace] for output in op.outputs if output.inplace]
-    if op.position[op.data_type] in written:
+    written = op.forward_positions.written
+    if op.lead in written:
         dtype = lead
     dtypes = {p: metas[p].dtype for p in op.tensor_positions if isinstance(metas[p], MetaTensor)}
     key = (op, dtype, *dtypes.items())

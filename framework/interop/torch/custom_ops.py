@@ -42,7 +42,7 @@ def _standard(tensor: torch.Tensor) -> torch.Tensor:
 
 def _check_devices(op: Op, args: Sequence[Any]) -> None:
     """PyTorch would give a call with any meta tensor to the fake kernel, and so return garbage."""
-    home = args[op.position[op.data_type]].device
+    home = args[op.lead].device
     for position in tensor_positions(TORCH, op, args):
         arg, device = op.args[position], args[position].device
         if device != home and not (arg.type == "IntArray" and device.type == "cpu"):
@@ -130,7 +130,7 @@ class CustomOp:
         op, (seed, for_backward) = self.op, values[self.count :]
         args = schema.decode(op, values[: self.count])
         plan, outputs = TORCH.forward(op, args, for_backward, seed, repeatable=True)
-        like, results = args[op.position[op.data_type]], []
+        like, results = args[op.lead], []
         for index, (output, tensor) in enumerate(zip(op.outputs, outputs, strict=True)):
             if not output.inplace:
                 is_kept = tensor is not None and (index in plan.returned or for_backward)
@@ -140,7 +140,7 @@ class CustomOp:
 
     def _fake(self, *values: Any) -> Any:
         op, args = self.op, schema.decode(self.op, values[: self.count])
-        like, names = args[op.position[op.data_type]], self._names(args, values[-1])
+        like, names = args[op.lead], self._names(args, values[-1])
         layouts = shapes.output_layouts(op, args, names)
         results = [
             like.new_empty(layouts[output.name][0], dtype=layouts[output.name][1])

@@ -51,7 +51,7 @@ class TorchLibrary(Library):
         return self.replayable.run(like, function)
 
     def autocast(self, op: Op, args: list[Any]) -> list[Any]:
-        device = args[op.position[op.data_type]].device.type
+        device = args[op.lead].device.type
         if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
             return args
         return autocast(self, op, args, views.NUMPY_DTYPES[torch.get_autocast_dtype(device)], _cast)

@@ -5,10 +5,8 @@ Each output element has one block that owns it, or is an exact sum, so the bits 
 
 import math
 
-import numpy as np
-
 from framework.devices import device_of
-from framework.dtypes import ACCUMULATOR, DType
+from framework.dtypes import ACCUMULATOR, BYTE, DType
 from framework.kernels.cuda import hopper, params
 from framework.kernels.cuda.arguments import Temporaries, Words, strided
 from framework.kernels.cuda.exact_sum import NO_SUM, ExactSum
@@ -31,7 +29,7 @@ def _make_records(
     entries, rows, heads, _ = problem.query.shape
     batch, query_length, _ = problem.sizes
     dtype = problem.query.dtype
-    memory = temporaries.empty((entries, heads, rows, RECORD_BYTES), np.dtype(np.uint8))
+    memory = temporaries.empty((entries, heads, rows, RECORD_BYTES), BYTE)
     records, shares = params.rows_first(memory)[:-1], None
     if grads.sinks is not None:
         shares = temporaries.zeros((entries, heads, rows), ACCUMULATOR[dtype])
