@@ -9,12 +9,13 @@ import importlib
 import json
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401  teaches NumPy the bfloat16 that the weights are stored in
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-import framework  # also teaches NumPy the bfloat16 that the weights are stored in
+import framework
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE_SIZE = 16

@@ -9,6 +9,7 @@ from framework.devices import device_of
 from framework.dispatch import Execution, execute, prepare
 from framework.dtypes import Tensor, is_float
 from framework.interop import library_of
+from framework.kernels import tracing
 from framework.kernels.hooks import NO_GRADIENT
 from framework.kernels.tracing import Allocation, allocate
 from framework.kernels.views import dense
@@ -216,6 +217,8 @@ def vjp(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> tuple[Any
     compute, by default all. Inputs and outputs are kept, not copied: do not change them first.
     PyTorch and Paddle tensors come back outside their own autograd.
     """
+    if tracing.current.get() is not None:
+        return tracing.under(None, lambda: vjp(op, *args, **kwargs))
     record = lookup(op)
     _backward_of(record)
     values = record.bind(*args, **kwargs)
@@ -228,6 +231,8 @@ def vjp(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> tuple[Any
     keep_as_checked(record, plan, values)
 
     def pullback(grad: Any, wrt: Collection[str] | None = None) -> dict[str, Tensor]:
+        if tracing.current.get() is not None:
+            return tracing.under(None, pullback, grad, wrt)
         known, backend = [*values, *outputs, *by_output(record, grad)], plan.selection.backend
         wanted = None if wrt is None else (wrt,) if isinstance(wrt, str) else tuple(wrt)
         if library is not None:

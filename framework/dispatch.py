@@ -12,6 +12,7 @@ from framework.arguments import admit_tensor, named
 from framework.devices import CPU, device_of
 from framework.dtypes import Tensor
 from framework.interop import library_of
+from framework.kernels import tracing
 from framework.kernels.tracing import Allocation, allocate
 from framework.planning import Plan, make_plan
 from framework.registry import FIXED_SEED_ARG, Op
@@ -106,6 +107,8 @@ def call(op: Op, args: list[Any]) -> Any:
     lead = args[op.lead]
     if type(lead) is not np.ndarray and (library := library_of(lead)) is not None:
         return library.call(op, args)
+    if tracing.current.get() is not None:
+        return tracing.under(None, call, op, args)
     if op.unpack is not None:
         args = op.unpacked(args)
     context = op, enabled.get(), False

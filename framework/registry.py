@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 from framework.kernels.hooks import Variant
+from framework.shelter import sheltered
 
 ApiFunction = TypeVar("ApiFunction", bound=Callable[..., Any])
 TENSOR_TYPES = ("Tensor", "IntArray")
@@ -15,8 +16,13 @@ TENSOR_TYPES = ("Tensor", "IntArray")
 # from the argument of the second name if the op has one and it is given.
 SEED_OUTPUT, FIXED_SEED_ARG = "seed_offset", "fixed_seed_offset"
 
-# Functions are named as `module:function` and imported on first use.
-resolve: Callable[[str], Callable[..., Any]] = functools.cache(pkgutil.resolve_name)
+
+@functools.cache
+def resolve(path: str) -> Callable[..., Any]:
+    """The function `module:function`, which is imported on first use."""
+    if path.startswith("framework."):  # an outside module may be the one that is calling
+        return sheltered(pkgutil.resolve_name, path)
+    return pkgutil.resolve_name(path)
 
 
 class Arg(NamedTuple):

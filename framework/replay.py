@@ -27,6 +27,8 @@ from framework.script import Allocator, Script
 MOST_INDICES = 1024  # in a host array that is part of a key
 _MOST_SCRIPTS, _MOST_SEEN = 1024, 8192
 _PLAIN = (type(None), bool, int, float, str, np.generic)
+# What a phantom or a bad call may cause. Anything else, such as a handler's timeout, is passed on.
+_UNTRACEABLE = (AttributeError, LookupError, MemoryError, RuntimeError, TypeError, ValueError)
 
 # From a call's values and then its context, gives anything constant, and the tensors that it made.
 # Different host code never has the same context.
@@ -109,11 +111,7 @@ def _trace(
         phantoms[position] = Phantom.of(kind.to_array(values[position]), slot)
     like = phantoms[inputs[0]]
     trace = Trace(like.memory, len(inputs))
-    token = tracing.current.set(trace)
-    try:
-        constant, outputs = code(phantoms, *context)
-    finally:
-        tracing.current.reset(token)
+    constant, outputs = tracing.under(trace, code, phantoms, *context)
     device, returned = device_of(like), {x.memory.slot for x in outputs if x is not None}
     allocators = {
         slot: kind.allocator(device, trace.allocations[slot])
@@ -153,7 +151,7 @@ def _learn(
         script = kind.run(
             values[positions.data[0]], lambda: _trace(kind, code, values, positions, context)
         )
-    except Exception:  # if the call is bad, the direct path says why
+    except _UNTRACEABLE:  # if the call is bad, the direct path says why
         script = None
     if len(_scripts) >= _MOST_SCRIPTS:
         _scripts.clear()
@@ -183,17 +181,23 @@ def attempt(
         return None
     if script is False and _is_repeated(key):
         script = _learn(key, kind, code, values, Positions(data, indices, written), context)
-    if not script or not script.lock.acquire(False):
+    if not script:
         return None
     try:
         for read, value in script.settings:
             if read() != value:
                 _scripts.pop(key, None)
                 return None
+        if not script.lock.acquire(False):
+            return None
         if script.on_host:
-            return script.play(values, addresses)
-        return kind.run(values[data[0]], functools.partial(script.play, values, addresses))
-    except MemoryError:  # which the direct path explains
-        return None
-    finally:
+            played = script.play(values, addresses)
+        else:
+            played = kind.run(values[data[0]], functools.partial(script.play, values, addresses))
         script.lock.release()
+    except BaseException as error:
+        _scripts.pop(key, None)  # after Ctrl-C, there is no telling who holds its lock
+        if isinstance(error, MemoryError):  # which the direct path explains
+            return None
+        raise
+    return played

@@ -7,6 +7,7 @@ from typing import Any
 
 from framework.devices import Device
 from framework.dtypes import Tensor
+from framework.kernels.cpu import workspace
 from framework.kernels.cpu.records import round_up
 from framework.kernels.tracing import Trace
 from framework.registry import resolve
@@ -25,6 +26,7 @@ class Script:
 
     __slots__ = (
         "_blank",
+        "_borrowed",
         "_constant",
         "_expansions",
         "_kept",
@@ -59,6 +61,7 @@ class Script:
         places = {slot: (number, 0) for number, slot in enumerate(whole)}
         # Temporaries share two blocks, which `play` holds after the outputs.
         self._blank: list[Tensor] = [None] * (len(outputs) + 2)
+        self._borrowed = 0  # which of `play`'s addresses, if any, is the workspace's
         for zeroed in (False, True):
             size, placed = 0, len(places)
             for slot, allocation in trace.allocations.items():
@@ -67,6 +70,8 @@ class Script:
                     size += round_up(allocation.nbytes, _ALIGNMENT)
             if len(places) > placed:
                 block = functools.partial(resolve(_TEMPORARIES[device.kind]), device, size, zeroed)
+                if self.on_host and not zeroed:
+                    self._borrowed = len(inputs) + len(self._makers)
                 self._makers.append((len(outputs) + zeroed, block))
 
         self._pointers, self._expansions = [], []
@@ -93,5 +98,7 @@ class Script:
                 made[index] = values[position]
         for launch in self._launches:
             launch()
+        if self._borrowed:
+            workspace.temporaries.give_back((made[-2], addresses[self._borrowed]))
         del made[-2:]
         return self._constant, made

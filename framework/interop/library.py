@@ -11,6 +11,7 @@ from framework.arguments import mixed_kinds, named
 from framework.autodiff import pull
 from framework.dtypes import Tensor
 from framework.infermeta.meta_tensor import MetaTensor
+from framework.kernels import tracing
 from framework.kernels.tracing import Allocation
 from framework.planning import Plan
 from framework.registry import FIXED_SEED_ARG, Op
@@ -85,6 +86,10 @@ class Library(ABC):
 
         Kernels leave an intermediate's padding rows unwritten. `repeatable` makes them zero.
         """
+        if tracing.current.get() is not None:
+            return tracing.under(
+                None, self.forward, op, args, for_backward, seed_offset, repeatable
+            )
         order = enabled.get()
         if self.replayable is not None and seed_offset is None and not repeatable:
             positions = op.forward_positions
@@ -128,6 +133,8 @@ class Library(ABC):
     ) -> dict[str, Tensor]:
         """`autodiff.pull` on this library's tensors."""
         context = op, backend, wrt, skip_unused
+        if tracing.current.get() is not None:
+            return tracing.under(None, self.backward, op, values, *context[1:])
         if self.replayable is not None:
             done = replay.attempt(self.replayable, pull, values, op.backward_positions, context)
             if done is not None:

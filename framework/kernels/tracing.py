@@ -7,7 +7,7 @@ temporaries from `allocate`, and reads whatever may change between calls through
 import functools
 import math
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple, TypeVar
 
 from framework.dtypes import DType, Tensor
@@ -51,6 +51,16 @@ class Trace:
 
 
 current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def under(trace: Trace | None, function: Callable[..., Value], *args: Any) -> Value:
+    """`function(*args)` with `trace` as the current one. No interrupt can leave it so.
+
+    A public call that finds a trace is from a signal handler or a finalizer, and runs under None.
+    """
+    context = copy_context()
+    context.run(current.set, trace)
+    return context.run(function, *args)
 
 
 def allocate(xp: Any, shape: tuple[int, ...], dtype: DType, zeroed: bool = False) -> Tensor:

@@ -1,6 +1,7 @@
 """PyTorch tensors as a replay takes them: by their addresses, with no array in between."""
 
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from framework import replay
 from framework.devices import CPU, Device
 from framework.dtypes import BFLOAT16, Tensor
 from framework.interop.torch import cuda, threads, views
-from framework.kernels.cpu.pool import host_team
+from framework.kernels.cpu.openmp import host_team
 from framework.kernels.phantom import ALIGNMENT
 from framework.kernels.tracing import Allocation
 from framework.script import Allocator
@@ -68,8 +69,6 @@ class Tensors(replay.Arrays):
         if like.is_cuda:
             with cuda.cupy_follows_torch(like.device):
                 return function()
-        token = host_team.set(threads.team(torch.get_num_threads()))
-        try:
-            return function()
-        finally:
-            host_team.reset(token)
+        context = copy_context()  # so that no interrupt can leave the team set
+        context.run(host_team.set, threads.team(torch.get_num_threads()))
+        return context.run(function)

@@ -19,7 +19,7 @@ class _Tools:
     backward = staticmethod(step.backward)
 
     def __init__(self) -> None:
-        self.used = 0
+        self.used, self.block = 0, workspace.NOTHING
 
     def matmul(self, a: Tensor, b: Tensor, out: Tensor) -> None:
         used = self.used
@@ -31,14 +31,16 @@ class _Tools:
         if size < _LEAST_POOLED or start + size > workspace.MOST_KEPT or tracing.current.get():
             return tracing.allocate(np, shape, dtype)
         self.used += round_up(size, CACHE_LINE)
-        # If the workspace grows, earlier temporaries keep the old memory alive.
-        memory, _ = workspace.temporaries.reserve(self.used)
-        return memory[start : start + size].view(dtype).reshape(shape)
+        if self.used > len(self.block[0]):  # earlier temporaries keep the old memory alive
+            self.block = workspace.temporaries.take(self.used)
+        return self.block[0][start : start + size].view(dtype).reshape(shape)
 
 
 def forward(block: Block, backend: str = "") -> None:
-    block.forward(_Tools(), backend)
+    block.forward(tools := _Tools(), backend)
+    workspace.temporaries.give_back(tools.block)
 
 
 def backward(block: Block, grads: Block, backend: str = "") -> None:
-    block.backward(_Tools(), grads, backend)
+    block.backward(tools := _Tools(), grads, backend)
+    workspace.temporaries.give_back(tools.block)

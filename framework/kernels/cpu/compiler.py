@@ -3,6 +3,7 @@
 The cache holds object code, so a warm start loads LLVM but never imports Numba.
 """
 
+import atexit
 import functools
 import gc
 import hashlib
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from framework.dtypes import FLOAT32, DType, is_bfloat16
 from framework.kernels.cache import cached
 from framework.kernels.hooks import Hook
+from framework.shelter import sheltered
 
 ENTRY = "kernel"
 _SHARED_SOURCES = ("dropout.py", "host.py", "fused/normal.py", "fused/step.py", "../dtypes.py")
@@ -54,15 +56,28 @@ def _llvm() -> Any:
     return importlib.import_module("llvmlite.binding")
 
 
+def _host() -> Processor:
+    return Processor(_llvm().get_host_cpu_name(), _llvm().get_host_cpu_features().flatten())
+
+
+# Plainer processors to build for. Each is named for the one feature that the host must have.
+_PLAINER = {
+    "avx2": Processor("haswell", "+sse2,+avx,+avx2,+fma,+f16c"),
+    "sse2": Processor("x86-64", "+sse2"),
+}
+
+
 @functools.cache
 def processor() -> Processor:
-    """This machine's, or with FRAMEWORK_CPU=avx2 a plain AVX2 one."""
-    host = Processor(_llvm().get_host_cpu_name(), _llvm().get_host_cpu_features().flatten())
+    """This machine's, or the plainer one that FRAMEWORK_CPU names."""
+    host = sheltered(_host)
     choice = os.environ.get("FRAMEWORK_CPU", "native")
-    if choice == "avx2" and host.has("avx2"):
-        return Processor("haswell", "+avx,+avx2,+fma,+f16c")
+    if choice in _PLAINER and host.has(choice):
+        return _PLAINER[choice]
     if choice != "native":
-        raise ValueError(f"FRAMEWORK_CPU must be native, or avx2 if the CPU has it; got {choice!r}")
+        raise ValueError(
+            f"FRAMEWORK_CPU must be native, or avx2 or sse2 if the CPU has it; got {choice!r}"
+        )
     return host
 
 
@@ -122,14 +137,24 @@ os.register_at_fork(
 )
 
 
+@atexit.register
+def _finish_compiling() -> None:
+    """After Ctrl-C a compile goes on, and LLVM must not be torn down under it."""
+    with _lock:
+        pass
+
+
+def _entry(path: str, job: type | None, build: Build) -> int:
+    with _lock:
+        if (path, build) not in _entries:
+            _entries[path, build] = _load(_cached(path, job, build))
+        return _entries[path, build]
+
+
 def kernel(path: str, job: type | None, build: Build) -> int:
     """The C function `void (void *)` for `module:function`, a `@native` function under `native/`.
 
     With a job class, the function is `task(job, index, scratch)`, and `pool.launch` runs it once
     for each index. With None, it is called once, on the pointer as `Ints`.
     """
-    if (entry := _entries.get((path, build))) is None:
-        with _lock:
-            entry = _entries.get((path, build)) or _load(_cached(path, job, build))
-            _entries[path, build] = entry
-    return entry
+    return _entries.get((path, build)) or sheltered(_entry, path, job, build)

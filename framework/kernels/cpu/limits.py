@@ -5,6 +5,8 @@ import operator
 import os
 from pathlib import Path
 
+from framework.kernels.cpu import openmp
+
 MAX_THREADS = 1024
 
 
@@ -30,11 +32,17 @@ def container_limit(root: Path = Path("/")) -> float:
     return min(quotas)
 
 
+def allowed_cores() -> set[int]:
+    """The cores that this process may run on."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    return openmp.unbound(os.sched_getaffinity(0))
+
+
 def _default() -> int:
     requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     wanted = int(requested) if requested.isdigit() and int(requested) else MAX_THREADS
-    return math.ceil(min(cores or 1, wanted, container_limit()))
+    return math.ceil(min(len(allowed_cores()), wanted, container_limit()))
 
 
 _threads = 0

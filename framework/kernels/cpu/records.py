@@ -94,12 +94,13 @@ class Launch(NamedTuple):
     next_task: int
     free_seats: int  # each has its own scratch; a thread that finds none left does nothing
     cancelled: int
+    late: int  # set by a thread that took a seat and found every task claimed
     tasks: int
     scratch: int
     scratch_bytes: int  # for each thread
 
 
-CANCELLED = Launch._fields.index("cancelled")
+CANCELLED, LATE = map(Launch._fields.index, ("cancelled", "late"))
 JOB_OFFSET = 2 * CACHE_LINE  # keeps the job off the line that threads contend for
 
 

@@ -10,24 +10,34 @@ from framework.kernels.host import aligned_bytes
 
 MOST_KEPT = 64 << 20  # bytes
 
+Block = tuple[Tensor, int]  # aligned bytes, and their address
+NOTHING: Block = (np.empty(0, np.uint8), 0)
+
 
 class Kept(threading.local):
-    """Each thread's buffer, which grows to the largest request."""
+    """Each thread's buffer, which grows to the largest request.
 
-    block: tuple[Tensor, int] = (np.empty(0, np.uint8), 0)
+    It is lent to one user at a time, so a call from a signal handler gets other memory. A user
+    that is interrupted need not give it back.
+    """
 
-    def reserve(self, size: int) -> tuple[Tensor, int]:
-        """At least `size` aligned bytes, and their address. They are reused by the next request."""
+    block = NOTHING
+
+    def take(self, size: int) -> Block:
         block = self.block
         if size > len(block[0]):
-            block = aligned_bytes(size)
-            if size <= MOST_KEPT:
-                self.block = block
+            return aligned_bytes(size)
+        self.block = NOTHING
         return block
+
+    def give_back(self, block: Block) -> None:
+        if len(self.block[0]) < len(block[0]) <= MOST_KEPT:
+            self.block = block
 
 
 temporaries = Kept()
 
 
-def temporary(device: Device, size: int, zeroed: bool) -> tuple[Tensor, int]:
-    return aligned_bytes(size, True) if zeroed else temporaries.reserve(size)
+def temporary(device: Device, size: int, zeroed: bool) -> Block:
+    """The caller gives a block that is not `zeroed` back to `temporaries`."""
+    return aligned_bytes(size, True) if zeroed else temporaries.take(size)

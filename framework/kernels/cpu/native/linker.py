@@ -8,7 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, config, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
@@ -32,7 +32,7 @@ _FLUSH_TO_ZERO = 0x8040  # MXCSR's FTZ and DAZ bits
 @contextmanager
 def _denormals_flushed(builder: Builder) -> Iterator[None]:
     """Sharply peaked scores give tiny weights, which x86 would otherwise multiply slowly."""
-    if not processor().has("avx"):
+    if not processor().has("sse2"):
         yield
         return
     saved, changed = builder.alloca(I32), builder.alloca(I32)
@@ -56,8 +56,13 @@ def _claim_tasks(builder: Builder, launch: Any, run: Any) -> None:
         offset = builder.mul(seat, builder.load(cell("scratch_bytes")))
         scratch = builder.add(builder.load(cell("scratch")), offset)
         job = builder.gep(builder.bitcast(launch, I8.as_pointer()), [I64(JOB_OFFSET)])
-        claim, work, done = (builder.append_basic_block() for _ in range(3))
-        builder.cbranch(builder.icmp_signed(">=", seat, I64(0)), claim, done)
+        seated, claim, work, done = (builder.append_basic_block() for _ in range(4))
+        builder.cbranch(builder.icmp_signed(">=", seat, I64(0)), seated, done)
+        builder.position_at_end(seated)
+        claimed = builder.load_atomic(cell("next_task"), "monotonic", 8)
+        with builder.if_then(builder.icmp_signed(">=", claimed, builder.load(cell("tasks")))):
+            builder.store_atomic(I64(1), cell("late"), "monotonic", 8)
+        builder.branch(claim)
         builder.position_at_end(claim)
         task = builder.atomic_rmw("add", cell("next_task"), I64(1), "monotonic")
         is_live = cgutils.is_null(builder, builder.load_atomic(cell("cancelled"), "monotonic", 8))
@@ -102,7 +107,19 @@ def _link(module: Any, library: Any, seen: set[Any]) -> None:
         _link(module, callee, seen)
 
 
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is for code that also runs as Python, but Numba's builtins obey it too."""
+    config.reload_config()
+    was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
+    try:
+        yield
+    finally:
+        config.DISABLE_JIT = was_disabled
+
+
 @global_compiler_lock
+@_jit_enabled()
 def optimised_module(path: str, job: type | None, chosen: Build) -> Any:
     hook = products = None
     if job is not None:

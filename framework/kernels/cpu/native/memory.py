@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from framework.kernels.cpu.native import build
+from framework.kernels.cpu.native import build, half
 from framework.kernels.cpu.native.language import (
     F32,
     F64,
@@ -33,7 +33,6 @@ from framework.kernels.cpu.native.simd import convert, shuffle, spread, suffix, 
 from framework.kernels.cpu.records import BFLOAT, BOOLEAN, DOUBLE, HALF, SINGLE, Array, Vec
 
 _STORED_AS = {HALF: I16, BFLOAT: I16, SINGLE: F32, DOUBLE: F64, BOOLEAN: I8}
-_LLVM_HALF = ir.HalfType()
 
 extend(operator.add, lambda builder, p, n: builder.gep(p, [n]), (types.CPointer, types.Integer))
 reals_at = primitive(lambda builder, address: builder.inttoptr(address, real_type().as_pointer()))
@@ -84,7 +83,7 @@ def widen(builder: Builder, raw: Value, kind: int) -> Value:
         keep = builder.icmp_unsigned("!=", raw, raw.type(None))
         return builder.select(keep, _constant(real, 0.0), _constant(real, -np.inf))
     if kind == HALF:
-        raw = builder.fpext(builder.bitcast(raw, vector_of(_LLVM_HALF)), vector_of(F32))
+        raw = half.to_single(builder, raw)
     elif kind == BFLOAT:
         bits = builder.shl(builder.zext(raw, vector_of(I32)), _constant(I32, 16))
         raw = builder.bitcast(bits, vector_of(F32))
@@ -103,8 +102,7 @@ def widen(builder: Builder, raw: Value, kind: int) -> Value:
 def narrow(builder: Builder, x: Value, kind: int) -> Value:
     """Reals as stored elements, rounded to nearest even."""
     if kind == HALF:
-        half = builder.fptrunc(convert(builder, x, F32), vector_of(_LLVM_HALF))
-        return builder.bitcast(half, vector_of(I16))
+        return half.from_single(builder, convert(builder, x, F32))
     if kind == BFLOAT:
         x = convert(builder, x, F32)
         bits, sixteen = builder.bitcast(x, vector_of(I32)), _constant(I32, 16)

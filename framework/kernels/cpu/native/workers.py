@@ -37,7 +37,7 @@ def _invoke(builder: Builder, function: Value, *args: Value) -> None:
 
 @primitive
 def _pause(builder: Builder) -> None:
-    if processor().has("sse2") or processor().has("avx"):
+    if processor().has("sse2"):
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
@@ -85,3 +85,10 @@ def lead(board: Ints) -> None:
             _pause()
         else:
             _yield()
+
+
+@native
+def wait_while(cell: Ints) -> None:
+    """A wait that no signal can end."""
+    while _read(cell):
+        _yield()
