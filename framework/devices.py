@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framework.dtypes import Tensor
+from framework.kernels.cuda.context import OnDevice
 
 
 class Device(NamedTuple):
@@ -25,7 +26,7 @@ class Device(NamedTuple):
 
     def current(self) -> AbstractContextManager[Any]:
         """Direct allocations and launches to this device."""
-        return nullcontext() if self.kind == "cpu" else self.xp.cuda.Device(self.ordinal)
+        return nullcontext() if self.kind == "cpu" else OnDevice(self.xp.cuda, self.ordinal)
 
 
 @functools.cache

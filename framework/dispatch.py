@@ -13,6 +13,7 @@ from framework.devices import CPU, device_of
 from framework.dtypes import Tensor
 from framework.interop import library_of
 from framework.kernels import tracing
+from framework.kernels.cuda.graphs import is_capturing
 from framework.kernels.tracing import Allocation, allocate
 from framework.planning import Plan, make_plan
 from framework.registry import FIXED_SEED_ARG, Op
@@ -79,6 +80,15 @@ def _launch(op: Op, plan: Plan, values: list[Any], seed_offset: Tensor | None) -
         plan.run(*operands)
 
 
+def _refuse_host_indices(op: Op, values: list[Any]) -> None:
+    for position in op.forward_positions.indices:
+        if isinstance(array := values[position], np.ndarray) and array.ndim and array.size:
+            raise ValueError(
+                f"{op.name}: {op.names[position]} is on the host, from where a CUDA graph cannot "
+                "copy it; put it on the GPU before the capture"
+            )
+
+
 def run(op: Op, plan: Plan, values: list[Any], seed_offset: Tensor | None = None) -> None:
     """Append the outputs to `values`, which `prepare` has checked, and fill them."""
     try:
@@ -86,6 +96,8 @@ def run(op: Op, plan: Plan, values: list[Any], seed_offset: Tensor | None = None
             _launch(op, plan, values, seed_offset)
         else:
             with plan.device.current():
+                if is_capturing(plan.device.xp.cuda):
+                    _refuse_host_indices(op, values)
                 _launch(op, plan, values, seed_offset)
     except MemoryError as error:
         backend = plan.selection.backend

@@ -123,7 +123,7 @@ def _trace(
         return None
     if trace.seed_slot is not None:
         allocators[trace.seed_slot] = functools.partial(kind.next_seed, device)
-    return Script(trace, device, inputs, constant, outputs, allocators)
+    return Script(trace, device, inputs, constant, outputs, allocators, kind.allocator)
 
 
 def _is_repeated(key: tuple[Any, ...]) -> bool:

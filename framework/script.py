@@ -6,17 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from framework.devices import Device
-from framework.dtypes import Tensor
+from framework.dtypes import BYTE, Tensor
 from framework.kernels.cpu import workspace
 from framework.kernels.cpu.records import round_up
-from framework.kernels.tracing import Trace
-from framework.registry import resolve
+from framework.kernels.tracing import Allocation, Trace
 
 _ALIGNMENT = 256  # of each temporary
-_TEMPORARIES = {
-    "cpu": "framework.kernels.cpu.workspace:temporary",
-    "cuda": "framework.kernels.cuda.arguments:temporary",
-}
 
 Allocator = Callable[[], tuple[Tensor, int]]  # gives a new tensor and its address
 
@@ -47,6 +42,7 @@ class Script:
         constant: Any,
         outputs: Sequence[Tensor],
         allocators: Mapping[int, Allocator],
+        allocator_of: Callable[[Device, Allocation], Allocator],
     ) -> None:
         """`inputs` are the first slots' positions. `allocators` are those of outputs, by slot."""
         self.lock, self.on_host = threading.Lock(), device.kind == "cpu"
@@ -69,7 +65,9 @@ class Script:
                     places[slot] = len(inputs) + len(self._makers), size
                     size += round_up(allocation.nbytes, _ALIGNMENT)
             if len(places) > placed:
-                block = functools.partial(resolve(_TEMPORARIES[device.kind]), device, size, zeroed)
+                block: Allocator = functools.partial(workspace.temporary, size, zeroed)
+                if not self.on_host:  # from the tensors' own library, which knows of its graphs
+                    block = allocator_of(device, Allocation((size,), BYTE, zeroed))
                 if self.on_host and not zeroed:
                     self._borrowed = len(inputs) + len(self._makers)
                 self._makers.append((len(outputs) + zeroed, block))

@@ -2,16 +2,35 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 
 from framework import random
 from framework.dtypes import BFLOAT16, Tensor
 from framework.interop.library import Library
+from framework.kernels.cuda.context import OnDevice
+from framework.kernels.cuda.graphs import is_capturing
 
 _HOST_DEVICES = (1, 3)  # DLPack's codes: CPU, pinned
 _CUDA_DEVICES = (2, 13)  # CUDA, managed
+
+
+@contextmanager
+def _idle_gpu(ordinal: int) -> Iterator[Any]:
+    """Waits for a GPU, and gives CuPy with that one current.
+
+    DLPack orders streams when memory is lent, but not when it is given back. So the other library
+    must finish with our earlier results before we reuse their memory, and our kernels with its
+    arrays before it does.
+    """
+    cupy = importlib.import_module("cupy")
+    with OnDevice(cupy.cuda, ordinal):
+        if not is_capturing(cupy.cuda):
+            cupy.cuda.runtime.deviceSynchronize()
+        yield cupy
 
 
 class DLPackLibrary(Library):
@@ -21,9 +40,10 @@ class DLPackLibrary(Library):
 
     def to_array(self, tensor: Tensor) -> Tensor:
         try:
-            code = int(tensor.__dlpack_device__()[0])
+            code, ordinal = map(int, tensor.__dlpack_device__())
             if code in _CUDA_DEVICES:
-                return importlib.import_module("cupy").from_dlpack(tensor)
+                with _idle_gpu(ordinal) as cupy:
+                    return cupy.from_dlpack(tensor)
             if code in _HOST_DEVICES:
                 # NumPy imports no bfloat16 through DLPack.
                 is_bfloat16 = getattr(tensor, "dtype", None) == BFLOAT16
@@ -33,12 +53,14 @@ class DLPackLibrary(Library):
         raise TypeError(f"must be on the CPU or a CUDA device, got DLPack device type {code}")
 
     def from_array(self, array: Tensor, like: Tensor) -> Tensor:
-        if not hasattr(like, "__array_namespace__"):
-            return array
-        namespace = like.__array_namespace__()
-        if isinstance(array, np.ndarray) and array.dtype == BFLOAT16:
-            return namespace.asarray(array, device=like.device)
-        return namespace.from_dlpack(array)
+        on_host = isinstance(array, np.ndarray)
+        with nullcontext() if on_host else _idle_gpu(array.device.id):
+            if not hasattr(like, "__array_namespace__"):
+                return array
+            namespace = like.__array_namespace__()
+            if on_host and array.dtype == BFLOAT16:
+                return namespace.asarray(array, device=like.device)
+            return namespace.from_dlpack(array)
 
     def draw_seed(self, like: Tensor) -> Tensor:
         # JAX narrows int64 by default, and a returned seed must still give the same mask.

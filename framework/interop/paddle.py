@@ -14,6 +14,7 @@ from framework.dtypes import BFLOAT16, FLOAT16, Tensor
 from framework.interop.autocast import autocast
 from framework.interop.library import Library, Result
 from framework.interop.tape import NO_SECOND_DERIVATIVE, Tape, refuse_inplace, tensor_positions
+from framework.kernels.cuda.context import OnDevice, on_stream
 from framework.kernels.tracing import Allocation
 from framework.registry import Op
 from framework.script import Allocator
@@ -82,6 +83,12 @@ class _HostTensors(replay.Arrays):
         return function()
 
 
+def _place_of(tensor: Tensor) -> Any:
+    """`Tensor.place` is of a base class, which some of Paddle's functions refuse."""
+    place = tensor.place
+    return paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else place
+
+
 def _random_state(place: Any) -> Tensor:
     with paddle.device.device_guard(place):
         return paddle.randint(0, 2**31 - 1, [2], dtype="int64")
@@ -111,7 +118,7 @@ class PaddleLibrary(Library):
         return paddle.from_dlpack(array)
 
     def draw_seed(self, like: Tensor) -> Tensor:
-        return self.to_array(_random_state(like.place))
+        return self.to_array(_random_state(_place_of(like)))
 
     def mark_written(self, tensor: Tensor) -> None:
         tensor._bump_inplace_version()
@@ -122,10 +129,10 @@ class PaddleLibrary(Library):
     def run(self, like: Tensor, function: Callable[[], Result]) -> Result:
         if not like.place.is_gpu_place():
             return function()
-        cuda = importlib.import_module("cupy").cuda
-        stream = paddle.device.current_stream(like.place)
-        with cuda.Device(like.place.gpu_device_id()), cuda.Stream.from_external(stream):
-            return function()
+        cuda, place = importlib.import_module("cupy").cuda, _place_of(like)
+        with OnDevice(cuda, place.get_device_id()):
+            stream = cuda.Stream.from_external(paddle.device.current_stream(place))
+            return on_stream(cuda, stream, function)
 
     def call(self, op: Op, args: list[Any]) -> Any:
         args = op.unpacked(args)

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from framework.devices import device_of
 from framework.dtypes import FLOAT32
 from framework.kernels.cuda import runtime
 from framework.kernels.problem import Rows
@@ -68,7 +69,8 @@ def test_a_captured_step_follows_growing_lengths(cuda, xp, backend, dtype):
     xp.cuda.Device().synchronize()
     with xp.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
-        forward(problem)
+        with device_of(problem.query).current():  # as in every op, so the graph keeps the scratch
+            forward(problem)
         graph = stream.end_capture()
         for lengths in map(np.array, ([1, 64], [65, 399], [400, 400])):
             problem.keys.lengths[...] = cuda.to_device(lengths)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from framework.devices import device_of
+from framework.devices import Device, device_of
 from framework.dtypes import FLOAT32
 from framework.kernels.cuda import arguments, runtime, seed
 
@@ -45,3 +45,26 @@ def test_editing_an_included_header_changes_the_cached_kernel(cuda, xp):
         kernel = runtime.load(device_of(out), runtime.Unit("answer.cu", (), files), "answer", 1)
         kernel.launch(1, runtime.pack((out.data.ptr,)))
         assert cuda.to_host(out)[0] == answer
+
+
+def test_a_gpu_newer_than_nvrtc_runs_ptx(emulated, monkeypatch):
+    monkeypatch.setattr(Device, "capability", 130)
+    monkeypatch.setattr(emulated.cuda.Device, "compute_capability", "130")
+    words = emulated.zeros(2, np.int64)
+    kernel = runtime.Kernel(device_of(words), seed.UNIT, "fill_seed", 1)
+    kernel.launch(1, runtime.pack((words.data.ptr, 5, 6, False)))
+    assert words.tolist() == [5, 6]
+
+
+def test_a_gpu_older_than_nvrtc_is_refused(emulated, monkeypatch):
+    monkeypatch.setattr(Device, "capability", 61)
+    with pytest.raises(RuntimeError, match=r"compute capability 6\.1.*7\.5"):
+        runtime.Kernel(device_of(emulated.zeros(1)), seed.UNIT, "fill_seed", 1)
+
+
+def test_nvrtc_makes_ptx_for_a_gpu_that_it_does_not_know():
+    nvrtc = pytest.importorskip("cupy").cuda.nvrtc
+    architecture = runtime.architecture_for(nvrtc, 990)
+    ptx, _ = runtime.compile_unit(nvrtc, seed.UNIT, architecture)
+    assert f".target sm_{max(nvrtc.getSupportedArchs())}\n".encode() in ptx
+    assert b".entry fill_seed" in ptx

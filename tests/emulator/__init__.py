@@ -2,8 +2,8 @@
 
 from framework.testing import Target
 from tests.emulator import arrays
-from tests.emulator.driver import EmulatorError, no_host_sync
 from tests.emulator.module import emulating
+from tests.emulator.streams import EmulatorError, no_host_sync
 
 EMULATOR = Target(
     name="emulator", to_device=arrays.array, to_host=arrays.to_host, context=emulating

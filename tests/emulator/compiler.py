@@ -1,4 +1,4 @@
-"""Stands in for `cupy.cuda.nvrtc`. A "cubin" is a shared library that g++ built."""
+"""Stands in for `cupy.cuda.nvrtc`. A "cubin" is the name of an architecture, and g++'s library."""
 
 import ctypes
 import functools
@@ -31,6 +31,7 @@ class _Program:
     source: str
     headers: dict
     log: str = ""
+    architecture: str = ""
     library: bytes = b""
 
 
@@ -48,12 +49,20 @@ def getVersion():
     return "emulator", platform.machine(), digest.hexdigest()
 
 
+def getSupportedArchs():
+    return 75, 80, 86, 89, 90
+
+
 def createProgram(source, name, headers, include_names):
     names = [name.decode() for name in include_names]
     return _Program(source, dict(zip(names, (text.decode() for text in headers), strict=True)))
 
 
 def compileProgram(program, options):
+    (program.architecture,) = (x.removeprefix("-arch=") for x in options if x.startswith("-arch="))
+    if _capability(program.architecture) not in getSupportedArchs():
+        program.log = "nvrtc: error: invalid value for --gpu-architecture (-arch)"
+        raise NVRTCError(program.log)
     names = _KERNEL_NAME.findall("\n".join([program.source, *program.headers.values()]))
     entries = [
         f'extern "C" const emulator::Entry {name}_entry = emulator::entry_of<{name}>({name});'
@@ -76,8 +85,27 @@ def compileProgram(program, options):
         program.library = Path(folder, "unit.so").read_bytes()
 
 
+def _capability(architecture):
+    return int(re.search(r"\d+", architecture).group())
+
+
 def getCUBIN(program):
-    return program.library
+    is_real = program.architecture.startswith("sm_")
+    return program.architecture.encode() + b"\n" + program.library if is_real else b""
+
+
+def getPTX(program):
+    return f"compute_{_capability(program.architecture)}\n".encode() + program.library
+
+
+def load(image, capability):
+    """A cubin runs on its own generation of GPUs, and PTX on any later one too."""
+    architecture, _, library = image.partition(b"\n")
+    built_for = _capability(architecture.decode())
+    is_cubin = architecture.startswith(b"sm_")
+    if built_for > capability or (is_cubin and built_for // 10 != capability // 10):
+        raise RuntimeError("CUDA_ERROR_NO_BINARY_FOR_GPU: no kernel image is available")
+    return open_library(library)
 
 
 def getProgramLog(program):

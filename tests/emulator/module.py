@@ -6,11 +6,12 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from framework.kernels.cuda import tensor_maps
-from tests.emulator import arrays, compiler, driver
+from framework.kernels.cuda import libraries as real_libraries
+from tests.emulator import arrays, compiler, driver, libraries, memory, streams
 
 # These describe dtypes and shapes, so they give what NumPy gives.
 _HOST_FUNCTIONS = {"result_type", "promote_types", "can_cast", "issubdtype", "broadcast_shapes"}
+_OWN = ("ndarray", "array", "asarray", "asnumpy", "empty", "empty_like", "zeros", "from_dlpack")
 
 
 def _from_numpy(name):
@@ -24,9 +25,8 @@ def _from_numpy(name):
 
 cupy = ModuleType("cupy")
 vars(cupy).update(
-    {name: getattr(arrays, name) for name in ("ndarray", "array", "asarray", "asnumpy")},
-    empty=arrays.empty,
-    empty_like=arrays.empty_like,
+    {name: getattr(arrays, name) for name in _OWN},
+    get_default_memory_pool=lambda: memory.default_pool,
     RawModule=driver.RawModule,
     RawKernel=driver.RawKernel,
     lib=SimpleNamespace(
@@ -34,9 +34,18 @@ vars(cupy).update(
     ),
     cuda=SimpleNamespace(
         nvrtc=compiler,
-        Device=driver.Device,
-        Stream=driver.Stream,
-        get_current_stream=driver.get_current_stream,
+        runtime=SimpleNamespace(
+            getDevice=streams.get_device,
+            setDevice=streams.set_device,
+            deviceSynchronize=streams.synchronize_device,
+        ),
+        Device=streams.Device,
+        Stream=streams.Stream,
+        get_current_stream=streams.get_current_stream,
+        MemoryPointer=memory.MemoryPointer,
+        UnownedMemory=memory.UnownedMemory,
+        get_allocator=memory.get_allocator,
+        using_allocator=memory.using_allocator,
     ),
     __getattr__=_from_numpy,
 )
@@ -46,11 +55,12 @@ vars(cupy).update(
 def emulating():
     before = sys.modules.get("cupy")
     sys.modules["cupy"] = cupy
-    real_driver, tensor_maps.driver = tensor_maps.driver, compiler.machine
+    real = real_libraries.driver, real_libraries.cublas
+    real_libraries.driver, real_libraries.cublas = libraries.driver, libraries.cublas
     try:
         yield cupy
     finally:
-        tensor_maps.driver = real_driver
+        real_libraries.driver, real_libraries.cublas = real
         if before is None:
             del sys.modules["cupy"]
         else:

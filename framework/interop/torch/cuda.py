@@ -1,31 +1,58 @@
-"""Keeps CuPy and PyTorch on one stream, so that neither has to wait for the other."""
+"""Keeps CuPy on PyTorch's device, stream and memory, so that neither has to wait for the other."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from framework.devices import CPU, Device
+from framework.kernels.cuda import graphs
+from framework.kernels.cuda.context import Result, on_stream
 
 
-@contextmanager
-def cupy_follows_torch(device: torch.device) -> Iterator[None]:
-    """CuPy launches on PyTorch's current stream, and allocates from PyTorch's pool."""
-    from cupy import cuda
+@functools.cache
+def _cupy_stream(cupy: Any, ordinal: int, handle: int) -> Any:
+    """For the current stream. PyTorch has a fixed few, and never destroys one."""
+    return cupy.cuda.Stream.from_external(torch.cuda.current_stream(ordinal))
 
-    def allocate(size: int) -> Any:
-        block = torch.empty(size, dtype=torch.uint8, device=device)
-        return cuda.MemoryPointer(
-            cuda.UnownedMemory(block.data_ptr(), size, block, device.index), 0
-        )
 
-    with (
-        cuda.Device(device.index),
-        cuda.Stream.from_external(torch.cuda.current_stream(device)),
-        cuda.using_allocator(allocate),
-    ):
-        yield
+def on_current_stream(ordinal: int, function: Callable[[], Result]) -> Result:
+    """Call `function` with CuPy on one of PyTorch's GPUs, and on its current stream there."""
+    cupy = sys.modules.get("cupy") or importlib.import_module("cupy")
+    # `torch.cuda.device` and `current_stream`, less the objects that they make.
+    before = torch.cuda._exchange_device(ordinal)
+    try:
+        cupy.cuda.runtime.setDevice(ordinal)  # which gives a new thread the context
+        stream = _cupy_stream(cupy, ordinal, torch._C._cuda_getCurrentRawStream(ordinal))
+        return on_stream(cupy.cuda, stream, function)
+    finally:
+        torch.cuda._maybe_exchange_device(before)
+
+
+class _Allocator(graphs.Allocator):
+    """Gives CuPy memory from PyTorch's pool. Each block has its `storage`."""
+
+    def __init__(self, cupy: Any, device: torch.device) -> None:
+        self._device, self._pointer = device, cupy.cuda.MemoryPointer
+        self._memory = type("TorchMemory", (cupy.cuda.UnownedMemory,), {})
+
+    def __call__(self, size: int) -> Any:
+        block = torch.empty(size, dtype=torch.uint8, device=self._device)
+        memory = self._memory(block.data_ptr(), size, block, self._device.index)
+        memory.storage = block.untyped_storage()
+        return self._pointer(memory, 0)
+
+
+_allocator = functools.cache(_Allocator)
+
+
+def allocating_from_torch(device: torch.device) -> AbstractContextManager[Any]:
+    cupy = importlib.import_module("cupy")
+    return cupy.cuda.using_allocator(_allocator(cupy, device))
 
 
 def torch_follows_cupy(device: Device) -> AbstractContextManager[Any]:

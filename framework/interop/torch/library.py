@@ -1,6 +1,7 @@
 """Calls with PyTorch tensors. Plain eager ones go straight to the kernels."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from framework.infermeta.meta_tensor import MetaTensor
 from framework.interop.autocast import autocast
 from framework.interop.library import Library, Result
 from framework.interop.tape import Tape, refuse_inplace, tensor_positions
-from framework.interop.torch import views
+from framework.interop.torch import cuda, views
 from framework.interop.torch.autograd import Recorded
 from framework.interop.torch.tensors import PLAIN_TYPES, Tensors, random_state
 from framework.registry import Op
@@ -48,7 +49,8 @@ class TorchLibrary(Library):
         return MetaTensor(sizes, views.numpy_dtype(tensor))
 
     def run(self, like: Tensor, function: Callable[[], Result]) -> Result:
-        return self.replayable.run(like, function)
+        with cuda.allocating_from_torch(like.device) if like.is_cuda else nullcontext():
+            return self.replayable.run(like, function)
 
     def autocast(self, op: Op, args: list[Any]) -> list[Any]:
         device = args[op.lead].device.type

@@ -67,8 +67,7 @@ class Tensors(replay.Arrays):
 
     def run(self, like: Tensor, function: Callable[[], Any]) -> Any:
         if like.is_cuda:
-            with cuda.cupy_follows_torch(like.device):
-                return function()
+            return cuda.on_current_stream(like.get_device(), function)
         context = copy_context()  # so that no interrupt can leave the team set
         context.run(host_team.set, threads.team(torch.get_num_threads()))
         return context.run(function)

@@ -65,9 +65,21 @@ def to_array(tensor: torch.Tensor) -> Tensor:
     return np.from_dlpack(exporter).view(dtype) if is_bfloat16 else np.from_dlpack(exporter)
 
 
+def _gpu_tensor(array: Tensor) -> torch.Tensor:
+    """Memory that PyTorch allocated goes back as its own, or `record_stream` would ignore it."""
+    memory, size = array.data.mem, array.itemsize
+    if (storage := getattr(memory, "storage", None)) is None:
+        return torch.from_dlpack(array)
+    dtype, device = TORCH_DTYPES[array.dtype], torch.device("cuda", memory.device_id)
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype, device=device)
+    layout = (array.data.ptr - memory.ptr) // size, array.shape, [n // size for n in array.strides]
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, *layout)
+
+
 def to_tensor(array: Tensor) -> torch.Tensor:
     if not isinstance(array, np.ndarray):
-        return torch.from_dlpack(array)
+        return _gpu_tensor(array)
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

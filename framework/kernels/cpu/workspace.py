@@ -4,7 +4,6 @@ import threading
 
 import numpy as np
 
-from framework.devices import Device
 from framework.dtypes import Tensor
 from framework.kernels.host import aligned_bytes
 
@@ -38,6 +37,6 @@ class Kept(threading.local):
 temporaries = Kept()
 
 
-def temporary(device: Device, size: int, zeroed: bool) -> Block:
+def temporary(size: int, zeroed: bool) -> Block:
     """The caller gives a block that is not `zeroed` back to `temporaries`."""
     return aligned_bytes(size, True) if zeroed else temporaries.take(size)

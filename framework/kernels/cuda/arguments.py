@@ -6,18 +6,13 @@ import struct
 import numpy as np
 
 from framework.devices import Device
-from framework.dtypes import BFLOAT16, BYTE, FLOAT16, FLOAT32, FLOAT64, DType, Tensor
+from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, Tensor
 from framework.kernels import tracing
-from framework.kernels.cuda.runtime import is_capturing
-from framework.kernels.phantom import Phantom
 
 Words = tuple[int, ...]
 
 _FRACTION_BITS = {BFLOAT16: 7, FLOAT16: 10, FLOAT32: 23, FLOAT64: 52}
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
-
-# CuPy does not tell us when a graph dies, and its pool would hand this memory to someone else.
-_used_by_graphs: list[Tensor] = []
 
 
 class Temporaries:
@@ -28,8 +23,7 @@ class Temporaries:
         self._arrays: list[Tensor] = []
 
     def hold(self, array: Tensor) -> Tensor:
-        if type(array) is not Phantom:
-            (_used_by_graphs if is_capturing(self.device) else self._arrays).append(array)
+        self._arrays.append(array)
         return array
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
@@ -44,13 +38,6 @@ class Temporaries:
             return array
         tracing.refuse()  # a kept copy could be freed while another stream reads it
         return self.hold(self.device.xp.asarray(array))
-
-
-def temporary(device: Device, size: int, zeroed: bool) -> tuple[Tensor, int]:
-    """A replay's memory, and its address."""
-    temporaries = Temporaries(device)
-    memory = (temporaries.zeros if zeroed else temporaries.empty)((size,), BYTE)
-    return memory, memory.data.ptr
 
 
 @functools.lru_cache(maxsize=1024)

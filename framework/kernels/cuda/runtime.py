@@ -69,14 +69,15 @@ def _definition(name: str, value: DType | bool | int) -> str:
 
 
 def compile_unit(nvrtc: Any, unit: Unit, architecture: str, *options: str) -> tuple[bytes, str]:
-    """A cubin and the compiler's log. CuPy's own path would choose the architecture itself."""
+    """A cubin or PTX, and the compiler's log. CuPy would choose the architecture itself."""
     main, included = unit.sources()
     texts = [text.encode() for text in included.values()]
     program = nvrtc.createProgram(main, "unit.cu", texts, [name.encode() for name in included])
     try:
         nvrtc.compileProgram(program, [f"-arch={architecture}", *_OPTIONS, *options])
-        # CuPy drops the last byte as if it ended a string, but it belongs to the ELF file.
-        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
+        get_image = nvrtc.getCUBIN if architecture.startswith("sm_") else nvrtc.getPTX
+        # CuPy drops the last byte as if it ended a string, but in a cubin it is the ELF file's.
+        return get_image(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)
         raise RuntimeError(f"{unit.file} does not compile for {architecture}:\n{log}") from error
@@ -84,10 +85,23 @@ def compile_unit(nvrtc: Any, unit: Unit, architecture: str, *options: str) -> tu
         nvrtc.destroyProgram(program)
 
 
-def cubin(device: Device, unit: Unit) -> bytes:
-    """From the disk cache, if it is there."""
+def architecture_for(nvrtc: Any, capability: int) -> str:
+    """A GPU that NVRTC does not know gets PTX for an earlier one, which the driver compiles."""
+    known = nvrtc.getSupportedArchs()
+    if capability in known:
+        return "sm_90a" if capability == 90 else f"sm_{capability}"
+    if capability < min(known):
+        raise RuntimeError(
+            f"the GPU has compute capability {capability / 10}, "
+            f"but the installed NVRTC compiles for {min(known) / 10} or later"
+        )
+    return f"compute_{max(each for each in known if each < capability)}"
+
+
+def image(device: Device, unit: Unit) -> bytes:
+    """What the driver loads. From the disk cache, if it is there."""
     nvrtc = device.xp.cuda.nvrtc
-    architecture = "sm_90a" if device.capability == 90 else f"sm_{device.capability}"
+    architecture = architecture_for(nvrtc, device.capability)
     key = repr((unit.sources(), architecture, _OPTIONS, nvrtc.getVersion()))
     return cached(key, lambda: compile_unit(nvrtc, unit, architecture)[0])
 
@@ -114,8 +128,8 @@ class Kernel:
     ) -> None:
         self.name, self.block, self.shared_bytes = name, (threads,), shared_bytes
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, f"{name}.cubin")
-            path.write_bytes(cubin(device, unit))
+            path = Path(folder, name)  # the driver tells a cubin from PTX by its content
+            path.write_bytes(image(device, unit))
             self.function = device.xp.RawModule(path=str(path)).get_function(name)
             # Also makes sure that the file is read before it is deleted.
             self.function.max_dynamic_shared_size_bytes = shared_bytes
@@ -145,9 +159,3 @@ def limits(device: Device) -> Limits:
     attributes = device.xp.cuda.Device(device.ordinal).attributes
     names = ("MultiProcessorCount", "MaxSharedMemoryPerBlockOptin", "L2CacheSize")
     return Limits(*(attributes[name] for name in names))
-
-
-def is_capturing(device: Device) -> bool:
-    """Whether launches are being recorded into a CUDA graph."""
-    stream = device.xp.cuda.get_current_stream()
-    return stream.ptr != 0 and stream.is_capturing()

@@ -2,10 +2,10 @@
 
 import ctypes
 import functools
-from typing import Any
 
 from framework.devices import Device
 from framework.dtypes import Tensor
+from framework.kernels.cuda import libraries
 from framework.kernels.cuda.arguments import Words, in_chunks, strided
 from framework.kernels.phantom import Address
 
@@ -15,12 +15,6 @@ _PANEL_WIDTH = 64
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 128
 # From the enumerations in cuda.h.
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128_BYTES, _L2_FETCH_128_BYTES, _FILL_ZEROS = 1, 0, 3, 2, 0
-
-
-@functools.cache
-def driver() -> Any:
-    """CuPy does not wrap the call that encodes a map."""
-    return ctypes.CDLL("libcuda.so.1")
 
 
 def can_map(array: Tensor) -> bool:
@@ -48,7 +42,7 @@ def _encode(
     steps = [strides[axis] if shape[axis] > 1 else 2 * shape[3] for axis in (2, 1, 0)]
     buffer = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
     start = -ctypes.addressof(buffer) % _MAP_ALIGNMENT
-    status = driver().cuTensorMapEncodeTiled(
+    status = libraries.driver().cuTensorMapEncodeTiled(
         *(ctypes.byref(buffer, start), _UINT16, 4, ctypes.c_void_p(address)),
         *((ctypes.c_uint64 * 4)(*shape[::-1]), (ctypes.c_uint64 * 3)(*steps)),
         *((ctypes.c_uint32 * 4)(_PANEL_WIDTH, heads, rows, 1), (ctypes.c_uint32 * 4)(1, 1, 1, 1)),

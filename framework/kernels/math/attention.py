@@ -6,6 +6,7 @@ from framework.devices import device_of
 from framework.dtypes import ACCUMULATOR, BOOL, INT64, Tensor
 from framework.kernels.dropout import kept
 from framework.kernels.math.hooks import ArrayHook
+from framework.kernels.math.product import product
 from framework.kernels.math.sequences import Sequences
 from framework.kernels.problem import Problem
 
@@ -77,12 +78,12 @@ class _Softmax:
         return x.reshape(batch, self.key_heads, heads // self.key_heads * rows, columns)
 
     def by_group(self, per_query: Tensor, per_key: Tensor) -> Tensor:
-        product = self._stacked(per_query) @ per_key
-        return product.reshape(*per_query.shape[:3], per_key.shape[3])
+        stacked = product(self._stacked(per_query), per_key)
+        return stacked.reshape(*per_query.shape[:3], per_key.shape[3])
 
     def over_group(self, left: Tensor, right: Tensor) -> Tensor:
         """`left^T right`, summed over each key head's group."""
-        return self._stacked(left).swapaxes(2, 3) @ self._stacked(right)
+        return product(self._stacked(left).swapaxes(2, 3), self._stacked(right))
 
     def store_rows(self, columns: Tensor, tensor: Tensor) -> None:
         """Write per-row figures to a `[B, H, Sq, n]` tensor."""

@@ -4,6 +4,7 @@ from framework.devices import device_of
 from framework.dtypes import ACCUMULATOR, DType, Tensor
 from framework.kernels.fused.block import Block
 from framework.kernels.math import step
+from framework.kernels.math.product import product
 
 
 class _Tools:
@@ -18,7 +19,7 @@ class _Tools:
 
     def matmul(self, a: Tensor, b: Tensor, out: Tensor) -> None:
         real = ACCUMULATOR[out.dtype]
-        step.store(out, a.astype(real, copy=False) @ b.astype(real, copy=False))
+        step.store(out, product(a.astype(real, copy=False), b.astype(real, copy=False)))
 
 
 def forward(block: Block, backend: str = "") -> None:
