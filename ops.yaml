@@ -400,6 +400,7 @@
       the queries are the newest tokens.
     - `block_table`: `[batch, pages per sequence]`. Key and value are then pools
       `[pages, page size, key heads, head size]`, `kv_lens` is required, and there are no gradients.
+      Entries past a length, or wholly behind every query's window, are not read.
     - `return_lse`: return `(out, lse)`, with the natural log-sum-exp as `[batch, heads, length]`.
   samples :
     - {query : [2, 70, 4, 16], key : [2, 140, 2, 16], value : [2, 140, 2, 16], window : [20, 3],
@@ -489,7 +490,7 @@
       Rows that would come before position 0 are left padding, and are skipped.
     - `new_lens`: `[batch]`; write only this many of the last rows.
 
-    Returns the two caches.
+    `key` and `value` may overlap the caches, and are read as they were. Returns the two caches.
   samples :
     - {key_cache : [6, 5, 2, 12], value_cache : [6, 5, 2, 7], key : [2, 8, 2, 12],
        value : [2, 8, 2, 7], block_table : [[5, 0, 3], [2, -1, -1]], kv_lens : [13, 4]}

@@ -14,7 +14,7 @@ _ANNOTATIONS = {
     "float[]": "list[float] | tuple[float, ...]",
     "Window": "int | tuple[int | None, int | None]",
 }
-_HOOK_RECORDS = ("Variant", "Hook", "HookTensor", "Program")
+_HOOK_RECORDS = ("Variant", "Hook", "HookTensor", "Guard", "Program")
 
 
 def _members(value: Any) -> tuple[str, list[tuple[str, Any]], str]:

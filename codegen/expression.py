@@ -4,27 +4,23 @@ import ast
 import math
 import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import sympy
-
 from . import algebra as fn
-from .algebra import Expr
+from .algebra import MAX_INTEGER, POSITIONS, Expr
 from .model import Arg
 from .source import Node, SpecError, unknown
 
 MAX_LENGTH = 1000
 MAX_TERMS = 1000  # after powers, chained comparisons and earlier steps are written out
 MAX_DEPTH = 24
-MAX_INTEGER = 2**62
-POSITIONS = ("b", "h", "i", "j")
 RESERVED = (*POSITIONS, "score", "inf")
 
-_ARITHMETIC = {
-    ast.Add: (fn.add, operator.add),
-    ast.Sub: (fn.sub, operator.sub),
-    ast.Mult: (fn.mul, operator.mul),
+_ARITHMETIC = {  # on reals, on integers, and on literals
+    ast.Add: (fn.add, fn.plus, operator.add),
+    ast.Sub: (fn.sub, fn.minus, operator.sub),
+    ast.Mult: (fn.mul, fn.times, operator.mul),
 }
 _REAL_FUNCTIONS = {
     "exp": fn.exp,
@@ -47,7 +43,7 @@ class Term(NamedTuple):
 
 
 def argument_symbol(name: str) -> Expr:
-    return sympy.Symbol(f"arg_{name}")
+    return fn.atom(f"arg_{name}")
 
 
 class Reader:
@@ -72,7 +68,7 @@ class Reader:
             raise self.fail(getattr(error, "msg", "cannot be parsed")) from None
         return self.term(tree.body)
 
-    def apply(self, function: Expr, kind: str, *operands: Term) -> Term:
+    def apply(self, function: Callable[..., Expr], kind: str, *operands: Term) -> Term:
         size = 1 + sum(operand.size for operand in operands)
         if size > MAX_TERMS:
             raise self.fail(f"more than {MAX_TERMS} terms when written out")
@@ -82,9 +78,9 @@ class Reader:
         if isinstance(value, bool):
             return Term(fn.TRUE if value else fn.FALSE, "bool")
         if isinstance(value, int) and abs(value) <= MAX_INTEGER:
-            return Term(sympy.Integer(value), "int")
+            return Term(fn.number(value), "int")
         if isinstance(value, float):
-            return Term(fn.infinity() if math.isinf(value) else fn.real(sympy.Float(value)), "real")
+            return Term(fn.INFINITY if math.isinf(value) else fn.real(fn.number(value)), "real")
         raise self.fail(f"{value!r} is not a real number or an integer within +-2**62")
 
     def number(self, term: Term) -> Term:
@@ -164,7 +160,7 @@ class Reader:
             self.used.add(name)
             return self.score
         if name in POSITIONS:
-            return Term(sympy.Symbol(name), "int")
+            return Term(POSITIONS[name], "int")
         if name in ("inf", "true", "false"):
             return self.constant(math.inf if name == "inf" else name == "true")
         arg = self.argument(name, "float", "int", "bool")
@@ -204,11 +200,11 @@ class Reader:
     def binary(self, op: ast.operator, x: Term, y: Term) -> Term:
         match op:
             case ast.Add() | ast.Sub() | ast.Mult():
-                function, fold = _ARITHMETIC[type(op)]
+                on_reals, on_integers, fold = _ARITHMETIC[type(op)]
                 x, y = self.alike(x, y)
-                if x.expr.is_Integer and y.expr.is_Integer:  # C++ would use 32 bits for these
-                    return self.constant(int(fold(x.expr, y.expr)))
-                return self.apply(function, x.type, x, y)
+                if None not in (x.expr.integer, y.expr.integer):  # C++ would use 32 bits for these
+                    return self.constant(fold(x.expr.integer, y.expr.integer))
+                return self.apply(on_reals if x.type == "real" else on_integers, x.type, x, y)
             case ast.Div():
                 return self.apply(fn.div, "real", self.real(x), self.real(y))
             case ast.FloorDiv() | ast.Mod():
@@ -221,13 +217,13 @@ class Reader:
         raise self.fail(f"the operator {type(op).__name__} is not allowed")
 
     def power(self, base: Term, exponent: Term) -> Term:
-        if not (exponent.expr.is_Integer and abs(exponent.expr) <= 64):
+        if (count := exponent.expr.integer) is None or abs(count) > 64:
             logarithm = self.apply(fn.log, "real", self.real(base))
             return self.apply(fn.exp, "real", self.binary(ast.Mult(), logarithm, exponent))
         result = self.constant(1)
-        for step in range(abs(int(exponent.expr))):
+        for step in range(abs(count)):
             result = self.binary(ast.Mult(), result, base) if step else base
-        return result if exponent.expr >= 0 else self.binary(ast.Div(), self.constant(1), result)
+        return result if count >= 0 else self.binary(ast.Div(), self.constant(1), result)
 
     def call(self, name: str, operands: list[ast.expr]) -> Term:
         if name not in _ARITY:

@@ -1,120 +1,166 @@
-"""Interval arithmetic on a keep expression, which tells kernels what tiles to skip.
+"""Interval arithmetic on a condition, which tells kernels what tiles to skip.
 
 A condition's interval is (surely true, maybe true). Arithmetic on reals is not followed, because
-its rounding differs between backends; a tile is then kept and tested element by element.
+its rounding differs between backends; a tile is then kept and tested element by element. So is one
+on which an integer may wrap around.
 """
 
 import functools
 from collections.abc import Callable, Collection
-
-import sympy
+from typing import NamedTuple
 
 from . import algebra as fn
-from .algebra import Expr
-from .expression import MAX_INTEGER
-
-Interval = tuple[Expr, Expr]
-_VARYING = set(sympy.symbols("h i j"))
-_ZERO = sympy.S.Zero
+from .algebra import ANY_INTEGER, MAX_INTEGER, Expr
 
 
-def _hull(*values: Expr) -> Interval:
+class Interval(NamedTuple):
+    low: Expr
+    high: Expr
+    wraps: Expr = fn.FALSE  # where this holds, the ends mean nothing
+
+
+Ends = tuple[Expr, Expr]
+_ZERO, _ONE = fn.number(0), fn.number(1)
+_NEAR_WRAPPING = fn.real(fn.number(9e18))  # short of 2**63 by far more than float32's rounding
+_ALWAYS_REAL = ("real", "div", "exp", "log", "sqrt", "tanh", "floor")
+
+
+def _hull(*values: Expr) -> Ends:
     values = tuple(dict.fromkeys(values))
     return functools.reduce(fn.minimum, values), functools.reduce(fn.maximum, values)
 
 
 def _magnitude(x: Interval) -> Expr:
-    return fn.maximum(fn.absolute(x[0]), fn.absolute(x[1]))
+    return fn.maximum(fn.absolute(x.low), fn.absolute(x.high))
 
 
-def _quotient(x: Interval, y: Interval) -> Interval:
-    if y[0] == y[1]:
-        return _hull(fn.floordiv(x[0], y[0]), fn.floordiv(x[1], y[0]))
-    return fn.sub(_ZERO, _magnitude(x)), _magnitude(x)
+def _quotient(x: Interval, y: Interval) -> Ends:
+    if y.low is y.high:
+        return _hull(fn.floordiv(x.low, y.low), fn.floordiv(x.high, y.low))
+    return fn.minus(_ZERO, _magnitude(x)), _magnitude(x)
 
 
-def _remainder(x: Interval, y: Interval) -> Interval:
-    low, high = fn.minimum(fn.add(y[0], 1), _ZERO), fn.maximum(fn.sub(y[1], 1), _ZERO)
-    if y[0] != y[1]:
+def _remainder(x: Interval, y: Interval) -> Ends:
+    low, high = fn.minimum(fn.plus(y.low, _ONE), _ZERO), fn.maximum(fn.minus(y.high, _ONE), _ZERO)
+    if y.low is not y.high:
         return low, high
-    one_period = fn.equal(fn.floordiv(x[0], y[0]), fn.floordiv(x[1], y[0]))
-    return fn.where(one_period, fn.mod(x[0], y[0]), low), fn.where(
-        one_period, fn.mod(x[1], y[0]), high
-    )
-
-
-def _choice(test: Interval, x: Interval, y: Interval) -> Interval:
-    surely, maybe = test
-    low, high = fn.minimum(x[0], y[0]), fn.maximum(x[1], y[1])
+    one_period = fn.equal(fn.floordiv(x.low, y.low), fn.floordiv(x.high, y.low))
     return (
-        fn.where(surely, x[0], fn.where(maybe, low, y[0])),
-        fn.where(surely, x[1], fn.where(maybe, high, y[1])),
+        fn.where(one_period, fn.mod(x.low, y.low), low),
+        fn.where(one_period, fn.mod(x.high, y.low), high),
     )
 
 
-def _equal(x: Interval, y: Interval) -> Interval:
-    surely = fn.both(fn.less_equal(x[1], y[0]), fn.less_equal(y[1], x[0]))
-    return surely, fn.both(fn.less_equal(x[0], y[1]), fn.less_equal(y[0], x[1]))
+def _choice(test: Interval, x: Interval, y: Interval) -> Ends:
+    surely, maybe, _ = test
+    low, high = fn.minimum(x.low, y.low), fn.maximum(x.high, y.high)
+    return (
+        fn.choose(surely, x.low, fn.choose(maybe, low, y.low)),
+        fn.choose(surely, x.high, fn.choose(maybe, high, y.high)),
+    )
 
 
-def _absolute(x: Interval) -> Interval:
-    return fn.maximum(fn.maximum(x[0], fn.sub(_ZERO, x[1])), _ZERO), _magnitude(x)
+def _equal(x: Interval, y: Interval) -> Ends:
+    surely = fn.both(fn.less_equal(x.high, y.low), fn.less_equal(y.high, x.low))
+    return surely, fn.both(fn.less_equal(x.low, y.high), fn.less_equal(y.low, x.high))
 
 
-def _rising(function: Expr) -> Callable[..., Interval]:
-    return lambda *sides: (function(*(s[0] for s in sides)), function(*(s[1] for s in sides)))
+def _absolute(x: Interval) -> Ends:
+    return fn.maximum(fn.maximum(x.low, fn.minus(_ZERO, x.high)), _ZERO), _magnitude(x)
 
 
-_INTEGER_RULES: dict[Expr, Callable[..., Interval]] = {
-    fn.sub: lambda x, y: (fn.sub(x[0], y[1]), fn.sub(x[1], y[0])),
-    fn.mul: lambda x, y: _hull(*(fn.mul(a, b) for a in x for b in y)),
-    fn.floordiv: _quotient,
-    fn.mod: _remainder,
-    fn.absolute: _absolute,
-    fn.where: _choice,
-    **{function: _rising(function) for function in (fn.add, fn.minimum, fn.maximum)},
+def _rising(function: Callable[..., Expr]) -> Callable[..., Ends]:
+    return lambda *sides: (function(*(s.low for s in sides)), function(*(s.high for s in sides)))
+
+
+_INTEGER_RULES: dict[str, Callable[..., Ends]] = {
+    **dict.fromkeys(("add", "plus"), _rising(fn.plus)),
+    **dict.fromkeys(
+        ("sub", "minus"), lambda x, y: (fn.minus(x.low, y.high), fn.minus(x.high, y.low))
+    ),
+    **dict.fromkeys(
+        ("mul", "times"), lambda x, y: _hull(*(fn.times(a, b) for a in x[:2] for b in y[:2]))
+    ),
+    "floordiv": _quotient,
+    "mod": _remainder,
+    "absolute": _absolute,
+    "where": _choice,
+    "minimum": _rising(fn.minimum),
+    "maximum": _rising(fn.maximum),
+    "real": _rising(fn.real),
 }
-_CONDITION_RULES: dict[Expr, Callable[..., Interval]] = {
-    fn.less: lambda x, y: (fn.less(x[1], y[0]), fn.less(x[0], y[1])),
-    fn.less_equal: lambda x, y: (fn.less_equal(x[1], y[0]), fn.less_equal(x[0], y[1])),
-    fn.equal: _equal,
-    fn.negate: lambda x: (fn.negate(x[1]), fn.negate(x[0])),
-    **{function: _rising(function) for function in (fn.both, fn.either)},
+_CONDITION_RULES: dict[str, Callable[..., Ends]] = {
+    "less": lambda x, y: (fn.less(x.high, y.low), fn.less(x.low, y.high)),
+    "less_equal": lambda x, y: (fn.less_equal(x.high, y.low), fn.less_equal(x.low, y.high)),
+    "equal": _equal,
+    "negate": lambda x: (fn.opposite(x.high), fn.opposite(x.low)),
+    "both": _rising(fn.all_of),
+    "either": _rising(fn.any_of),
 }
 
 
-def tile_bounds(keep: Expr, reals: Collection[Expr]) -> tuple[Expr, Expr]:
-    """(some key may be kept, all are surely kept). `reals` are the real arguments' symbols."""
+def _size(x: Interval) -> Expr:
+    """The largest magnitude, as a real."""
+    return _hull(fn.absolute(fn.real(x.low)), fn.absolute(fn.real(x.high)))[1]
 
-    def is_real(expr: Expr) -> bool:
-        if expr.func is fn.at:
-            return expr.args[0] in reals
-        if expr.func in _INTEGER_RULES:
-            return is_real(expr.args[-1])
-        return expr in reals or not (expr.is_Atom or expr.func is fn.trunc)
 
-    @functools.cache
-    def interval(expr: Expr) -> Interval | None:
-        if not expr.free_symbols & _VARYING:
-            return expr, expr
-        if expr.is_Symbol:
-            return sympy.symbols(f"{expr}_lo {expr}_hi")
-        sides = [interval(arg) for arg in expr.args]
+def _may_wrap(expr: Expr, sides: list[Interval]) -> Expr:
+    if expr.name in ("plus", "minus", "times"):
+        size = (fn.mul if expr.name == "times" else fn.add)(*map(_size, sides))
+    elif expr.name in ("absolute", "floordiv") and expr.args[0].reach == ANY_INTEGER:
+        size = _size(sides[0])  # the least integer has no negation
+    else:
+        return fn.FALSE
+    return fn.less(_NEAR_WRAPPING, size)
+
+
+def _is_real(reals: Collection[Expr], expr: Expr, *operands: bool) -> bool:
+    if expr.name == "at":
+        return operands[0]
+    if expr.name in _ALWAYS_REAL or expr in reals or expr in (fn.SCORE, fn.INFINITY):
+        return True
+    return expr.name in _INTEGER_RULES and operands[-1]
+
+
+def bounds(
+    condition: Expr, reals: Collection[Expr], ranged: str, unknown: Collection[Expr] = ()
+) -> tuple[Expr, Expr]:
+    """(It may hold somewhere, it surely holds everywhere) in a box of the `ranged` positions.
+
+    `reals` are the real arguments. The values of the `unknown` arguments are not used.
+    """
+    is_real = fn.fold(functools.partial(_is_real, reals), condition)
+    ranges = {
+        x: Interval(fn.atom(f"{name}_lo", x.reach), fn.atom(f"{name}_hi", x.reach))
+        for name, x in fn.POSITIONS.items()
+        if name in ranged
+    }
+
+    def interval(expr: Expr, *sides: Interval | None) -> Interval | None:
+        if expr in ranges or expr in unknown:
+            return ranges.get(expr)
+        points = (side == Interval(arg, arg) for side, arg in zip(sides, expr.args, strict=True))
+        if expr.name == "extent" or all(points):
+            return Interval(expr, expr)
         known = [side for side in sides if side is not None]
-        if expr.func in _CONDITION_RULES:
-            rule = _CONDITION_RULES[expr.func]
-            return rule(*known) if known == sides else (fn.FALSE, fn.TRUE)
-        if expr.func is fn.real and known:
-            return fn.real(known[0][0]), fn.real(known[0][1])
-        if is_real(expr):
+        wraps = fn.any_of(*(side.wraps for side in known))
+        if expr.name in _CONDITION_RULES:
+            if len(known) < len(sides):
+                return Interval(fn.FALSE, fn.TRUE)
+            surely, maybe = _CONDITION_RULES[expr.name](*known)
+            return Interval(fn.all_of(surely, fn.opposite(wraps)), fn.any_of(maybe, wraps))
+        if is_real[expr] and expr.name != "real":
             return None
-        if expr.func is fn.at:
-            box = [end for side in sides[1:] for end in side or (_ZERO, MAX_INTEGER)]
-            return fn.lowest(expr.args[0], *box), fn.highest(expr.args[0], *box)
-        if expr.func in _INTEGER_RULES and known == sides:
-            return _INTEGER_RULES[expr.func](*known)
-        return None
+        if expr.name == "trunc":
+            return Interval(fn.number(-MAX_INTEGER), fn.number(MAX_INTEGER))
+        if expr.name != "at":
+            ends = _INTEGER_RULES[expr.name](*known)
+            return Interval(*ends, fn.any_of(wraps, _may_wrap(expr, known)))
+        if expr.args[0] in unknown:
+            return Interval(fn.number(-ANY_INTEGER), fn.number(ANY_INTEGER - 1))
+        box = [end for side in known[1:] for end in side[:2]]
+        return Interval(fn.lowest(expr.args[0], *box), fn.highest(expr.args[0], *box), wraps)
 
-    result = interval(keep)
+    result = fn.fold(interval, condition)[condition]
     assert result is not None
-    return result[1], result[0]
+    return result.high, result.low

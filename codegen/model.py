@@ -83,6 +83,16 @@ class HookTensor:
     name: str
     is_real: bool
     axes: tuple[str, ...]
+    is_searched: bool = False
+
+
+@dataclass(frozen=True)
+class Guard:
+    is_safe: Program
+    fault: Program
+    score: Program
+    keep: Program | None
+    bounds: Program | None
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,7 @@ class Hook:
     scatters: tuple[int, ...]
     keep: Program | None
     bounds: Program | None
+    guard: Guard | None = None
 
 
 @dataclass(frozen=True)

@@ -18,15 +18,19 @@ _STANDARD = {
     "backend": "str",
     "name": "str",
 }
+_OUTPUTS = ("out", "lse", "softmax_state", "seed_offset")
 
 
 def expand(name: str, args: tuple[Arg, ...], variant: Variant, fields: Mapping[str, Node]) -> Op:
     node = fields["args"]
     if [(arg.name, arg.optional) for arg in args[:3]] != [(n, False) for n in list(_STANDARD)[:3]]:
         raise node.error("a variant's arguments begin `Tensor query, Tensor key, Tensor value`")
-    hook = variant.hooks[0][1]
-    used = {*hook.reals, *hook.ints, *(tensor.name for tensor in hook.tensors)}
+    hooks = [hook for _, hook in variant.hooks]
+    used = {n for hook in hooks for n in (*hook.reals, *hook.ints, *(t.name for t in hook.tensors))}
+    drops = any(arg.name == "dropout_p" for arg in args)
     for arg in args:
+        if arg.name in _OUTPUTS or (drops and arg.name == "fixed_seed_offset"):
+            raise node.error(f"the name {arg.name!r} is taken by attention itself; rename it")
         if _STANDARD.get(arg.name, arg.type) != arg.type:
             raise node.error(
                 f"{arg.name!r} must be of type {_STANDARD[arg.name]}, as in `attention`"
@@ -41,8 +45,8 @@ def expand(name: str, args: tuple[Arg, ...], variant: Variant, fields: Mapping[s
         Output("softmax_state", intermediate=True),
         Output("seed_offset", intermediate=True),
     )
-    scored = {hook.tensors[number].name for number in hook.scatters}
-    extras = tuple(n for n in names if n in scored or n in ("mask", "sinks"))
+    scored = {hook.tensors[number].name for hook in hooks for number in hook.scatters}
+    extras = tuple(n for n in names[3:] if n in scored or n in ("mask", "sinks"))
     backward = Backward(
         f"{name}_grad",
         (*names, *(o.name for o in outputs), *(f"{o.name}_grad" for o in outputs[:-2])),

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-
-import sympy
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from . import algebra as fn
-from .algebra import Expr
-from .expression import POSITIONS, RESERVED, Reader, Term, argument_symbol
-from .intervals import tile_bounds
+from .algebra import POSITIONS, Expr
+from .expression import RESERVED, Reader, Term, argument_symbol
+from .guards import always_evaluated, guard
+from .intervals import bounds
 from .model import TENSOR_TYPES, Arg, Hook, HookTensor, Program, Variant
 from .source import Node
 
@@ -21,30 +21,58 @@ _RAW_SCORE = Term(fn.SCORE, "real")
 
 def _reads(*exprs: Expr) -> list[Expr]:
     """Every tensor read, in a fixed order."""
-    found = (part for expr in exprs for part in sympy.preorder_traversal(expr))
-    return list(dict.fromkeys(part for part in found if part.func is fn.at))
+    return [expr for expr in fn.terms(*exprs) if expr.name == "at"]
 
 
-def _tensor(node: Node, arg: Arg, reads: list[Expr]) -> HookTensor:
-    indices = [read.args[1:] for read in reads if read.args[0] == argument_symbol(arg.name)]
-    if len({len(index) for index in indices}) > 1:
+def _tensor(
+    node: Node, arg: Arg, reads: list[Expr], certain: Collection[Expr], is_searched: bool
+) -> HookTensor:
+    """`reads` are this tensor's. Those that are not `certain` may keep `i` and `j` within it."""
+    if len({len(read.args) for read in reads}) > 1:
         raise node.error(f"{arg.name!r} is indexed with different numbers of indices")
     axes = tuple(
-        "".join(name for name in POSITIONS if sympy.Symbol(name) in axis)
-        for axis in zip(*indices, strict=True)
+        "".join(
+            name
+            for name, position in POSITIONS.items()
+            if any(r.args[axis] is position and (name in "bh" or r in certain) for r in reads)
+        )
+        for axis in range(1, len(reads[0].args))
     )
-    return HookTensor(arg.name, arg.type == "Tensor", axes)
+    return HookTensor(arg.name, arg.type == "Tensor", axes, is_searched)
 
 
 def _score_grad(score: Expr, real_tensors: Mapping[Expr, int]) -> tuple[Program, tuple[int, ...]]:
-    results, scatters = [fn.GRAD * score.diff(fn.SCORE)], []
-    element = sympy.Dummy()
+    results, scatters = [fn.product(fn.GRAD, fn.slope(score, fn.SCORE))], []
     for read in _reads(score):
         if read.args[0] in real_tensors:
-            slope = score.xreplace({read: element}).diff(element).xreplace({element: read})
-            results += [fn.as_real(fn.GRAD * slope), *read.args[1:]]
+            results += [fn.product(fn.GRAD, fn.slope(score, read)), *read.args[1:]]
             scatters.append(real_tensors[read.args[0]])
-    return fn.to_program(fn.as_real(results[0]), *results[1:]), tuple(scatters)
+    return fn.to_program(*results), tuple(scatters)
+
+
+def _programs(
+    node: Node, score: Expr, keep: Expr | None, scalars: Collection[Expr], tensors: Sequence[Arg]
+) -> tuple[Any, ...]:
+    """A hook's fields from `tensors` on. `scalars` are the real ones."""
+    slots = [fn.atom(f"tensor{n}") for n in range(len(tensors))]
+    real_tensors = {slots[n]: n for n, arg in enumerate(tensors) if arg.type == "Tensor"}
+    reals = {*scalars, *real_tensors}
+    scoring: tuple[Any, ...] = (None, None, ())
+    if score is not fn.SCORE:
+        scoring = (fn.to_program(score), *_score_grad(score, real_tensors))
+    covers = () if keep is None else bounds(keep, reals, "hij")
+    keeping = (None, None) if keep is None else (fn.to_program(keep), fn.to_program(*covers))
+    searched = {
+        expr.args[0]
+        for expr in fn.terms(*covers)
+        if expr.name in ("lowest", "highest") and expr.args[-2] is not expr.args[-1]
+    }
+    reads, certain = _reads(score, keep or score), always_evaluated(keep or score)
+    specs = tuple(
+        _tensor(node, arg, [r for r in reads if r.args[0] is slot], certain, slot in searched)
+        for arg, slot in zip(tensors, slots, strict=True)
+    )
+    return specs, *scoring, *keeping, guard(score, keep, slots, reals)
 
 
 def _hook(steps: Sequence[tuple[bool, Node]], args: Mapping[str, Arg]) -> Hook:
@@ -64,34 +92,23 @@ def _hook(steps: Sequence[tuple[bool, Node]], args: Mapping[str, Arg]) -> Hook:
     def named(*types: str) -> list[Arg]:
         return [arg for arg in args.values() if arg.name in used and arg.type in types]
 
-    reals, ints, tensors = named("float"), named("int", "bool"), named(*TENSOR_TYPES)
-    node = steps[0][1]
+    # A step that leaves out `score` drops what the steps before it read.
+    read = {expr.args[0] for expr in _reads(score.expr, (keep or score).expr)}
+    tensors = [arg for arg in named(*TENSOR_TYPES) if argument_symbol(arg.name) in read]
+    reals, ints, node = named("float"), named("int", "bool"), steps[0][1]
     if len(tensors) > MAX_TENSORS or max(len(reals), len(ints)) > MAX_SCALARS:
         raise node.error(f"expressions may use {MAX_TENSORS} tensors, floats and integers at most")
     slots = {
-        argument_symbol(arg.name): sympy.Symbol(f"{prefix}{number}")
+        argument_symbol(arg.name): fn.atom(f"{prefix}{number}")
         for prefix, group in (("real", reals), ("int", ints), ("tensor", tensors))
         for number, arg in enumerate(group)
     }
-    reads = _reads(score.expr, *([] if keep is None else [keep.expr]))
-    real_tensors = {
-        sympy.Symbol(f"tensor{n}"): n for n, arg in enumerate(tensors) if arg.type == "Tensor"
-    }
-
-    score_program = score_grad = keep_program = bounds = None
-    scatters: tuple[int, ...] = ()
-    if score.expr != fn.SCORE:
-        score_program = fn.to_program(score.expr.xreplace(slots))
-        score_grad, scatters = _score_grad(score.expr.xreplace(slots), real_tensors)
-    if keep is not None:
-        real_symbols = {*real_tensors, *(slots[argument_symbol(arg.name)] for arg in reals)}
-        keep_program = fn.to_program(keep.expr.xreplace(slots))
-        bounds = fn.to_program(*tile_bounds(keep.expr.xreplace(slots), real_symbols))
+    kept = None if keep is None else fn.substitute(keep.expr, slots)
+    scalars = [slots[argument_symbol(arg.name)] for arg in reals]
     return Hook(
         tuple(arg.name for arg in reals),
         tuple(arg.name for arg in ints),
-        tuple(_tensor(node, arg, reads) for arg in tensors),
-        *(score_program, score_grad, scatters, keep_program, bounds),
+        *_programs(node, fn.substitute(score.expr, slots), kept, scalars, tensors),
     )
 
 

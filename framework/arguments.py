@@ -78,7 +78,7 @@ def _integer(value: Any) -> int:
 def _real(value: Any) -> float:
     if isinstance(value, str | bytes) or math.isnan(number := float(value)):
         raise TypeError
-    return number
+    return number + 0.0  # -0.0 equals 0.0, so they share a plan
 
 
 def _text(value: Any) -> str:

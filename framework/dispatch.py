@@ -14,10 +14,11 @@ from framework.dtypes import Tensor
 from framework.interop import library_of
 from framework.kernels import tracing
 from framework.kernels.cuda.graphs import is_capturing
+from framework.kernels.hooks import BadIndexError
 from framework.kernels.tracing import Allocation, allocate
 from framework.planning import Plan, make_plan
 from framework.registry import FIXED_SEED_ARG, Op
-from framework.replay import ARRAYS, attempt, is_plain
+from framework.replay import ARRAYS, attempt, is_plain, types_of
 from framework.selection import enabled
 
 _MAX_PLANS = 4096
@@ -34,7 +35,7 @@ class Execution(NamedTuple):
 
 def prepare(op: Op, values: list[Any], order: tuple[str, ...], for_backward: bool) -> Plan:
     """Check the arguments in `values`, in place, and find their plan."""
-    signature = [*values, op, order, for_backward]
+    signature = [*values, op, order, for_backward, *types_of(values)]
     for position in op.tensor_positions:
         tensor = values[position]
         if type(tensor) is np.ndarray:
@@ -99,6 +100,8 @@ def run(op: Op, plan: Plan, values: list[Any], seed_offset: Tensor | None = None
                 if is_capturing(plan.device.xp.cuda):
                     _refuse_host_indices(op, values)
                 _launch(op, plan, values, seed_offset)
+    except BadIndexError as error:
+        raise named(op, error) from None
     except MemoryError as error:
         backend = plan.selection.backend
         raise MemoryError(f"{op.name}: out of memory on backend {backend}: {error}") from None

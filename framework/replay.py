@@ -94,6 +94,14 @@ def is_plain(value: object) -> bool:
     return all(map(is_plain, value)) if type(value) is tuple else isinstance(value, _PLAIN)
 
 
+def types_of(values: Sequence[Any]) -> list[type]:
+    """For a key, in which True, 1 and 1.0 would be one, though an argument may take only some."""
+    types = [*map(type, values)]
+    if tuple in types:
+        types += [type(x) for value in values if type(value) is tuple for x in value]
+    return types
+
+
 def _trace(
     kind: Arrays,
     code: HostCode,
@@ -176,6 +184,7 @@ def attempt(
         if (addresses := kind.sign(signed, data)) is None:
             return None
         signed += context
+        signed += types_of(values)
         script: Any = _scripts.get(key := tuple(signed), False)
     except (RuntimeError, TypeError, ValueError):  # a tensor with no layout, or a list attribute
         return None
@@ -183,6 +192,9 @@ def attempt(
         script = _learn(key, kind, code, values, Positions(data, indices, written), context)
     if not script:
         return None
+    for first, second, distances in script.apart:
+        if addresses[first] - addresses[second] in distances:
+            return None
     try:
         for read, value in script.settings:
             if read() != value:

@@ -29,6 +29,7 @@ class Script:
         "_makers",
         "_pointers",
         "_written",
+        "apart",
         "lock",
         "on_host",
         "settings",
@@ -47,7 +48,7 @@ class Script:
         """`inputs` are the first slots' positions. `allocators` are those of outputs, by slot."""
         self.lock, self.on_host = threading.Lock(), device.kind == "cpu"
         self.settings, self._constant = tuple(trace.settings.items()), constant
-        self._launches, self._kept = trace.launches, trace.kept
+        self._launches, self._kept, self.apart = trace.launches, trace.kept, trace.apart
         slots = {index: x.memory.slot for index, x in enumerate(outputs) if x is not None}
         self._written = [(index, inputs[s]) for index, s in slots.items() if s < len(inputs)]
         self._makers = [(index, allocators[s]) for index, s in slots.items() if s >= len(inputs)]

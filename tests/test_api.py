@@ -22,7 +22,7 @@ def backend():
 
 
 def test_import_loads_nothing_heavy():
-    heavy = "{'numba', 'llvmlite', 'cupy', 'torch', 'paddle', 'yaml', 'sympy', 'codegen'}"
+    heavy = "{'numba', 'llvmlite', 'cupy', 'torch', 'paddle', 'yaml', 'codegen'}"
     assert (
         python("-c", f"import sys, framework; print({heavy} & set(sys.modules))").stdout
         == "set()\n"

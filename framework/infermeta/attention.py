@@ -33,7 +33,7 @@ def _table_capacity(
 
 
 def _hook_tensor(spec: HookTensor, tensor: MetaTensor, extents: dict[str, Size]) -> None:
-    """Kernels clamp an index. Where it is a bare variable, a short axis is a mistake instead."""
+    """Where an index is a bare variable, shapes already show whether its axis is too short."""
     name = spec.name
     if tensor.dtype != BOOL:
         (checks.floats if spec.is_real else checks.integers)(**{name: tensor})

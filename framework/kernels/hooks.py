@@ -7,13 +7,14 @@ supplies the names that they use:
 - `h_lo`, `h_hi`, `i_lo`, `i_hi`, `j_lo`, `j_hi`: a tile's inclusive ranges, in `bounds` only;
 - `real0`, `real1`, ... and `int0`, ...: scalars; `tensor0`, ...: contiguous, non-empty tensors;
 - infix `+ - * /` (a divisor is always real) and comparisons; `true` and `false`;
+- `plus`, `minus` and `times`, which wrap around, wherever integers might overflow;
 - `real(x)`, `trunc(x)` (a real rounded toward zero, saturating at +-2**62, and NaN to 0),
   `infinity()`, `exp`, `log`, `sqrt`, `tanh`, `floor`, `absolute`, `minimum`, `maximum`;
 - `floordiv` and `mod` on integers, which round as Python does and give 0 for a divisor of 0;
 - `where(c, x, y)`, `both`, `either`, `negate`;
-- `at(tensor, *indices)`, with each index clamped into its axis;
+- `at(tensor, *indices)`, with each index clamped into its axis, and `extent(tensor, axis)`;
 - `lowest(tensor, lo0, hi0, lo1, hi1, ...)` and `highest`, over a box of an integer tensor
-  whose inclusive corners are clamped likewise.
+  whose inclusive corners are clamped likewise. They may search a larger box.
 
 Reals have the accumulator dtype and integers have 64 bits. The operands of one call or comparison
 have one type, except that an integer literal may stand for a real.
@@ -31,6 +32,10 @@ from framework.kernels.views import dense
 NO_GRADIENT = object()
 
 
+class BadIndexError(ValueError):
+    """An expression read outside a tensor. Unlike other bad input, only a kernel finds this."""
+
+
 class Program(NamedTuple):
     steps: tuple[tuple[str, str], ...]  # (name, expression), in order
     results: tuple[str, ...]  # expressions
@@ -40,6 +45,19 @@ class HookTensor(NamedTuple):
     name: str
     is_real: bool
     axes: tuple[str, ...]  # per axis, the variables among "bhij" that index it as they are
+    is_searched: bool = False  # `bounds` goes along its last axis
+
+
+class Guard(NamedTuple):
+    """For a hook whose indices might leave their axes. `kernels.guards` applies it."""
+
+    # Gives whether no index is bad in a box, which has `b_lo` and `b_hi` too. It reads no element.
+    is_safe: Program
+    fault: Program  # gives whether a read is bad, then its tensor's number, its axis and its index
+    # In place of the hook's own, these make the score NaN and keep the key where a read is bad.
+    score: Program
+    keep: Program | None
+    bounds: Program | None
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,7 @@ class Hook:
     scatters: tuple[int, ...]
     keep: Program | None  # gives whether the key is visible
     bounds: Program | None  # gives (some key may be kept, all are surely kept) for a tile
+    guard: Guard | None = None
 
 
 class BoundHook(NamedTuple):

@@ -7,7 +7,7 @@ from framework.dtypes import INT64, Tensor
 from framework.kernels.problem import Rows
 
 
-def _extremes(values: Tensor) -> tuple[int, int]:
+def extremes(values: Tensor) -> tuple[int, int]:
     if values.size > 64:
         return int(values.min()), int(values.max())
     listed = values.ravel().tolist()  # for so few, faster than NumPy's reductions
@@ -18,7 +18,7 @@ def check_range(name: str, values: Tensor, low: int, high: int, meaning: str = "
     """Refuse host values outside `[low, high]`. Kernels check device values, with no sync."""
     if not isinstance(values, np.ndarray) or values.size == 0:
         return
-    least, most = _extremes(values)
+    least, most = extremes(values)
     if least < low or most > high:
         raise ValueError(
             f"{name} must be from {low} to {high}{meaning and f' ({meaning})'}, "
@@ -51,7 +51,7 @@ def check_pages(table: Tensor, lengths: Tensor, pool: Tensor, firsts: Tensor = 0
     pages, page_size = pool.shape[:2]
     if not isinstance(table, np.ndarray) or not isinstance(lengths, np.ndarray) or not table.size:
         return
-    least, most = _extremes(table)
+    least, most = extremes(table)
     if least >= 0 and most < pages:
         return
     start = np.arange(table.shape[1]) * page_size

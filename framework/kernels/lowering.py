@@ -13,8 +13,9 @@ from framework.infermeta.attention import FLASHMASK_BLOCK
 from framework.infermeta.checks import MAX_LENGTH
 from framework.kernels import tracing
 from framework.kernels.dropout import Dropout
-from framework.kernels.hooks import Variant
+from framework.kernels.hooks import NO_GRADIENT, Variant
 from framework.kernels.indices import check_pages, check_range, packed_rows, padded_rows
+from framework.kernels.overlap import may_overlap
 from framework.kernels.problem import Problem, Rows
 
 _OPEN = 4 * MAX_LENGTH  # a window side this wide hides nothing
@@ -167,18 +168,34 @@ def _offset(name: str, offset: Tensor | None) -> int | Tensor | None:
     return int(offset) if isinstance(offset, np.ndarray) and offset.ndim == 0 else offset
 
 
+def _optional(args: dict[str, Any], name: str) -> Tensor | None:
+    return None if args.get(name) is NO_GRADIENT else args.get(name)
+
+
 def _with_hook(args: dict[str, Any], scale: float | None, rate: float | None) -> Problem:
+    mask = _optional(args, "mask")
     return sdpa(
-        *(args["query"], args["key"], args["value"], args.get("mask"), rate or 0.0, False, scale),
+        *(args["query"], args["key"], args["value"], mask, rate or 0.0, False, scale),
         *(args["out"], args["softmax_state"], args["seed_offset"]),
     )
+
+
+def _first_keys(problem: Problem, lengths: Tensor) -> int | Tensor | None:
+    """Where each sequence's first query's window begins. None if only the GPU knows."""
+    if problem.left is None:
+        return 0
+    start = lengths if problem.offset is None else problem.offset
+    if not isinstance(start, int | np.ndarray):
+        return None
+    before = problem.query.shape[1] if problem.offset is None else 0
+    return np.asarray(start, INT64) - before - problem.left
 
 
 def variant(hooks: Variant, args: dict[str, Any]) -> Problem:
     """`attention`, and ops that take some of its arguments along with their own."""
     problem = _with_hook(args, args.get("scale"), args.get("dropout_p"))
     problem.left, problem.right = _sides(args.get("window"), args.get("causal", False))
-    problem.sinks, problem.lse = args.get("sinks"), args.get("lse")
+    problem.sinks, problem.lse = _optional(args, "sinks"), args.get("lse")
     problem.offset = _offset("q_offset", args.get("q_offset"))
     if getattr(problem.offset, "ndim", 1) == 0:
         xp = device_of(problem.offset).xp
@@ -188,7 +205,8 @@ def variant(hooks: Variant, args: dict[str, Any]) -> Problem:
         table = problem.block_table = args.get("block_table")
         pages = 1 if table is None else table.shape[1]
         problem.keys = padded_rows("kv_lens", lengths, pages * problem.key.shape[1])
-        check_pages(table, lengths, problem.key)
+        if table is not None and (firsts := _first_keys(problem, lengths)) is not None:
+            check_pages(table, lengths, problem.key, firsts)
     return problem
 
 
@@ -244,4 +262,8 @@ def write_cache(
     counts = key.shape[1] if new_lens is None else new_lens
     if isinstance(kv_lens, np.ndarray) and isinstance(counts, int | np.ndarray):
         check_pages(block_table, kv_lens, key_cache, kv_lens.astype(INT64) - counts)
+    key, value = (
+        x.copy() if any(may_overlap(x, cache) for cache in (key_cache, value_cache)) else x
+        for x in (key, value)
+    )
     return key_cache, value_cache, key, value, block_table, kv_lens, new_lens

@@ -34,6 +34,8 @@ class Trace:
         self.launches: list[Callable[[], None]] = []
         self.settings: dict[Callable[[], Any], Any] = {}
         self.kept: list[Any] = []  # what the launches' words point at
+        # Pairs of inputs that it takes not to overlap, and the distances at which they would.
+        self.apart: list[tuple[int, int, range]] = []
         self.seed_slot: int | None = None
 
     def allocate(self, allocation: Allocation) -> Phantom:

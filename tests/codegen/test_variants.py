@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import framework
 from codegen.parse import parse
+from codegen.source import SpecError
 from framework import scaled_dot_product_attention as sdpa
 from framework.devices import CPU
 from framework.dtypes import FLOAT16, FLOAT32, FLOAT64
@@ -68,7 +69,7 @@ EVERYTHING = """
   score :
     - tanh(score) * table[h, (j * 3 - i) % period] + sqrt(abs(score) + 1) / exp(gain)
     - max(score, -0.25) + log(1 + min(i, j)) * 2 ** (-(h + 1) / 2) + floor(j / 4) * 0.125
-    - (score ** 2 if flip and codes[j // 2] > 1 else -score) + table[0, int(i * 0.5) - 3]
+    - (score ** 2 if flip and codes[j // 2] > 1 else -score) + table[0, int(i / 8) - 1]
   keep :
     - (i - j) // -3 != 2 and gate[b, j] > -1 and j % 0 == 0
     - score < 9
@@ -78,7 +79,7 @@ EVERYTHING = """
 def test_every_construct_agrees_with_numpy(generate, target):
     op = generate(EVERYTHING).everything
     inputs = qkv(2, 70, 80, 2, 1, 16)
-    table, codes, gate = normal(2, 7), np.arange(40) % 4, normal(2, 80)
+    table, codes, gate = normal(2, 9), np.arange(40) % 4, normal(2, 80)
     found = check(target, op, **inputs, table=table, codes=codes, gate=gate)
     assert list(found) == ["out", "query", "key", "value", "table"]
 
@@ -87,7 +88,7 @@ def test_every_construct_agrees_with_numpy(generate, target):
     s = np.einsum("bihd,bjd->bhij", q, k[:, :, 0]) / 4
     s = np.tanh(s) * table[h, (j * 3 - i) % 7] + np.sqrt(abs(s) + 1) / np.exp(0.5)
     s = np.maximum(s, -0.25) + np.log(1 + np.minimum(i, j)) * 2 ** (-(h + 1) / 2) + j // 4 * 0.125
-    s = np.where(codes[j // 2] > 1, s**2, -s) + table[0, np.clip(i // 2 - 3, 0, 6)]
+    s = np.where(codes[j // 2] > 1, s**2, -s) + table[0, i // 8 - 1]
     weights = np.exp(
         np.where(((i - j) // -3 != 2) & (gate[:, None, None] > -1) & (s < 9), s, -np.inf)
     )
@@ -96,7 +97,9 @@ def test_every_construct_agrees_with_numpy(generate, target):
 
 
 INTEGERS = st.recursive(
-    st.sampled_from(["i", "j", "h", "n", "3", "-2", "0"]),
+    st.sampled_from(
+        ["i", "j", "h", "n", "3", "-2", "0", str(2**62 - 1), "n * 2862933555777941757"]
+    ),
     lambda x: (
         st.builds("({} {} {})".format, x, st.sampled_from(["+", "-", "*", "//", "%"]), x)
         | st.builds("{}({}, {})".format, st.sampled_from(["min", "max"]), x, x)
@@ -123,7 +126,11 @@ def test_tile_bounds_never_contradict_the_expression(tmp_path_factory, condition
     path = tmp_path_factory.getbasetemp() / "bounds.yaml"
     args = "(Tensor query, Tensor key, Tensor value, IntArray t, int n)"
     path.write_text(f"- op : mine\n  args : {args}\n  keep : ({condition}) and t[0] + n < 99\n")
-    code = parse(path)[0].variant.hooks[0][1]
+    try:
+        code = parse(path)[0].variant.hooks[0][1]
+    except SpecError as error:
+        assume("within +-2**62" not in str(error))  # two literals, folded
+        raise
     table = np.array([3, -1, 0, 0, 7, 2, 2, -5])
     ends = {v: sorted(data.draw(st.tuples(*[st.integers(-6, 12)] * 2))) for v in "hij"}
     grids = np.ix_(*(range(low, high + 1) for low, high in ends.values()))

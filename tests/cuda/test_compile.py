@@ -8,7 +8,16 @@ import pytest
 
 from framework import registry
 from framework.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS
-from framework.kernels.cuda import backward, exact_sum, forward, masks, paged, seed, warps
+from framework.kernels.cuda import (
+    backward,
+    exact_deltas,
+    exact_sum,
+    forward,
+    masks,
+    paged,
+    seed,
+    warps,
+)
 from framework.kernels.cuda.runtime import Unit, compile_unit
 from framework.kernels.cuda.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
 from framework.kernels.cuda.variants import Variant
@@ -98,6 +107,13 @@ def test_floats_on_tensor_cores_do_not_spill(nvrtc, architecture, variant):
 @pytest.mark.parametrize(("architecture", "variant"), OTHERS, ids=label)
 def test_other_variants_spill_little(nvrtc, architecture, variant):
     assert local_bytes(nvrtc, variant, architecture) <= 256
+
+
+@pytest.mark.parametrize("options", [{}, {"hook": SOFTCAP_AND_ALIBI, "dropout": True}], ids=len)
+def test_the_exact_deltas_do_not_spill(nvrtc, options):
+    variant = flash(QUERY_GRAD, BFLOAT16, 128, **options)
+    unit = exact_deltas.unit(variant, variant.tiling(SHARED_LIMITS["sm_90a"]))
+    assert local_bytes(nvrtc, unit, "sm_90a") == 0
 
 
 def test_a_spill_is_noticed(nvrtc):

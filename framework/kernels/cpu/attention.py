@@ -1,21 +1,35 @@
 """Attention on the CPU: each pass's schedule, and the memory that its tasks share."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from framework.dtypes import ACCUMULATOR, BYTE, INT64, DType, Tensor
+from framework.dtypes import ACCUMULATOR, BYTE, FLOAT32, FLOAT64, INT64, DType, Tensor
 from framework.kernels.cpu import pool, schedule
 from framework.kernels.cpu.attention_job import launch, longest_first, optional_fields, shapes_of
 from framework.kernels.cpu.attention_records import TILE_BYTES, Gradients
 from framework.kernels.cpu.records import pin
+from framework.kernels.guards import guarded
+from framework.kernels.math.attention import refuse_bad_indices
 from framework.kernels.problem import Problem
-from framework.kernels.tracing import allocate
+from framework.kernels.shared_gradients import adding_both_uses, needs_exact_deltas
+from framework.kernels.tracing import allocate, refuse
 
 _COPY_BYTES = 256 << 20  # for the tasks' own copies of a shared gradient, beyond two copies
+_MOST_TERMS = 512  # that an element of a mask's gradient sums in float32
 
 
 def forward(problem: Problem) -> None:
+    checked = guarded(problem)
+    _forward(checked)
+    if checked is not problem:
+        refuse()
+        refuse_bad_indices(problem)
+
+
+def _forward(problem: Problem) -> None:
     shapes = shapes_of(problem)
     if not (shapes.sequences and shapes.query_length):
         return
@@ -55,7 +69,26 @@ def _add_up(copies: Tensor, grad: Tensor) -> None:
     grad[...] = copies[0]
 
 
+def _with_exact_deltas(problem: Problem, grads: Problem) -> Problem:
+    """`grads`, with a gradient of `lse` that also makes up for the output's rounding."""
+    query, key, value = (x.astype(FLOAT32) for x in (problem.query, problem.key, problem.value))
+    out = np.zeros(problem.out.shape, FLOAT32)
+    _forward(replace(problem, query=query, key=key, value=value, out=out, state=None, lse=None))
+    with np.errstate(all="ignore"):  # rows past a length may hold anything
+        out -= problem.out.astype(FLOAT32)
+        error = -np.einsum("bshd,bshd->bhs", out, grads.out.astype(FLOAT32))
+        return replace(grads, lse=error if grads.lse is None else grads.lse + error)
+
+
 def backward(problem: Problem, grads: Problem) -> None:
+    problem = guarded(problem)
+    if needs_exact_deltas(problem, grads):
+        grads = _with_exact_deltas(problem, grads)
+    with adding_both_uses(grads) as apart:
+        _backward(problem, apart)
+
+
+def _backward(problem: Problem, grads: Problem) -> None:
     shapes = shapes_of(problem)
     if not shapes.sequences:
         return
@@ -75,8 +108,10 @@ def backward(problem: Problem, grads: Problem) -> None:
         work *= share
     hook_copies = [None if g is None else np.zeros((tasks, *g.shape)) for g in grads.hook_tensors]
     mask_copies: Tensor = None
+    is_double = shared_mask is not None and math.prod(scores) > _MOST_TERMS * shared_mask.size
     if grads.mask is not None:
-        mask_copies = _mask_copies(grads.mask, 1 if shared_mask is None else tasks, real)
+        count = 1 if shared_mask is None else tasks
+        mask_copies = _mask_copies(grads.mask, count, FLOAT64 if is_double else real)
     first_copy = grads.mask if mask_copies is None else mask_copies[0]
     delta = None if grads.sinks is None else allocate(np, scores[:3], real)
     key_sums = query_sums = None
@@ -86,7 +121,7 @@ def backward(problem: Problem, grads: Problem) -> None:
         query_sums = allocate(np, (units, plan.unit_tiles, plan.row * TILE_BYTES), BYTE)
     arrays = grads.out, grads.lse, grads.query, grads.key, grads.value, delta, first_copy
     copy_bytes = 0 if shared_mask is None or mask_copies is None else mask_copies.strides[0]
-    record: tuple[Any, ...] = (*arrays, key_sums, query_sums, copy_bytes)
+    record: tuple[Any, ...] = (*arrays, key_sums, query_sums, int(is_double), copy_bytes)
     fields["grads"] = pin(Gradients(*record))
     function = "narrow_backward:task" if scheduled.narrow else "backward:task"
     for phase in range(plan.parts):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -23,10 +24,13 @@ from framework.kernels.cpu.records import KINDS, Pinned, data_address, pin
 from framework.kernels.cpu.schedule import Schedule, Shapes
 from framework.kernels.hooks import BoundHook, Hook
 from framework.kernels.problem import Problem
+from framework.kernels.summaries import summary
 from framework.kernels.tracing import allocate
 from framework.kernels.views import dense
 
 Fields = dict[str, Any]  # optional `Job` fields
+_BLOCKS_AT_THE_EDGES = 3  # that a tile's rows and its window's two ends add to its view
+_MOST_SCORES_WITHOUT_SUMMARIES = 2**24  # in a head
 
 
 def shapes_of(problem: Problem) -> Shapes:
@@ -46,16 +50,20 @@ def shapes_of(problem: Problem) -> Shapes:
 _shapes = functools.lru_cache(maxsize=4096)(Shapes)
 
 
-def _hook_table(hook: BoundHook, real: DType, grads: Sequence[Tensor | None]) -> Pinned:
+def _hook_table(problem: Problem, hook: BoundHook, grads: Sequence[Tensor | None]) -> Pinned:
     words: list[Any] = [0] * 2 * HOOK_SLOTS
     words[: len(hook.reals)] = hook.reals
     words[HOOK_SLOTS : HOOK_SLOTS + len(hook.ints)] = hook.ints
-    operands = hook.operands(CPU, real)
-    for tensor, grad in itertools.zip_longest(operands, grads):
-        sizes = (1,) * (4 - tensor.ndim) + tensor.shape
-        words += (data_address(tensor), *sizes, 0 if grad is None else data_address(grad))
+    is_long = math.prod(problem.sizes[1:]) > _MOST_SCORES_WITHOUT_SUMMARIES
+    held: list[Tensor | None] = []
+    operands = hook.operands(CPU, ACCUMULATOR[problem.query.dtype])
+    for spec, tensor, grad in itertools.zip_longest(hook.code.tensors, operands, grads):
+        levels = summary(np, tensor) if is_long and spec.is_searched else None
+        words += (data_address(tensor), *(1,) * (4 - tensor.ndim), *tensor.shape)
+        words += (0 if x is None else data_address(x) for x in (grad, levels))
+        held += (tensor, levels)
     table = pin(words, struct.Struct(f"{HOOK_SLOTS}d{len(words) - HOOK_SLOTS}q"))
-    return table._replace(members=operands)
+    return table._replace(members=held)
 
 
 def _mask_fields(problem: Problem, plan: Plan, narrow: bool) -> Fields:
@@ -64,10 +72,14 @@ def _mask_fields(problem: Problem, plan: Plan, narrow: bool) -> Fields:
     blocks = -(-plan.key_length // BLOCK)
     if mask.dtype != BOOL:
         fields["peaks"] = allocate(np, (plan.sequences, plan.key_heads, blocks), FLOAT64, True)
-    per_batch, per_head = (mask.shape[axis] > 1 and mask.strides[axis] != 0 for axis in (0, 1))
+    per_batch, per_head, *varies = (mask.shape[n] > 1 and mask.strides[n] != 0 for n in range(4))
     per_batch |= problem.queries is not None or problem.keys is not None
+    per_batch |= problem.left is not None and isinstance(problem.offset, np.ndarray)
     shared = (plan.sequences if per_batch else 1, plan.key_heads if per_head else 1)
-    if not (narrow or fields["pads_keys"]) and shared != (plan.sequences, plan.key_heads):
+    # Levels of a mask that repeats along the queries or the keys could outgrow the mask itself.
+    if all(varies) and not narrow and shared != (plan.sequences, plan.key_heads):
+        if problem.left is not None and problem.right is not None:
+            blocks = min(blocks, (problem.left + problem.right) // BLOCK + _BLOCKS_AT_THE_EDGES)
         fields["levels"] = allocate(np, (*shared, plan.unit_tiles, blocks), FLOAT64, True)
     return fields
 
@@ -124,7 +136,7 @@ def launch(
 ) -> None:
     dtype, hook = problem.query.dtype, problem.hook
     if hook is not None:
-        fields["hook"] = _hook_table(hook, ACCUMULATOR[dtype], hook_grads)
+        fields["hook"] = _hook_table(problem, hook, hook_grads)
     tensors = problem.query, problem.key, problem.value, problem.out, problem.state
     right = OPEN if problem.right is None else problem.right
     required: tuple[Any, ...] = (scheduled.pinned, *tensors, problem.scale, right)

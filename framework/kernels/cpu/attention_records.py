@@ -12,6 +12,7 @@ TILE_BYTES = 256  # a tile has this many bytes of lanes: 64 in float32, 32 in fl
 BLOCK = 64  # keys
 OPEN = 2**40  # a window side that hides nothing
 ABSENT: Any = 0  # a null pointer
+KEY_SUM_TERMS = 512  # the tiles that add to a key's gradients between two carries
 HOOK_SLOTS = 8  # the most reals, integers and tensors that a hook has
 
 PerLane = Annotated[Reals, TILE_BYTES]
@@ -55,6 +56,7 @@ class HookOperand(NamedTuple):
     size2: int
     size3: int
     grads: int  # float64, one copy for each task; 0 if not wanted
+    summary: int  # see `kernels.summaries`; 0 unless the call is long
 
 
 class Gradients(NamedTuple):
@@ -64,9 +66,10 @@ class Gradients(NamedTuple):
     key: Array
     value: Array
     delta: Array  # [B, H, Sq], written if given
-    mask: Array  # reals
+    mask: Array  # reals, or float64 where each element sums many terms
     key_sums: Array  # with parts above 1, these two hold what is summed across phases
     query_sums: Array
+    mask_is_double: int
     mask_copy_bytes: int  # from one task's copy to the next; 0 if tasks touch separate elements
 
 
@@ -94,7 +97,7 @@ class Job(NamedTuple):
     mask: Array = ABSENT
     mask_kind: int = 0
     pads_keys: int = 0
-    levels: Array = ABSENT  # [batch, key heads, tiles, blocks] of what the mask does; 0 until found
+    levels: Array = ABSENT  # [batch, key heads, tiles, blocks in view] of the mask's; 0 until found
     peaks: Array = ABSENT  # [batch, key heads, blocks] of the largest key element, likewise
     seed_offset: Array = ABSENT
     threshold: int = 0
@@ -116,6 +119,7 @@ class Tile:
     count: int
     width: int
     is_blank: int  # forward: it has met no key, so `queries` and `sums` hold nothing yet
+    additions: int  # to `sums`, counted for `long_sums`
     first_row: int
     last_row: int
     first_head: int
@@ -136,11 +140,14 @@ class Tile:
     maximum: PerLane
     total: PerLane  # backward keeps its reciprocal here
     delta: PerLane
+    carried_maximum: PerLane  # what `carried_total` and forward's `carried` are relative to
+    carried_total: PerLane
     queries: Matrix  # [feature][lane]; in the narrow kernel [lane][feature]
     sums: Matrix  # [lane][feature]: of the output, or of the query's gradient
     out_grads: Matrix
     query_rows: Matrix
     out_grad_rows: Matrix
+    carried: Matrix  # what was moved out of `sums`
 
 
 class Work:

@@ -19,7 +19,14 @@ from framework.kernels.hooks import Hook
 from framework.shelter import sheltered
 
 ENTRY = "kernel"
-_SHARED_SOURCES = ("dropout.py", "host.py", "fused/normal.py", "fused/step.py", "../dtypes.py")
+_SHARED_SOURCES = (
+    "dropout.py",
+    "summaries.py",
+    "host.py",
+    "fused/normal.py",
+    "fused/step.py",
+    "../dtypes.py",
+)
 _NATIVE = f"{__package__}.native"
 
 

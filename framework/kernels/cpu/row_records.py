@@ -49,6 +49,7 @@ class SparseWork:
     query: Matrix
     out_grad: Matrix
     sums: Matrix
+    carried: Matrix  # what was moved out of `sums`
     rest: Matrix
 
 

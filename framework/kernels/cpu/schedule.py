@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from framework.dtypes import ACCUMULATOR, DType, Tensor
-from framework.kernels.cpu.attention_records import BLOCK, TILE_BYTES, Plan, Tile, Work
+from framework.kernels.cpu.attention_records import (
+    BLOCK,
+    KEY_SUM_TERMS,
+    TILE_BYTES,
+    Plan,
+    Tile,
+    Work,
+)
 from framework.kernels.cpu.compiler import Build, processor
 from framework.kernels.cpu.records import Pinned, pin, round_up, size_of
 from framework.kernels.host import CACHE_LINE
@@ -68,8 +75,9 @@ def tiles_in_unit(plan: Plan, query_length: Tensor, dtype: DType) -> Tensor:
 
 
 def key_sums_shape(plan: Plan) -> tuple[int, int]:
-    """Where a unit's key and value gradients are summed."""
-    return round_up(plan.key_length, BLOCK), plan.sums_row
+    """Where a unit's key and value gradients are summed, and then where long sums are carried."""
+    copies = 2 if plan.unit_tiles >= KEY_SUM_TERMS else 1
+    return copies * round_up(plan.key_length, BLOCK), plan.sums_row
 
 
 def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Plan:

@@ -79,4 +79,5 @@ def backward(problem: SparseProblem, grads: SparseProblem) -> None:
         # Each band goes through the whole pattern, so cut only enough to share the heads evenly.
         threads, units = pool.thread_count(_work(problem)), batch * key_heads
         band = -(-keys // (1 if units >= 4 * threads else threads // math.gcd(units, threads)))
-        _launch("key_grad", problem, problem.key, band, 2 * band, *arrays)
+        # Each key has two rows of sums, two that they are carried to, and 8 bytes for a count.
+        _launch("key_grad", problem, problem.key, band, 4 * band + -(-band // 8), *arrays)

@@ -2,21 +2,32 @@
 
 from framework.devices import device_of
 from framework.dtypes import FLOAT32, FLOAT64
-from framework.kernels.cuda import backward, forward, switches
+from framework.kernels.cuda import backward, exact_deltas, forward, switches
+from framework.kernels.cuda.arguments import Temporaries
+from framework.kernels.guards import guarded
 from framework.kernels.problem import Problem
+from framework.kernels.shared_gradients import adding_both_uses, needs_exact_deltas
 
 _MOST_FLASH_HEAD = 256
 # Elsewhere, as on consumer cards, plain cores are as fast or faster.
 FLOAT_CAPABILITIES = {FLOAT32: (80, 90), FLOAT64: (90,)}
 
 
+def _backward(problem: Problem, grads: Problem, tensor_cores: bool) -> None:
+    problem, temporaries = guarded(problem), Temporaries(device_of(problem.query))
+    if needs_exact_deltas(problem, grads):
+        grads = exact_deltas.corrected(problem, grads, tensor_cores, temporaries)
+    with adding_both_uses(grads) as apart:
+        backward.run(problem, apart, tensor_cores)
+
+
 def flash_forward(problem: Problem) -> None:
     """For half types, head sizes up to 256, and sm_80 or later."""
-    forward.run(problem, tensor_cores=True)
+    forward.run(guarded(problem), tensor_cores=True)
 
 
 def flash_backward(problem: Problem, grads: Problem) -> None:
-    backward.run(problem, grads, tensor_cores=True)
+    _backward(problem, grads, tensor_cores=True)
 
 
 def _tiles_on_tensor_cores(problem: Problem) -> bool:
@@ -31,8 +42,8 @@ def _tiles_on_tensor_cores(problem: Problem) -> bool:
 
 def tiled_forward(problem: Problem) -> None:
     """For any dtype and head size. float32 and float64 products keep their full accuracy."""
-    forward.run(problem, tensor_cores=_tiles_on_tensor_cores(problem))
+    forward.run(guarded(problem), tensor_cores=_tiles_on_tensor_cores(problem))
 
 
 def tiled_backward(problem: Problem, grads: Problem) -> None:
-    backward.run(problem, grads, tensor_cores=_tiles_on_tensor_cores(problem))
+    _backward(problem, grads, tensor_cores=_tiles_on_tensor_cores(problem))

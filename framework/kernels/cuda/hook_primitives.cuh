@@ -17,6 +17,7 @@ namespace hook {
 template <class T, int kRank>
 struct Tensor {
   const T* data;
+  const T* summary;  // see kernels/summaries.py; null unless the call is long
   i64 sizes[kRank + 1];  // one spare, for rank 0
 };
 
@@ -34,18 +35,26 @@ INLINE i64 trunc(Real x) {
   return x != x ? 0 : i64(clamp(x, -kLimit, kLimit));
 }
 
+INLINE i64 plus(i64 a, i64 b) { return i64(u64(a) + u64(b)); }
+INLINE i64 minus(i64 a, i64 b) { return i64(u64(a) - u64(b)); }
+INLINE i64 times(i64 a, i64 b) { return i64(u64(a) * u64(b)); }
+
 INLINE Real absolute(Real x) { return fabs(x); }
 template <class Integer>
-INLINE i64 absolute(Integer x) { return x < 0 ? -i64(x) : x; }
+INLINE i64 absolute(Integer x) { return x < 0 ? minus(0, x) : x; }
+
+// What mixes an A and a B. Two literals would otherwise leave later arithmetic with 32 bits.
+template <class A, class B>
+using Common = decltype(A() + B() + i64());
 
 // As in NumPy, a NaN on either side wins.
 template <class A, class B>
-INLINE auto minimum(A a, B b) { return a < b || a != a ? a : b; }
+INLINE Common<A, B> minimum(A a, B b) { return a < b || a != a ? a : b; }
 template <class A, class B>
-INLINE auto maximum(A a, B b) { return a > b || a != a ? a : b; }
+INLINE Common<A, B> maximum(A a, B b) { return a > b || a != a ? a : b; }
 
 template <class A, class B>
-INLINE auto where(bool condition, A a, B b) { return condition ? a : b; }
+INLINE Common<A, B> where(bool condition, A a, B b) { return condition ? a : b; }
 INLINE bool both(bool a, bool b) { return a & b; }
 INLINE bool either(bool a, bool b) { return a | b; }
 INLINE bool negate(bool a) { return !a; }
@@ -53,7 +62,7 @@ INLINE bool negate(bool a) { return !a; }
 // Long division, kept out of line: programs are unrolled over a tile, and seldom need it.
 __device__ __noinline__ i64 wide_floordiv(i64 a, i64 b) {
   if (b == 0) return 0;
-  if (b == -1) return i64(0 - u64(a));
+  if (b == -1) return minus(0, a);
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
@@ -62,7 +71,7 @@ INLINE i64 floordiv(i64 a, i64 b) {
   return wide_floordiv(a, b);
 }
 
-INLINE i64 mod(i64 a, i64 b) { return b == 0 ? 0 : i64(u64(a) - u64(floordiv(a, b)) * u64(b)); }
+INLINE i64 mod(i64 a, i64 b) { return b == 0 ? 0 : minus(a, times(floordiv(a, b), b)); }
 
 template <class T, int kRank, class... Index>
 INLINE i64 flat_index(const Tensor<T, kRank>& tensor, Index... indices) {
@@ -78,15 +87,33 @@ INLINE T at(const Tensor<T, kRank>& tensor, Index... indices) {
   return tensor.data[flat_index(tensor, indices...)];
 }
 
-template <bool kHighest>
-INLINE i64 extreme(const i64* data, const i64*, i64 flat) { return data[flat]; }
+template <class T, int kRank>
+INLINE i64 extent(const Tensor<T, kRank>& tensor, int axis) { return tensor.sizes[axis]; }
 
-template <bool kHighest, class... Rest>
-INLINE i64 extreme(const i64* data, const i64* sizes, i64 flat, i64 lo, i64 hi, Rest... rest) {
+constexpr int kRunBits = 5, kMostSearched = 128;  // as in kernels/summaries.py
+
+// Over the box's axes from the one that `lo` and `hi` bound, in one `row` of the earlier axes.
+template <bool kHighest, int kRank, class... Rest>
+INLINE i64 extreme(const Tensor<i64, kRank>& tensor, i64 row, i64 lo, i64 hi, Rest... rest) {
+  i64 size = tensor.sizes[kRank - 1 - sizeof...(rest) / 2];
   i64 best = kHighest ? i64(1ull << 63) : i64(~0ull >> 1);
-  const i64 last = clamp<i64>(hi, 0, *sizes - 1);
-  NO_UNROLL for (i64 n = clamp<i64>(lo, 0, *sizes - 1); n <= last; ++n) {
-    const i64 x = extreme<kHighest>(data, sizes + 1, flat * *sizes + n, rest...);
+  lo = clamp<i64>(lo, 0, size - 1), hi = clamp<i64>(hi, 0, size - 1);
+  [[maybe_unused]] const i64* cells = tensor.data + row * size;
+  if constexpr (sizeof...(rest) == 0) {
+    i64 rows = 1;
+    UNROLL for (int axis = 0; axis < kRank - 1; ++axis) rows *= tensor.sizes[axis];
+    NO_UNROLL for (const i64* level = tensor.summary; level && hi - lo >= kMostSearched;) {
+      size = ((size - 1) >> kRunBits) + 1, lo >>= kRunBits, hi >>= kRunBits;
+      cells = level + (kHighest * rows + row) * size, level += 2 * rows * size;
+    }
+  }
+  NO_UNROLL for (i64 n = lo; n <= hi; ++n) {
+    i64 x;
+    if constexpr (sizeof...(rest) == 0) {
+      x = cells[n];
+    } else {
+      x = extreme<kHighest>(tensor, row * size + n, rest...);
+    }
     best = kHighest ? greater(best, x) : lesser(best, x);
   }
   return best;
@@ -94,12 +121,12 @@ INLINE i64 extreme(const i64* data, const i64* sizes, i64 flat, i64 lo, i64 hi, 
 
 template <int kRank, class... Corner>
 INLINE i64 lowest(const Tensor<i64, kRank>& tensor, Corner... corners) {
-  return extreme<false>(tensor.data, tensor.sizes, 0, corners...);
+  return extreme<false>(tensor, 0, corners...);
 }
 
 template <int kRank, class... Corner>
 INLINE i64 highest(const Tensor<i64, kRank>& tensor, Corner... corners) {
-  return extreme<true>(tensor.data, tensor.sizes, 0, corners...);
+  return extreme<true>(tensor, 0, corners...);
 }
 
 }  // namespace hook

@@ -1,11 +1,15 @@
 """Prints a hook's programs as C++, on top of `hook_primitives.cuh`, and packs its arguments."""
 
 import functools
+import math
 
-from framework.dtypes import DType
+from framework.dtypes import ACCUMULATOR
 from framework.kernels.cuda.arguments import Temporaries, Words, real
-from framework.kernels.hooks import BoundHook, Hook, Program
+from framework.kernels.hooks import Hook, Program
+from framework.kernels.problem import Problem
+from framework.kernels.summaries import summary
 
+_MOST_SCORES_WITHOUT_SUMMARIES = 2**26  # in a head; making them takes a dozen launches
 _NO_HOOK = Hook((), (), (), None, None, (), None, None)
 _PAIR = "i64 b, i64 h, i64 i, i64 j"
 _BOX = "i64 b, i64 h_lo, i64 h_hi, i64 i_lo, i64 i_hi, i64 j_lo, i64 j_hi"
@@ -81,12 +85,16 @@ def header(hook: Hook | None) -> str:
     )
 
 
-def arguments(hook: BoundHook | None, dtype: DType, temporaries: Temporaries) -> Words:
+def arguments(problem: Problem, temporaries: Temporaries) -> Words:
     """A `hook::Arguments`."""
-    if hook is None:
+    if (hook := problem.hook) is None:
         return (0,)
+    dtype, device = ACCUMULATOR[problem.query.dtype], temporaries.device
+    is_long = math.prod(problem.sizes[1:]) > _MOST_SCORES_WITHOUT_SUMMARIES
     words = [*(real(value, dtype) for value in hook.reals), *hook.ints]
     on_device = hook._replace(tensors=tuple(map(temporaries.on_device, hook.tensors)))
-    for tensor in on_device.operands(temporaries.device, dtype):
-        words += (temporaries.hold(tensor).data.ptr, *tensor.shape, 0)
+    for spec, tensor in zip(hook.code.tensors, on_device.operands(device, dtype), strict=True):
+        levels = summary(device.xp, tensor) if is_long and spec.is_searched else None
+        addresses = (0 if x is None else temporaries.hold(x).data.ptr for x in (tensor, levels))
+        words += (*addresses, *tensor.shape, 0)
     return (*words, 0)

@@ -43,6 +43,14 @@ struct KeyBlock {
     return {cover.some, cover.all && end <= rows.span.length};
   }
 
+  INLINE bool may_keep(int first_tile, int last_tile) const {
+    const int head = work.key_head * group().value, first = query_rows(first_tile).first;
+    const HeadRows last = query_rows(last_tile);
+    const int end = lesser(last.first + kColumns, last.span.length);
+    const Box box = {head, head + group().value - 1, first, end - 1, first_key, last_key};
+    return visibility.kept(box).some;
+  }
+
   struct Pairs {
     int head, first_query, first_key;
 

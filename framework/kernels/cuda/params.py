@@ -99,7 +99,7 @@ def tile_problem(problem: Problem, layout_words: Words, temporaries: Temporaries
         *dropout(problem),
         0 if problem.dropout is None else real(problem.dropout.gain, dtype),
         real(problem.scale, dtype),
-        *hooks.arguments(problem.hook, dtype, temporaries),
+        *hooks.arguments(problem, temporaries),
     )
 
 

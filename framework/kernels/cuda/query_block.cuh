@@ -44,6 +44,14 @@ struct QueryBlock {
     return {cover.some, cover.all && first + kColumns <= keys};
   }
 
+  INLINE bool may_keep(int first_tile, int last_tile) const {
+    const int last_head = rows.first_head + rows.group->value - 1;
+    const int end = lesser((last_tile + 1) * kColumns, visibility.sequence.keys.length);
+    const int first = first_tile * kColumns;
+    const Box box = {rows.first_head, last_head, first_query, last_query, first, end - 1};
+    return visibility.kept(box).some;
+  }
+
   INLINE KeyRows key_rows(Step step) const {
     return {&visibility, work.key_head, step.tile * kColumns, step.is_full};
   }

@@ -45,9 +45,11 @@ struct Visibility {
   }
 
   // The page in an entry of the sequence's block table, or -1 if the pool has no such page.
+  // One that lies behind every query's window may have been freed, so it is -1 as well.
   INLINE i64 page(int entry) const {
     const i64 number = *p.paging.table.at<Page>(sequence.b, entry);
-    return u64(number) < u64(p.paging.pages) ? number : -1;
+    const bool is_live = (entry + 1ll) * p.paging.page_size.value > first_step;
+    return is_live && u64(number) < u64(p.paging.pages) ? number : -1;
   }
 
   // A score with the mask added, or -inf if the pair is hidden or lies past a length.
@@ -86,6 +88,11 @@ struct Visibility {
     return flags;
   }
 
+  INLINE Cover kept(const Box& box) const {
+    return hook::bounds(p.hook, sequence.b, box.h_lo, box.h_hi, box.i_lo + offset,
+                        box.i_hi + offset, box.j_lo, box.j_hi);
+  }
+
   // For a box that meets the window and lies within the lengths.
   INLINE Cover cover(const Box& box) const {
     Cover cover = {true, box.j_lo >= box.i_hi + first_step && box.j_hi <= box.i_lo + last_step};
@@ -94,9 +101,8 @@ struct Visibility {
       cover.some &= (flags & kCellShows) != 0, cover.all &= (flags & kCellAlters) == 0;
     }
     if constexpr (hook::kHides) {
-      const Cover kept = hook::bounds(p.hook, sequence.b, box.h_lo, box.h_hi, box.i_lo + offset,
-                                      box.i_hi + offset, box.j_lo, box.j_hi);
-      cover.some &= kept.some, cover.all &= kept.all;
+      const Cover by_hook = kept(box);
+      cover.some &= by_hook.some, cover.all &= by_hook.all;
     }
     if constexpr (kPaged) {
       const Divisor& size = p.paging.page_size;
@@ -116,7 +122,8 @@ struct Step {
 };
 
 // Goes through a range of tiles, leaving out the empty ones. `tiles.cover(n)` judges tile n.
-// Where that takes loads, each lane judges one of the next 32 tiles.
+// Where that takes loads, each lane judges one of the next 32 tiles. `tiles.may_keep(m, n)` asks
+// the hook alone about all of tiles m to n.
 template <class Tiles>
 struct Walk {
   const Tiles& tiles;
@@ -126,6 +133,18 @@ struct Walk {
   INLINE Walk(const Tiles& tiles, Range range)
       : tiles(tiles), unjudged(range.begin), end(range.end) {}
 
+  // Passes over a stretch that the hook hides, in rounds that grow with the log of its length.
+  INLINE int first_kept(int first) const {
+    NO_UNROLL for (int run = 4; run > 1 && first < end;) {
+      const int tile = first + lane_index() * run;
+      const bool may_keep = tile < end && tiles.may_keep(tile, lesser(tile + run, end) - 1);
+      const unsigned some = __ballot_sync(kAllLanes, may_keep);
+      first += (some ? __ffs(some) - 1 : 32) * run;
+      run = some ? run / 32 : run * 4;
+    }
+    return first;
+  }
+
   INLINE Step next() {
     if constexpr (kMasked || kPaged || hook::kHides) {
       for (; !waiting && unjudged < end; unjudged += 32) {
@@ -133,6 +152,9 @@ struct Walk {
         const Cover cover = tile < end ? tiles.cover(tile) : Cover{false, false};
         waiting = __ballot_sync(kAllLanes, cover.some);
         full = __ballot_sync(kAllLanes, cover.all);
+        if constexpr (hook::kHides) {
+          if (!waiting && end - unjudged > 4 * 32) unjudged = first_kept(unjudged + 32) - 32;
+        }
       }
       if (!waiting) return {-1, false};
       const int bit = __ffs(waiting) - 1;

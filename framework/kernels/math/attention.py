@@ -1,49 +1,69 @@
 """Attention and its gradients, with the whole score matrix in memory."""
 
+from typing import Any
+
 import numpy as np
 
 from framework.devices import device_of
-from framework.dtypes import ACCUMULATOR, BOOL, INT64, Tensor
+from framework.dtypes import ACCUMULATOR, BOOL, FLOAT64, INT64, Tensor
 from framework.kernels.dropout import kept
+from framework.kernels.guards import guarded
 from framework.kernels.math.hooks import ArrayHook
 from framework.kernels.math.product import product
-from framework.kernels.math.sequences import Sequences
+from framework.kernels.math.sequences import ALL, Sequences
 from framework.kernels.problem import Problem
+from framework.kernels.shared_gradients import adding_both_uses
+
+_MOST_TERMS = 512  # in one float32 sum, whose error grows with their number
+_SCORES_AT_A_TIME = 2**22  # in a search for bad indices
 
 
-class _Softmax:
-    """A problem's operands and weights, as dense `[B, H, rows, columns]` arrays."""
+def _long_product(xp: Any, a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`. A long float32 sum is taken in parts, which are added in float64."""
+    if a.dtype == FLOAT64 or a.shape[3] <= _MOST_TERMS:
+        return product(a, b)
+    total = xp.zeros((*a.shape[:3], b.shape[3]), FLOAT64)
+    for first in range(0, a.shape[3], _MOST_TERMS):
+        part = slice(first, first + _MOST_TERMS)
+        total += product(a[..., part], b[:, :, part])
+    return total.astype(a.dtype)
 
-    def __init__(self, problem: Problem) -> None:
-        device = device_of(problem.query)
+
+class _Scores:
+    """A problem's queries, keys and scores, as dense `[B, H, rows, columns]` arrays."""
+
+    def __init__(self, given: Problem, rows: slice = ALL) -> None:
+        problem, device = guarded(given), device_of(given.query)
         xp = self.xp = device.xp
         real = self.real = ACCUMULATOR[problem.query.dtype]
-        batch, query_length, key_length = problem.sizes
+        batch, _, key_length = problem.sizes
         heads, self.key_heads = problem.query.shape[2], problem.key.shape[2]
-        shape = (batch, heads, query_length, key_length)
-        queries = self.queries = Sequences(xp, problem.query, problem.queries)
+        queries = self.queries = Sequences(xp, problem.query, problem.queries, part=rows)
         keys = self.keys = Sequences(xp, problem.key, problem.keys, problem.block_table)
+        shape = (batch, heads, queries.row.size, key_length)
 
         offset = keys.lengths - queries.lengths if problem.offset is None else problem.offset
-        position = xp.asarray(offset).astype(INT64).reshape(-1, 1, 1, 1) + queries.row.T
+        start = xp.asarray(offset).astype(INT64).reshape(-1, 1)
+        position = start[..., None, None] + queries.row.T
         visible = queries.present[:, None, :, None] & keys.present[:, None, None, :]
+        bias, self.used = None, keys.present & ~keys.lost
         if problem.left is not None:
             visible = visible & (keys.row >= position - problem.left)
+            self.used = self.used & (keys.row >= start - problem.left)
         if problem.right is not None:
             visible = visible & (keys.row <= position + problem.right)
-        bias, used = None, keys.present & ~keys.lost
         if problem.mask is not None:
-            mask = problem.mask[:, :, :query_length, :key_length]
+            mask = problem.mask[:, :, ALL if problem.mask.shape[2] == 1 else queries.part]
+            mask = mask[..., :key_length]
             if mask.dtype != BOOL:
                 bias = _to_bias(xp, mask, real)
                 mask = bias != -np.inf
             visible = visible & mask
-            if problem.pads_keys and query_length:
-                used = used & mask[:, 0, 0]
+            if problem.pads_keys and shape[2]:
+                self.used = self.used & mask[:, 0, 0]
 
         self.q = queries.gather(problem.query, real)
-        self.k = keys.gather(problem.key, real, used)
-        self.v = keys.gather(problem.value, real, used)
+        self.k = keys.gather(problem.key, real, self.used)
         score = self.raw_score = self.by_group(self.q, self.k.swapaxes(2, 3)) * problem.scale
         self.hook = None
         if problem.hook is not None and score.size:
@@ -53,24 +73,12 @@ class _Softmax:
                 score = self.hook.run(self.hook.code.score, score=score)[0]
             if self.hook.code.keep is not None:
                 visible = visible & self.hook.run(self.hook.code.keep)[0]
+            if problem is not given and xp is np:
+                self.hook.refuse_bad_indices(self.raw_score, visible)
         score = xp.where(
             keys.lost[:, None, None, :], np.nan, score if bias is None else score + bias
         )
-        score = xp.where(visible, xp.broadcast_to(score, shape), -np.inf)
-
-        sink = xp.full((*shape[:3], 1), -np.inf, real)
-        if problem.sinks is not None:
-            sink[...] = problem.sinks.astype(real).reshape(-1, 1, 1)
-        logits = xp.concatenate([score, sink], axis=3)
-        self.maximum = logits.max(axis=3, keepdims=True)
-        weights = xp.exp(logits - xp.where(self.maximum == -np.inf, 0, self.maximum))
-        self.total = weights.sum(axis=3, keepdims=True)
-        weights /= xp.where(self.total == 0, 1, self.total)
-        self.weights, self.sink_weight = weights[..., :-1], weights[..., -1:]
-        self.gain: Tensor = 1
-        if problem.dropout is not None:
-            self.gain = kept(xp, problem.dropout, shape).astype(real) * problem.dropout.gain
-        self.spoiled = queries.bad | keys.bad
+        self.score = xp.where(visible, xp.broadcast_to(score, shape), -np.inf)
 
     def _stacked(self, x: Tensor) -> Tensor:
         """`[B, H, S, n]` with each key head's group of query heads stacked along the rows."""
@@ -78,16 +86,43 @@ class _Softmax:
         return x.reshape(batch, self.key_heads, heads // self.key_heads * rows, columns)
 
     def by_group(self, per_query: Tensor, per_key: Tensor) -> Tensor:
-        stacked = product(self._stacked(per_query), per_key)
+        stacked = _long_product(self.xp, self._stacked(per_query), per_key)
         return stacked.reshape(*per_query.shape[:3], per_key.shape[3])
 
     def over_group(self, left: Tensor, right: Tensor) -> Tensor:
         """`left^T right`, summed over each key head's group."""
-        return product(self._stacked(left).swapaxes(2, 3), self._stacked(right))
+        return _long_product(self.xp, self._stacked(left).swapaxes(2, 3), self._stacked(right))
+
+
+class _Softmax(_Scores):
+    """Those, with the values and the weights."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        xp, real, shape = self.xp, self.real, self.score.shape
+        self.v = self.keys.gather(problem.value, real, self.used)
+        sink = xp.full((*shape[:3], 1), -np.inf, real)
+        if problem.sinks is not None:
+            sink[...] = problem.sinks.astype(real).reshape(-1, 1, 1)
+        logits = xp.concatenate([self.score, sink], axis=3)
+        del self.score
+        self.maximum = logits.max(axis=3, keepdims=True)
+        weights = xp.exp(logits - xp.where(self.maximum == -np.inf, 0, self.maximum))
+        self.total = _sum(weights, 3)
+        weights /= xp.where(self.total == 0, 1, self.total)
+        self.weights, self.sink_weight = weights[..., :-1], weights[..., -1:]
+        self.gain: Tensor = 1
+        if problem.dropout is not None:
+            self.gain = kept(xp, problem.dropout, shape).astype(real) * problem.dropout.gain
+        self.spoiled = self.queries.bad | self.keys.bad
 
     def store_rows(self, columns: Tensor, tensor: Tensor) -> None:
         """Write per-row figures to a `[B, H, Sq, n]` tensor."""
         self.queries.scatter(columns, tensor.transpose(0, 2, 1, 3), self.spoiled)
+
+
+def _sum(x: Tensor, *axes: int) -> Tensor:
+    return x.sum(axis=axes, dtype=FLOAT64, keepdims=True).astype(x.dtype, copy=False) if axes else x
 
 
 def _to_bias(xp: Tensor, mask: Tensor, real: np.dtype[np.generic]) -> Tensor:
@@ -96,6 +131,18 @@ def _to_bias(xp: Tensor, mask: Tensor, real: np.dtype[np.generic]) -> Tensor:
         largest = float(np.finfo(np.float32).max)
         mask = xp.where(xp.isinf(mask), mask, xp.clip(mask, -largest, largest))
     return mask.astype(real)
+
+
+@np.errstate(all="ignore")
+def refuse_bad_indices(problem: Problem) -> None:
+    """After a guarded kernel on the host: raise if a bad index is why some row is NaN."""
+    result = problem.out if problem.lse is None else problem.lse.transpose(0, 2, 1)[..., None]
+    firsts = Sequences(np, problem.query, problem.queries).gather(result[..., :1], FLOAT64)
+    spoiled = np.isnan(firsts).any(axis=(0, 1, 3))
+    batch, _, key_length = problem.sizes
+    step = max(1, _SCORES_AT_A_TIME // (batch * problem.query.shape[2] * key_length))
+    for part in np.unique(np.flatnonzero(spoiled) // step):
+        _Scores(problem, slice(part * step, (part + 1) * step))
 
 
 @np.errstate(all="ignore")
@@ -115,22 +162,27 @@ def forward(problem: Problem) -> None:
 
 @np.errstate(all="ignore")
 def backward(problem: Problem, grads: Problem) -> None:
+    with adding_both_uses(grads) as apart:
+        _backward(problem, apart)
+
+
+def _backward(problem: Problem, grads: Problem) -> None:
     softmax = _Softmax(problem)
     queries, keys, spoiled = softmax.queries, softmax.keys, softmax.spoiled
     out_grad = queries.gather(grads.out, softmax.real)
 
     weights_grad = softmax.by_group(out_grad, softmax.v.swapaxes(2, 3)) * softmax.gain
-    delta = (softmax.weights * weights_grad).sum(axis=3, keepdims=True)
+    delta = _sum(softmax.weights * weights_grad, 3)
     if grads.lse is not None:
         delta = delta - softmax.xp.where(softmax.total == 0, 0, grads.lse[..., None])
     score_grad = softmax.weights * (weights_grad - delta)
 
     if grads.mask is not None:
         axes = tuple(axis for axis, size in enumerate(grads.mask.shape) if size == 1)
-        total = score_grad.sum(axis=axes, keepdims=True)
+        total = _sum(score_grad, *axes)
         grads.mask[:, :, : total.shape[2], : total.shape[3]] = total.astype(grads.mask.dtype)
     if grads.sinks is not None:
-        total = -(softmax.sink_weight * delta).sum(axis=(0, 2, 3))
+        total = -_sum(softmax.sink_weight * delta, 0, 2, 3).ravel()
         grads.sinks[...] = total.astype(grads.sinks.dtype)
     if softmax.hook is not None and softmax.hook.code.score is not None:
         score_grad = softmax.hook.backward(softmax.raw_score, score_grad, grads.hook_tensors)

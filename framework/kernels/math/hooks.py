@@ -8,7 +8,7 @@ import numpy as np
 
 from framework.devices import Device
 from framework.dtypes import INT64, DType, Tensor
-from framework.kernels.hooks import BoundHook, Program
+from framework.kernels.hooks import BadIndexError, BoundHook, Program
 
 
 @functools.cache
@@ -42,12 +42,16 @@ class ArrayHook:
             "real": lambda x: xp.asarray(x, dtype=real),
             "trunc": trunc,
             "infinity": lambda: real.type(np.inf),
+            "plus": xp.add,
+            "minus": xp.subtract,
+            "times": xp.multiply,
             "floordiv": xp.floor_divide,
             "mod": xp.remainder,
             "where": lambda condition, x, y: xp.where(xp.asarray(condition), x, y),
             "both": xp.logical_and,
             "either": xp.logical_or,
             "negate": xp.logical_not,
+            "extent": lambda tensor, axis: tensor.shape[axis],
             "at": lambda tensor, *indices: tensor[self._clamped(tensor, indices)],
         }
 
@@ -61,6 +65,25 @@ class ArrayHook:
         names = self.names | values
         exec(_compiled(program), names)  # codegen printed this text from allow-listed nodes
         return names["results"]
+
+    def refuse_bad_indices(self, score: Tensor, visible: Tensor) -> None:
+        """On the host: raise for the first visible pair that reads outside a tensor."""
+        assert self.code.guard is not None
+        occurs, *details = self.run(self.code.guard.fault, score=score)
+        if not (bad := np.broadcast_to(occurs & visible, score.shape)).any():
+            return
+        first = np.unravel_index(bad.argmax(), bad.shape)
+        number, axis, index, *pair = (
+            np.broadcast_to(x, bad.shape)[first]
+            for x in (*details, *(self.names[n] for n in "bhij"))
+        )
+        name, shape = self.code.tensors[number].name, self.tensors[number].shape
+        where = ", ".join(f"{n}={x}" for n, x in zip("bhij", pair, strict=True))
+        raise BadIndexError(
+            f"{name} has shape {shape}, so its index on axis {axis} must be from 0 to "
+            f"{shape[axis] - 1}, but the expression gives {index} at {where}; pass a tensor of the "
+            f"right size, or clamp the index: min(max(index, 0), {shape[axis] - 1})"
+        )
 
     def backward(self, score: Tensor, grad: Tensor, wanted: tuple[Tensor | None, ...]) -> Tensor:
         """Fill the wanted tensor gradients and return the score's."""

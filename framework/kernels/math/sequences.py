@@ -7,13 +7,21 @@ import numpy as np
 from framework.dtypes import INT64, DType, Tensor
 from framework.kernels.problem import Rows
 
+ALL = slice(None)
+
 
 class Sequences:
     """The query side or the key side of a problem. No step reads an index value on the host."""
 
     def __init__(
-        self, xp: Any, tensor: Tensor, rows: Rows | None, table: Tensor | None = None
+        self,
+        xp: Any,
+        tensor: Tensor,
+        rows: Rows | None,
+        table: Tensor | None = None,
+        part: slice = ALL,
     ) -> None:
+        """The grid has a `part` of the rows. Only a whole one can be scattered."""
         self.xp = xp
         batch, stored = tensor.shape[:2]
         self.starts = self.address = None
@@ -21,7 +29,8 @@ class Sequences:
             self.lengths, longest = xp.full(batch, stored, INT64), stored
         else:
             self.lengths, longest = xp.asarray(rows.lengths).astype(INT64), rows.longest
-        self.row = xp.arange(longest)[None, :]
+        self.part = slice(*part.indices(longest))
+        self.row = xp.arange(self.part.start, self.part.stop)[None, :]
         self.present = self.row < self.lengths[:, None]
         self.bad = (self.lengths < 0) | (self.lengths > longest)
         # Rows that exist by the lengths but lie on a page that does not.
@@ -38,10 +47,10 @@ class Sequences:
     def gather(self, tensor: Tensor, dtype: DType, used: Tensor | None = None) -> Tensor:
         """`[sequence, head, row, feature]`, with zeros in the rows that are not used."""
         used = self.present if used is None else used
-        if tensor.size == 0:
+        if tensor.size == 0 or used.size == 0:
             dense = self.xp.zeros((*used.shape, *tensor.shape[2:]), dtype)
         else:
-            dense = tensor[:, : used.shape[1]] if self.address is None else tensor[self.address]
+            dense = tensor[:, self.part] if self.address is None else tensor[self.address]
         return self.xp.where(used[:, :, None, None], dense.astype(dtype), 0).transpose(0, 2, 1, 3)
 
     def scatter(self, dense: Tensor, tensor: Tensor, spoiled: Tensor) -> None:

@@ -8,7 +8,7 @@ from framework.kernels.cpu.native.language import inline, native
 from framework.kernels.cpu.native.memory import fetch_kind, ints_at, load, locate, store
 from framework.kernels.cpu.native.packing import Rows
 from framework.kernels.cpu.native.rows import list_evenly
-from framework.kernels.cpu.native.simd import any_lane, lane_numbers, minimum, real
+from framework.kernels.cpu.native.simd import any_lane, lane_numbers, maximum, minimum, real
 from framework.kernels.cpu.native.structs import given, viewer
 from framework.kernels.cpu.records import Array, Ints
 
@@ -169,18 +169,21 @@ def list_keys(job: Job, work: Work) -> None:
 
     key, value, key_rows, value_rows = job.key, job.value, work.key_rows, work.value_rows
     key_stride, value_stride = key.strides[1], value.strides[1]
+    # Pages behind every query's window may have been freed. A key in the window stands in.
+    live = min(work.offset - job.left, work.key_length - 1) if given(job.block_table) else 0
     n = 0
     while n < padded:
-        page, row, end = page_of(job, work, index[n])
+        page, row, end = page_of(job, work, max(index[n], live))
         key_start = locate(key, page, 0, work.key_head) + row * key_stride
         value_start = locate(value, page, 0, work.key_head) + row * value_stride
         while n + build.LANES <= padded and index[n + build.LANES - 1] < end:
-            store(key_rows + n, load(index + n) * key_stride + key_start)
-            store(value_rows + n, load(index + n) * value_stride + value_start)
+            keys = maximum(load(index + n), live)
+            store(key_rows + n, keys * key_stride + key_start)
+            store(value_rows + n, keys * value_stride + value_start)
             n += build.LANES
         while n < padded and index[n] < end:
-            key_rows[n] = key_start + index[n] * key_stride
-            value_rows[n] = value_start + index[n] * value_stride
+            key_rows[n] = key_start + max(index[n], live) * key_stride
+            value_rows[n] = value_start + max(index[n], live) * value_stride
             n += 1
 
 

@@ -4,7 +4,7 @@ In one phase, no two tasks share a query row or a key of a unit, so every sum ha
 needs no lock.
 """
 
-from framework.kernels.cpu.attention_records import BLOCK, Job, Tile, Work
+from framework.kernels.cpu.attention_records import BLOCK, KEY_SUM_TERMS, Job, Tile, Work
 from framework.kernels.cpu.native import build, lookahead
 from framework.kernels.cpu.native.addressing import (
     block_keys,
@@ -21,8 +21,9 @@ from framework.kernels.cpu.native.addressing import (
     tile_in_slot,
 )
 from framework.kernels.cpu.native.language import inline, native
+from framework.kernels.cpu.native.long_sums import add_to, carry, carry_sums, is_due, settle_sums
 from framework.kernels.cpu.native.matmul import matmul
-from framework.kernels.cpu.native.memory import address_of, locate, reals_at
+from framework.kernels.cpu.native.memory import address_of, ints_at, locate, reals_at
 from framework.kernels.cpu.native.packing import (
     clear,
     operand,
@@ -47,19 +48,26 @@ from framework.kernels.cpu.native.scores import (
 )
 from framework.kernels.cpu.native.structs import cancelled
 from framework.kernels.cpu.native.visibility import (
+    first_kept,
     next_patch,
     open_block,
 )
-from framework.kernels.cpu.records import Reals
+from framework.kernels.cpu.records import Ints, Reals
 
 
-@inline
-def _query_sums(job: Job, work: Work, tile: Tile) -> Reals:
-    plan = job.plan
-    if plan.parts == 1:
-        return tile.sums
-    unit = work.sequence * plan.key_heads + work.key_head
-    return reals_at(locate(job.grads.query_sums, unit, tile.number, 0))
+@native
+def _close_tile(job: Job, work: Work, tile: Tile) -> None:
+    """Write the tile's query gradients, or keep their sums for the next phase."""
+    plan, size = job.plan, tile.count * job.plan.row
+    settle_sums(job, tile)
+    if plan.parts > 1:
+        unit = work.sequence * plan.key_heads + work.key_head
+        earlier = reals_at(locate(job.grads.query_sums, unit, tile.number, 0))
+        if job.phase < plan.parts - 1:
+            carry(earlier, tile.sums, size, job.phase == 0)
+            return
+        add_to(tile.sums, earlier, size)
+    put_query_grads(job, work, tile)
 
 
 @native
@@ -74,8 +82,7 @@ def _load_tile(job: Job, work: Work, tile: Tile) -> None:
     if build.PAIRED:
         pack_rows(tile.out_grad_rows, row, rows)
     load_rows(job, work, tile)
-    if job.phase == 0:
-        clear(_query_sums(job, work, tile), tile.count * row)
+    clear(tile.sums, tile.count * row)
 
 
 @native
@@ -122,7 +129,9 @@ def _patch(job: Job, work: Work, tile: Tile, sums: Reals) -> None:
     )
     _add_weighted_lanes(job, work, tile, sums, grads, tile.query_rows, size)
     keys = work.keys_by_rows if build.PAIRED else work.keys_at, work.keys_row
-    add_weighted_keys(job, work, tile, (_query_sums(job, work, tile), True), grads, keys, size)
+    add_weighted_keys(job, work, tile, (tile.sums, True), grads, keys, size)
+    if is_due(tile):
+        carry_sums(job, tile)
 
 
 @native
@@ -148,6 +157,18 @@ def _pack_block(job: Job, work: Work, sums: Reals) -> None:
         )
 
 
+@inline
+def _additions(job: Job, sums: Reals) -> Ints:
+    """How many tiles have added to a block's sums. It lies in the gap after their first row."""
+    return ints_at(address_of(sums + job.plan.sums_row) - 8)
+
+
+@inline
+def _carried(job: Job, sums: Reals) -> Reals:
+    """Where a block's sums are carried to. See `schedule.key_sums_shape`."""
+    return sums + ((job.plan.key_length + BLOCK - 1) & -BLOCK) * job.plan.sums_row
+
+
 @native
 def _block(job: Job, work: Work, tiles: int, sums: Reals) -> None:
     """Add to `sums`, which has a row for each listed key."""
@@ -159,6 +180,12 @@ def _block(job: Job, work: Work, tiles: int, sums: Reals) -> None:
             _pack_block(job, work, sums)
         while next_patch(job, work, tile):
             _patch(job, work, tile, sums)
+        additions = _additions(job, sums)
+        count = additions[0] + 1
+        if count % KEY_SUM_TERMS == 0:
+            additions[0] = 0  # it lies among the sums
+            carry(_carried(job, sums), sums, BLOCK * job.plan.sums_row, count == KEY_SUM_TERMS)
+        additions[0] = count
 
 
 @native
@@ -166,6 +193,8 @@ def _put_block(job: Job, work: Work, sums: Reals) -> None:
     plan, grads, (first, count), zeros, n = job.plan, job.grads, block_keys(work), work.spare, 0
     scale = job.scale if build.PAIRED else 1.0  # other queries were packed with it
     clear(zeros, plan.sums_row)
+    if _additions(job, sums)[0] >= KEY_SUM_TERMS:
+        add_to(sums, _carried(job, sums), BLOCK * plan.sums_row)
     for key in range(first, first + count):
         is_listed = is_next_listed(job, work, n, key)
         source, row = sums + n * plan.sums_row if is_listed else zeros, work.key_start + key
@@ -195,7 +224,8 @@ def _chunk(
         expect_tile(work, tile, job.grads.query)
     if work.is_one_chunk:
         begin, end = 0, (work.key_length + BLOCK - 1) // BLOCK
-    for block in range(begin + (key_part - begin) % plan.parts, end, plan.parts):
+    block = begin + (key_part - begin) % plan.parts
+    while block < end:
         if cancelled(job):
             return
         sums = _open_sums(job, work, unit_sums, block)
@@ -206,9 +236,12 @@ def _chunk(
         _block(job, work, tiles, sums)
         if work.is_one_chunk:
             _put_block(job, work, sums)
-    for slot in range(tiles if job.phase == plan.parts - 1 else 0):
-        tile = tile_in_slot(job, work, slot)
-        put_query_grads(job, work, tile, _query_sums(job, work, tile))
+        block += plan.parts
+        if build.hook.HIDES and not (work.is_packed or work.is_one_chunk):
+            kept = first_kept(job, work, tiles, block, end)
+            block = kept + (key_part - kept) % plan.parts
+    for slot in range(tiles):
+        _close_tile(job, work, tile_in_slot(job, work, slot))
 
 
 @native

@@ -14,6 +14,7 @@ from framework.kernels.cpu.native.addressing import (
 )
 from framework.kernels.cpu.native.dropout import kept
 from framework.kernels.cpu.native.language import inline, native
+from framework.kernels.cpu.native.long_sums import is_due
 from framework.kernels.cpu.native.memory import atomic_add, ints_at, load, locate, reals_at, store
 from framework.kernels.cpu.native.scores import finish_scores, open_chunk
 from framework.kernels.cpu.native.simd import where
@@ -22,6 +23,7 @@ from framework.kernels.cpu.native.visibility import (
     FAINT,
     HIDDEN,
     classify,
+    first_kept,
     next_patch,
     open_block,
     underflows,
@@ -70,17 +72,16 @@ def _drop(job: Job, work: Work, tile: Tile) -> None:
 @native
 def _sweep(job: Job, work: Work, tiles: int, first: int, end: int, faint: bool) -> bool:
     """Attend to the faint blocks, or to the others. Gives whether there are faint ones."""
-    found_faint = False
-    for block in range(first, end):
-        if cancelled(job):
-            break
+    found_faint, block = False, first
+    while block < end and not cancelled(job):
         open_block(job, work, block)
+        is_seen = False
         for slot in range(tiles):
             tile = tile_in_slot(job, work, slot)
             level = classify(job, work, tile)
             if level == HIDDEN:
                 continue
-            found_faint |= level <= FAINT
+            found_faint, is_seen = found_faint | (level <= FAINT), True
             if (level <= FAINT) != faint or (faint and underflows(job, work, tile, level)):
                 continue
             if work.count < 0:
@@ -97,6 +98,11 @@ def _sweep(job: Job, work: Work, tiles: int, first: int, end: int, faint: bool) 
                     _drop(job, work, tile)
                 build.products.add_values(job, work, tile)
                 tile.is_blank = 0
+                if is_due(tile):
+                    softmax.carry_state(job, work, tile)
+        block += 1
+        if build.hook.HIDES and not is_seen:
+            block = first_kept(job, work, tiles, block, end)
     return found_faint
 
 
@@ -139,6 +145,7 @@ def _chunk(job: Job, work: Work, index: int) -> None:
     for slot in range(tiles):
         tile = tile_in_slot(job, work, slot)
         softmax.fill_blank(job, tile)
+        softmax.settle_state(job, work, tile)
         if splits == 1:
             softmax.finish(job, work, tile, tile.maximum, tile.total, tile.sums)
         else:

@@ -18,14 +18,17 @@ from framework.kernels.cpu.native.simd import (
     lane_sum,
     maximum,
     minimum,
+    minus,
     real,
     reverse,
     splat,
     spread,
+    times,
     where,
 )
 from framework.kernels.cpu.native.structs import viewer
 from framework.kernels.cpu.records import Ints, Reals, Vec
+from framework.kernels.summaries import MOST_SEARCHED, RUN
 
 operand_at = viewer(HookOperand)
 _LIMIT = 2.0**62
@@ -64,7 +67,7 @@ def floordiv(x: Vec, y: Vec) -> Vec:
 
 @inline
 def mod(x: Vec, y: Vec) -> Vec:
-    return where(y == 0, 0, x - floordiv(x, y) * y)
+    return where(y == 0, 0, minus(x, times(floordiv(x, y), y)))
 
 
 @inline
@@ -127,12 +130,17 @@ def scatter(work: Work, tensor: HookOperand, index: Vec, amount: Vec) -> None:
 @native
 def _extreme(tensor: HookOperand, low: tuple[int, ...], high: tuple[int, ...], flip: int) -> int:
     """The largest element of a box; with `flip` at -1, which inverts the order, the least."""
-    count = _clamp(high[3], tensor.size3) - _clamp(low[3], tensor.size3) + 1
-    largest = splat(-(2**63))
+    first, last = _clamp(low[3], tensor.size3), _clamp(high[3], tensor.size3)
+    cells, size, level = ints_at(tensor.data), tensor.size3, ints_at(tensor.summary)
+    rows = tensor.size0 * tensor.size1 * tensor.size2
+    while tensor.summary and last - first >= MOST_SEARCHED:
+        first, last, size = first // RUN, last // RUN, (size + RUN - 1) // RUN
+        cells, level = level + (flip + 1) * rows * size, level + 2 * rows * size
+    count, largest = last - first + 1, splat(-(2**63))
     for i0 in range(_clamp(low[0], tensor.size0), _clamp(high[0], tensor.size0) + 1):
         for i1 in range(_clamp(low[1], tensor.size1), _clamp(high[1], tensor.size1) + 1):
             for i2 in range(_clamp(low[2], tensor.size2), _clamp(high[2], tensor.size2) + 1):
-                row = ints_at(tensor.data) + flat(tensor, i0, i1, i2, low[3])
+                row = cells + (((i0 * tensor.size1 + i1) * tensor.size2 + i2) * size + first)
                 for at in range(0, count - build.LANES + 1, build.LANES):
                     largest = maximum(load(row + at) ^ flip, largest)
                 for at in range(count & -build.LANES, count):

@@ -28,16 +28,16 @@ def {name}(job, work, tile, lane):
 """
 _BOUNDS = """
 @native
-def bounds(job, work, tile, first_row, last_row, j_lo, j_hi):
+def bounds(job, work, heads, rows, keys):
 {operands}
-    b, h_lo, h_hi = work.sequence, tile.first_head, tile.last_head
-    i_lo, i_hi = first_row + work.offset, last_row + work.offset
+    b, (h_lo, h_hi), (j_lo, j_hi) = work.sequence, heads, keys
+    i_lo, i_hi = rows[0] + work.offset, rows[1] + work.offset
 {body}
 """
 
 
 class _TensorReads(ast.NodeTransformer):
-    """Spells `at`, `lowest` and `highest` with four indices and a typed pointer."""
+    """Spells the calls that take a tensor with four axes and a typed pointer."""
 
     def __init__(self, hook: Hook) -> None:
         self.hook = hook
@@ -45,12 +45,14 @@ class _TensorReads(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         name = ast.unparse(node.func)
-        if name not in ("at", "lowest", "highest"):
+        if name not in ("at", "extent", "lowest", "highest"):
             return node
         tensor, *indices = map(ast.unparse, node.args)
-        if name == "at":
-            is_real = self.hook.tensors[int(tensor.removeprefix("tensor"))].is_real
-            pointer = f"{'reals' if is_real else 'ints'}_at({tensor}.data)"
+        spec = self.hook.tensors[int(tensor.removeprefix("tensor"))]
+        if name == "extent":
+            text = f"{tensor}.size{int(indices[0]) + 4 - len(spec.axes)}"
+        elif name == "at":
+            pointer = f"{'reals' if spec.is_real else 'ints'}_at({tensor}.data)"
             text = f"read({pointer}, {_flat(tensor, indices)})"
         else:
             box = ", ".join(["0"] * (8 - len(indices)) + indices)
@@ -141,7 +143,7 @@ def _source(hook: Hook) -> str:
 
 @functools.cache
 def compile_hook(hook: Hook | None) -> ModuleType:
-    """`score`, `score_grad` and `keep` act on one vector of lanes, and `bounds` on a tile."""
+    """`score`, `score_grad` and `keep` act on one vector of lanes, and `bounds` on a box."""
     module = ModuleType(__name__)
     for vocabulary in (simd, memory, elementary, hook_terms):
         vars(module).update({k: v for k, v in vars(vocabulary).items() if not k.startswith("_")})
@@ -149,5 +151,6 @@ def compile_hook(hook: Hook | None) -> ModuleType:
         build=build, math=math, native=native, inline=inline, true=True, false=False
     )
     vars(module)["CHANGES_SCORES"] = hook is not None and hook.score is not None
+    vars(module)["HIDES"] = hook is not None and hook.keep is not None
     exec(_source(hook or _NO_HOOK), vars(module))  # codegen printed the expressions in this text
     return module

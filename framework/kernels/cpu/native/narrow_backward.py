@@ -15,6 +15,7 @@ from framework.kernels.cpu.native.addressing import (
     tile_in_slot,
 )
 from framework.kernels.cpu.native.language import inline, native
+from framework.kernels.cpu.native.long_sums import carry_sums, is_due, settle_sums
 from framework.kernels.cpu.native.memory import load, locate, put
 from framework.kernels.cpu.native.narrow import (
     add_weighted_rows,
@@ -74,6 +75,8 @@ def _block(job: Job, work: Work, tile: Tile) -> None:
             dot_rows(job, work, tile, work.score_grads, tile.out_grad_rows, values, keys)
             differentiate(job, work, tile)
             add_weighted_rows(job, work, tile, work.score_grads, keys)
+            if is_due(tile):
+                carry_sums(job, tile)
     _put_block(job, work, tile, job.grads.key, work.score_grads, tile.queries)
     _put_block(job, work, tile, job.grads.value, work.scores, tile.out_grad_rows)
 
@@ -97,4 +100,5 @@ def task(job: Job, index: int, scratch: int) -> None:
         open_block(job, work, block)
         _block(job, work, tile)
     if tile.count:
-        put_query_grads(job, work, tile, tile.sums)
+        settle_sums(job, tile)
+        put_query_grads(job, work, tile)

@@ -15,7 +15,7 @@ from framework.kernels.cpu.native.addressing import (
 from framework.kernels.cpu.native.dropout import kept
 from framework.kernels.cpu.native.elementary import exp
 from framework.kernels.cpu.native.language import inline, native
-from framework.kernels.cpu.native.memory import load, locate, reals_at, store
+from framework.kernels.cpu.native.memory import doubles_at, load, locate, reals_at, store
 from framework.kernels.cpu.native.packing import (
     put_row,
 )
@@ -31,7 +31,6 @@ from framework.kernels.cpu.native.visibility import (
     classify,
     underflows,
 )
-from framework.kernels.cpu.records import Reals
 
 
 @native
@@ -93,21 +92,30 @@ def _score_gradients(job: Job, work: Work, tile: Tile) -> None:
             store(scores + at, dropped)
 
 
+@inline
+def _add_at(address: int, is_double: int, amount: float) -> None:
+    if is_double:
+        doubles_at(address)[0] += amount
+    else:
+        reals_at(address)[0] += amount
+
+
 @native
 def _add_mask_gradient(job: Job, work: Work, tile: Tile) -> None:
     mask, rows, index, grads = job.grads.mask, work.addresses, work.index, work.score_grads
     mask_rows(rows, work, tile, mask)
     stride, copy = column_stride(mask), work.task * job.grads.mask_copy_bytes
+    is_double = job.grads.mask_is_double
     if mask.shape[1] == 1 and mask.shape[2] == 1 and not build.NARROW:
         for n in range(work.key0, work.key1):
             total = real(0)
             for lane in range(work.lane0, work.lane1, build.LANES):
                 total += load(grads + (n * build.TILE + lane))
-            reals_at(rows[0] + copy + index[n] * stride)[0] += lane_sum(total)
+            _add_at(rows[0] + copy + index[n] * stride, is_double, lane_sum(total))
         return
     for lane in range(work.lane0, min(work.lane1, tile.count)):
         for n in range(work.key0, work.key1):
-            reals_at(rows[lane] + copy + index[n] * stride)[0] += grads[n * build.TILE + lane]
+            _add_at(rows[lane] + copy + index[n] * stride, is_double, grads[n * build.TILE + lane])
 
 
 @native
@@ -125,7 +133,7 @@ def differentiate(job: Job, work: Work, tile: Tile) -> None:
 
 
 @inline
-def put_query_grads(job: Job, work: Work, tile: Tile, sums: Reals) -> None:
+def put_query_grads(job: Job, work: Work, tile: Tile) -> None:
     rows = query_rows(work, tile, job.grads.query)[0]
     for lane in range(tile.count):
-        put_row(rows[lane], sums + lane * job.plan.row, job.plan.size, job.scale)
+        put_row(rows[lane], tile.sums + lane * job.plan.row, job.plan.size, job.scale)

@@ -25,6 +25,7 @@ def open_chunk(job: Job, work: Work, first_tile: int, count: int) -> tuple[int, 
         tile = tile_in_slot(job, work, slot)
         place_tile(job, work, tile, first_tile + slot)
         open_view(job, work, tile)
+        tile.additions = 0
         begin, end = min(begin, tile.begin), max(end, tile.end)
         if given(job.seed_offset):
             for lane in range(0, tile.width, build.LANES):

@@ -112,6 +112,8 @@ extend(operator.ne, _binary("fcmp_unordered", "icmp_signed", "!="), *_MIXED)
 extend(operator.neg, lambda builder, x: builder.fneg(x), (Vector,))
 extend(operator.invert, lambda builder, x: builder.not_(x), (Vector,))
 
+# Unlike Numba's own operators on scalars, these may wrap around.
+plus, minus, times = (primitive(_binary("", name)) for name in ("add", "sub", "mul"))
 both = primitive(_binary("", "and_"))
 either = primitive(_binary("", "or_"))
 negate = primitive(lambda builder, x: builder.not_(x))

@@ -10,6 +10,7 @@ from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.addressing import figure_rows, query_rows
 from framework.kernels.cpu.native.elementary import exp, exp_in_step, log
 from framework.kernels.cpu.native.language import I64, Builder, Value, inline, native, primitive
+from framework.kernels.cpu.native.long_sums import TERMS, add_to, carry, carry_sums, settle_sums
 from framework.kernels.cpu.native.memory import (
     fetch_kind,
     load,
@@ -68,10 +69,10 @@ def fill_blank(job: Job, tile: Tile) -> None:
 
 
 @native
-def _rescale(job: Job, work: Work, tile: Tile, lane: int, factors: Vec) -> None:
+def _rescale(job: Job, work: Work, tile: Tile, rows: Reals, lane: int, factors: Vec) -> None:
     store(work.bias, factors)
     for n in range(min(build.LANES, tile.count - lane)):
-        sums, factor = tile.sums + (lane + n) * job.plan.row, work.bias[n]
+        sums, factor = rows + (lane + n) * job.plan.row, work.bias[n]
         for feature in range(0, 0 if factor == 1 else job.plan.value_size, build.LANES):
             store(sums + feature, load(sums + feature) * factor)
 
@@ -108,8 +109,8 @@ def update(job: Job, work: Work, tile: Tile) -> None:
         if any_lane(has_grown):
             top = where(has_grown, top, reference)
             factor = exp(reference - shift_for(top))
-            if any_lane(total != 0):
-                _rescale(job, work, tile, lane, factor)
+            if any_lane(total != 0) or tile.additions >= TERMS:
+                _rescale(job, work, tile, tile.sums, lane, factor)
             reference, total = top, total * factor
             store(tile.maximum + lane, reference)
 
@@ -125,6 +126,34 @@ def update(job: Job, work: Work, tile: Tile) -> None:
         for n in range(end, ((work.key1 + 3) & -4) * row, row):
             store(column + n, 0.0)
         store(tile.total + lane, total + added)
+
+
+@native
+def _align_carried(job: Job, work: Work, tile: Tile) -> None:
+    """Bring what was carried to the rows' present maxima."""
+    for lane in range(0, tile.width, build.LANES):
+        earlier, top = load(tile.carried_maximum + lane), load(tile.maximum + lane)
+        factor = where(earlier == top, 1, exp(earlier - shift_for(top)))
+        _rescale(job, work, tile, tile.carried, lane, factor)
+        store(tile.carried_total + lane, load(tile.carried_total + lane) * factor)
+
+
+@native
+def carry_state(job: Job, work: Work, tile: Tile) -> None:
+    if tile.additions > TERMS:
+        _align_carried(job, work, tile)
+    for lane in range(0, tile.width, build.LANES):
+        store(tile.carried_maximum + lane, load(tile.maximum + lane))
+    carry(tile.carried_total, tile.total, tile.width, tile.additions == TERMS)
+    carry_sums(job, tile)
+
+
+@inline
+def settle_state(job: Job, work: Work, tile: Tile) -> None:
+    if tile.additions >= TERMS:
+        _align_carried(job, work, tile)
+        add_to(tile.total, tile.carried_total, tile.width)
+        settle_sums(job, tile)
 
 
 @native

@@ -3,13 +3,16 @@
 import math
 from typing import Any
 
+from framework.kernels.cpu.attention_records import KEY_SUM_TERMS
 from framework.kernels.cpu.native import build
 from framework.kernels.cpu.native.elementary import exp
 from framework.kernels.cpu.native.language import I8, I16, I32, I64, inline, native, primitive
+from framework.kernels.cpu.native.long_sums import TERMS, add_to, carry, exact_sum
 from framework.kernels.cpu.native.matmul import matmul, row_dots
 from framework.kernels.cpu.native.memory import (
     address_of,
     int32s_at,
+    ints_at,
     load,
     locate,
     reals_at,
@@ -30,11 +33,12 @@ from framework.kernels.cpu.native.simd import (
 )
 from framework.kernels.cpu.native.softmax import shift_for
 from framework.kernels.cpu.native.structs import cancelled, given, viewer
-from framework.kernels.cpu.records import Array, Reals, Vec
+from framework.kernels.cpu.records import Array, Ints, Reals, Vec
 from framework.kernels.cpu.row_records import STRETCH, SparseJob, SparseWork
 
 Place = tuple[int, int, int]  # batch, head, row
 _KEYS, _VALUES = range(2)
+_CARRY_ENTRIES = TERMS * STRETCH
 _as_work = viewer(SparseWork)
 
 
@@ -191,12 +195,33 @@ def _relative(score: Vec, top: Vec) -> Vec:
     return exp(score - shift_for(top))
 
 
+@inline
+def _scale(row: Reals, size: int, factor: Vec) -> None:
+    for at in range(0, size, build.LANES):
+        store(row + at, load(row + at) * factor)
+
+
+@inline
+def _carries(work: SparseWork, done: int, size: int) -> bool:
+    """Carry a row's sums, if that is due after the stretch that follows `done` entries."""
+    is_due = (done + STRETCH) % _CARRY_ENTRIES == 0
+    if is_due:
+        carry(work.carried, work.sums, size, done < _CARRY_ENTRIES)
+    return is_due
+
+
+@inline
+def _settle(work: SparseWork, entries: int, size: int) -> None:
+    if entries > _CARRY_ENTRIES - STRETCH:
+        add_to(work.sums, work.carried, size)
+
+
 @native
 def _attend(job: SparseJob, work: SparseWork, place: Place) -> None:
     size, value_size = job.key.shape[3], job.value.shape[3]
     _read(work.query, job.query, place)
     clear(work.sums, value_size)
-    top, totals = real(-math.inf), real(0)
+    top, totals, carried_totals = real(-math.inf), real(0), real(0)
     start, end = _span(job, place)
     for first in range(start, end, STRETCH):
         count = _list_visible(job, work, place, first, end)
@@ -208,16 +233,20 @@ def _attend(job: SparseJob, work: SparseWork, place: Place) -> None:
         top = real(lane_maximum(top))
         if first > start:
             decay = _relative(earlier, top)
-            totals *= decay
-            for at in range(0, value_size, build.LANES):
-                store(work.sums + at, load(work.sums + at) * decay)
+            totals, carried_totals = totals * decay, carried_totals * decay
+            _scale(work.sums, value_size, decay)
+            if first - start >= _CARRY_ENTRIES:
+                _scale(work.carried, value_size, decay)
         for at in range(0, count, build.LANES):
             weights = _relative(_scores_at(work, at, count), top)
             store(work.scores + at, weights)
             totals += weights
         _find_rows(job, work, _VALUES, place, count)
         _add_rows(work, work.scores, value_size, count)
-    total = lane_sum(totals)
+        if _carries(work, first - start, value_size):
+            carried_totals, totals = exact_sum(carried_totals, totals)
+    _settle(work, end - start, value_size)
+    total = lane_sum(carried_totals + totals)
     _write(job.out, place, work.sums, 1.0 / total if total != 0 else 0.0)
     if given(job.state):
         state = reals_at(locate(job.state, place[0], place[1], place[2]))
@@ -260,9 +289,11 @@ def _differentiate(job: SparseJob, work: SparseWork, place: Place) -> None:
             store(work.scores + at, weights)
             store(work.products + at, weights * (load(work.products + at) - delta))
         _add_rows(work, work.products, size, count)
+        _carries(work, first - start, size)
         for n in range(count):
             pair = factors + 2 * work.entries[n]
             pair[0], pair[1] = work.scores[n], work.products[n]
+    _settle(work, end - start, size)
     _write(job.query_grad, place, work.sums, job.scale)
 
 
@@ -281,6 +312,13 @@ def _add_multiple(target: Reals, factor: float, source: Reals, size: int) -> Non
         store(target + at, fma(load(source + at), factor, load(target + at)))
 
 
+@inline
+def _beyond_sums(job: SparseJob, work: SparseWork) -> tuple[int, Ints]:
+    """From a key's sums to where they are carried, and each key's count of additions."""
+    distance = 2 * job.band * job.row
+    return distance, ints_at(address_of(work.rest + 2 * distance))
+
+
 @native
 def _scatter(job: SparseJob, work: SparseWork, place: Place, first_key: int, keys: int) -> None:
     """Add one query's share to the gradients of the keys in a band."""
@@ -289,6 +327,7 @@ def _scatter(job: SparseJob, work: SparseWork, place: Place, first_key: int, key
     factors = reals_at(locate(job.factors, place[0], place[1], 0))
     _read(work.query, job.query, place)
     _read(work.out_grad, job.out_grad, place)
+    distance, additions = _beyond_sums(job, work)
     for first in range(start, end, STRETCH):
         count = 0
         for entry in range(first, min(first + STRETCH, end)):
@@ -299,6 +338,9 @@ def _scatter(job: SparseJob, work: SparseWork, place: Place, first_key: int, key
             pair, sums = factors + 2 * work.entries[n], work.rest + 2 * work.columns[n] * job.row
             _add_multiple(sums, pair[1], work.query, job.key.shape[3])
             _add_multiple(sums + job.row, pair[0], work.out_grad, job.value.shape[3])
+            terms = additions[work.columns[n]] = additions[work.columns[n]] + 1
+            if terms % KEY_SUM_TERMS == 0:
+                carry(sums + distance, sums, 2 * job.row, terms == KEY_SUM_TERMS)
 
 
 @native
@@ -307,6 +349,9 @@ def key_grad(job: SparseJob, task: int, scratch: int) -> None:
     work, group = _open(job, scratch), job.query.shape[1] // job.key.shape[1]
     b, key_head, first, end = _band(job, job.key, task)
     clear(work.rest, 2 * (end - first) * job.row)
+    distance, additions = _beyond_sums(job, work)
+    for key in range(end - first):
+        additions[key] = 0
     for h in range(key_head * group, (key_head + 1) * group):
         for row in range(job.query.shape[2]):
             if cancelled(job):
@@ -314,5 +359,7 @@ def key_grad(job: SparseJob, task: int, scratch: int) -> None:
             _scatter(job, work, (b, h, row), first, end - first)
     for key in range(first, end):
         sums = work.rest + 2 * (key - first) * job.row
+        if additions[key - first] >= KEY_SUM_TERMS:
+            add_to(sums, sums + distance, 2 * job.row)
         _write(job.key_grad, (b, key_head, key), sums, job.scale)
         _write(job.value_grad, (b, key_head, key), sums + job.row, 1.0)

@@ -15,6 +15,7 @@ from framework.kernels.cpu.native.addressing import (
     list_keys,
     mask_rows,
     query_rows,
+    tile_in_slot,
 )
 from framework.kernels.cpu.native.language import inline, native
 from framework.kernels.cpu.native.memory import (
@@ -92,6 +93,7 @@ def open_block(job: Job, work: Work, block: int) -> None:
 def _scan_mask(job: Job, work: Work, tile: Tile) -> float:
     first, size = block_keys(work)
     kind, stride, rows = job.mask_kind, column_stride(job.mask), tile.mask_rows
+    size = size if stride else 1
     largest, nonzero = real(-math.inf), real(0) != 0
     for lane in range(tile.count):
         if lane and rows[lane] == rows[lane - 1]:
@@ -119,7 +121,8 @@ def _mask_level(job: Job, work: Work, tile: Tile) -> float:
     if not given(job.levels):
         return _scan_mask(job, work, tile)
     # Tasks that share a mask share its levels. If two race, they write the same value.
-    level = doubles_at(locate(job.levels, work.sequence, work.key_head, tile.number)) + work.block
+    levels = doubles_at(locate(job.levels, work.sequence, work.key_head, tile.number))
+    level = levels + (work.block - tile.begin // BLOCK)
     if level[0] == 0:
         level[0] = _scan_mask(job, work, tile)
     return level[0]
@@ -132,7 +135,8 @@ def classify(job: Job, work: Work, tile: Tile) -> float:
     end = first + size
     if end <= tile.begin or first >= tile.end:
         return HIDDEN
-    some, every = build.hook.bounds(job, work, tile, tile.first_row, tile.last_row, first, end - 1)
+    heads, rows = (tile.first_head, tile.last_head), (tile.first_row, tile.last_row)
+    some, every = build.hook.bounds(job, work, heads, rows, (first, end - 1))
     if not some:
         return HIDDEN
     level = _mask_level(job, work, tile)
@@ -140,6 +144,23 @@ def classify(job: Job, work: Work, tile: Tile) -> float:
     work.is_masked, work.is_filtered, work.next_key = level != CLEAR, not every, 0
     # A score expression has no bound, so under one nothing is faint.
     return MIXED if build.hook.CHANGES_SCORES and level > HIDDEN else level
+
+
+@native
+def first_kept(job: Job, work: Work, tiles: int, block: int, end: int) -> int:
+    """The next block that the hook may leave to some tile, in steps that double and then halve."""
+    first, last = tile_in_slot(job, work, 0), tile_in_slot(job, work, tiles - 1)
+    rows, heads = (first.first_row, last.last_row), (first.first_head, last.last_head)
+    if first.first_row != last.first_row:  # the tiles then go through all of the group's heads
+        heads = work.key_head * job.plan.group, (work.key_head + 1) * job.plan.group - 1
+    run = 1
+    while block < end and run:
+        keys = block * BLOCK, min((block + run) * BLOCK, work.key_length) - 1
+        if build.hook.bounds(job, work, heads, rows, keys)[0]:
+            end, run = min(end, block + run), run >> 1
+        else:
+            block, run = block + run, run << 1
+    return min(block, end)
 
 
 @native
@@ -185,7 +206,8 @@ def _sees_none(job: Job, work: Work, tile: Tile, lane: int, low: int, high: int)
     last = lane + build.LANES - 1
     if tile.end_key[last] <= low or tile.first_key[lane] > high:
         return True
-    return not build.hook.bounds(job, work, tile, tile.row[lane], tile.row[last], low, high)[0]
+    heads, rows = (tile.first_head, tile.last_head), (tile.row[lane], tile.row[last])
+    return not build.hook.bounds(job, work, heads, rows, (low, high))[0]
 
 
 @native

@@ -1,0 +1,77 @@
+"""Decides whether a hook's indices must be checked as it runs. Most calls can show none is bad.
+
+A checked hook gives NaN for a bad read. On a GPU that is the answer. On the host, `math` looks
+again at the rows that came out NaN, and raises.
+"""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from framework.devices import CPU
+from framework.dtypes import FLOAT64, Tensor
+from framework.kernels.hooks import BoundHook, Hook, Program
+from framework.kernels.indices import extremes
+from framework.kernels.math.hooks import ArrayHook
+from framework.kernels.problem import Problem, Rows
+
+Ends = tuple[int, int]
+_ANY_OFFSET = (-(2**60), 2**60)
+
+
+def _ends(values: int | Tensor, on_device: Ends) -> Ends:
+    if isinstance(values, int):
+        return values, values
+    return extremes(values) if isinstance(values, np.ndarray) else on_device
+
+
+def _lengths(rows: Rows | None, longest: int) -> Ends:
+    return _ends(longest if rows is None else rows.lengths, (0, longest))
+
+
+def _box(problem: Problem) -> tuple[Ends, ...]:
+    """The least and the largest `b`, `h`, `i` and `j`."""
+    batch, query_length, key_length = problem.sizes
+    queries, keys = _lengths(problem.queries, query_length), _lengths(problem.keys, key_length)
+    if problem.offset is None:
+        positions = keys[0] - queries[1], keys[1] - 1
+    else:
+        least, most = _ends(problem.offset, _ANY_OFFSET)
+        positions = least, most + queries[1] - 1
+    return (0, batch - 1), (0, problem.query.shape[2] - 1), positions, (0, keys[1] - 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_safe(
+    code: Hook, ints: tuple[int, ...], shapes: tuple[tuple[int, ...], ...], box: tuple[Ends, ...]
+) -> bool:
+    assert code.guard is not None
+    hook = ArrayHook(BoundHook(dataclasses.replace(code, tensors=()), (), ints, ()), CPU, FLOAT64)
+    names: dict[str, Tensor] = {f"tensor{n}": shape for n, shape in enumerate(shapes)}
+    for name, (low, high) in zip("bhij", box, strict=True):
+        names |= {f"{name}_lo": np.int64(low), f"{name}_hi": np.int64(high)}
+    with np.errstate(all="ignore"):
+        return bool(hook.run(code.guard.is_safe, extent=tuple.__getitem__, **names)[0])
+
+
+@functools.cache
+def _checking(code: Hook) -> Hook:
+    assert code.guard is not None
+    return dataclasses.replace(
+        code,
+        score=code.guard.score,
+        score_grad=code.score_grad or Program((), ("grad",)),
+        keep=code.guard.keep,
+        bounds=code.guard.bounds,
+    )
+
+
+def guarded(problem: Problem) -> Problem:
+    """`problem` itself if no index can be bad, and otherwise a copy whose hook checks them."""
+    hook = problem.hook
+    if hook is None or hook.code.guard is None or 0 in problem.sizes:
+        return problem
+    if _is_safe(hook.code, hook.ints, tuple(tuple(x.shape) for x in hook.tensors), _box(problem)):
+        return problem
+    return dataclasses.replace(problem, hook=hook._replace(code=_checking(hook.code)))
