@@ -3,12 +3,14 @@
 `replay` stands in for all of that once a call repeats.
 """
 
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from framework import random
 from framework.arguments import admit_tensor, named
+from framework.bounded import remember
 from framework.devices import CPU, device_of
 from framework.dtypes import Tensor
 from framework.interop import library_of
@@ -21,8 +23,8 @@ from framework.registry import FIXED_SEED_ARG, Op
 from framework.replay import ARRAYS, attempt, is_plain, types_of
 from framework.selection import enabled
 
-_MAX_PLANS = 4096
-_plans: dict[tuple[Any, ...], Plan] = {}
+_MAX_PLANS = 1024
+_plans: OrderedDict[tuple[Any, ...], Plan] = OrderedDict()
 
 
 class Execution(NamedTuple):
@@ -52,9 +54,7 @@ def prepare(op: Op, values: list[Any], order: tuple[str, ...], for_backward: boo
     except (KeyError, TypeError):  # TypeError: an attribute, such as a list, has no hash
         plan = make_plan(op, values, order, for_backward)
         if all(is_plain(values[position]) for position, _ in plan.attributes):
-            if len(_plans) >= _MAX_PLANS:
-                _plans.clear()
-            _plans[key] = plan
+            remember(_plans, key, plan, _MAX_PLANS)
     for position, value in plan.attributes:
         values[position] = value
     return plan

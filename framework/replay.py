@@ -8,12 +8,14 @@ needs its tensors' data fails to trace, and stays on the direct path.
 
 import functools
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from framework import random
+from framework.bounded import remember
 from framework.devices import CPU, Device, device_of, is_native
 from framework.dtypes import INT64, Tensor
 from framework.kernels import tracing
@@ -25,7 +27,7 @@ from framework.registry import Positions
 from framework.script import Allocator, Script
 
 MOST_INDICES = 1024  # in a host array that is part of a key
-_MOST_SCRIPTS, _MOST_SEEN = 1024, 8192
+_MOST_SCRIPTS, _MOST_SEEN = 256, 8192
 _PLAIN = (type(None), bool, int, float, str, np.generic)
 # What a phantom or a bad call may cause. Anything else, such as a handler's timeout, is passed on.
 _UNTRACEABLE = (AttributeError, LookupError, MemoryError, RuntimeError, TypeError, ValueError)
@@ -85,7 +87,7 @@ class Arrays:
 ARRAYS = Arrays()
 
 
-_scripts: dict[tuple[Any, ...], Script | None] = {}  # None for a call that cannot be traced
+_scripts: OrderedDict[tuple[Any, ...], Script | None] = OrderedDict()  # None if untraceable
 _seen: set[int] = set()  # hashes, so that a key that never returns costs little and holds nothing
 
 
@@ -161,9 +163,7 @@ def _learn(
         )
     except _UNTRACEABLE:  # if the call is bad, the direct path says why
         script = None
-    if len(_scripts) >= _MOST_SCRIPTS:
-        _scripts.clear()
-    _scripts[key] = script
+    remember(_scripts, key, script, _MOST_SCRIPTS)
     return script
 
 
