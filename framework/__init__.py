@@ -6,6 +6,8 @@ from typing import Any
 from framework import attn_bias as attn_bias
 from framework.autodiff import vjp as vjp
 from framework.infermeta.meta_tensor import MetaTensor as MetaTensor
+from framework.interop.import_hook import when_imported as _when_imported
+from framework.interop.saved_programs import register_with_torch as _register_with_torch
 from framework.introspection import explain as explain
 from framework.introspection import infer_meta as infer_meta
 from framework.kernels.cpu.limits import get_num_threads as get_num_threads
@@ -18,6 +20,8 @@ from framework.selection import sdpa_kernel as sdpa_kernel
 
 __version__ = "0.2.0"
 _LAZY_MODULES = ("distributed", "nn", "patterns", "testing")
+
+_when_imported("torch", _register_with_torch)
 
 
 def register_with_transformers() -> None:

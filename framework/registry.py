@@ -169,12 +169,15 @@ class Op:
 
 
 OPS: dict[str, Op] = {}  # by `module.name`, so that an outside op never shadows another
+ON_DECLARED: list[Callable[[Op], object]] = []
 
 
 def declares(op: Op) -> Callable[[ApiFunction], ApiFunction]:
     def register(function: ApiFunction) -> ApiFunction:
         op.function = function
         function.op = OPS[f"{function.__module__}.{op.name}"] = op  # type: ignore[attr-defined]
+        for tell in ON_DECLARED:
+            tell(op)
         return function
 
     return register

@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 
@@ -200,6 +201,59 @@ def test_compiled_model(name, launches):
     ours.compile(backend="aot_eager", fullgraph=True)
     assert_same_training([ours, eager], lambda model: real_rows(model, batch("left")))
     assert name == "gemma2" or launches[0]["mask"].shape == (3, 1, 1, 13)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "tracer"),
+    [
+        *itertools.product(["bert", "modernbert", "mistral", "bloom"], ["jit", "make_fx"]),
+        ("bert", "export"),
+    ],
+)
+@torch.no_grad()
+def test_a_model_traced_without_padding_obeys_it_later(name, tracer):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    class Wrapped(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, ids, mask):
+            return self.model(ids, attention_mask=mask, use_cache=False)[0]
+
+    ours, eager = map(Wrapped, models(name))
+    example = tuple(batch("none").values())
+    if tracer == "jit":
+        traced = torch.jit.trace(ours, example, check_trace=False)
+    elif tracer == "make_fx":
+        traced = make_fx(ours)(*example)
+    else:
+        traced = torch.export.export(ours, example).module()
+    ids, mask = batch("left", 10 if tracer == "jit" else 13).values()
+    close(traced(ids, mask)[mask.bool()], eager(ids, mask)[mask.bool()])
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@torch.no_grad()
+def test_a_model_that_reads_its_mask_as_bool_matches_its_default(padded, launches):
+    sizes = {name: SIZES[name] for name in SIZES if not name.endswith(("_id", "vocab_size"))}
+    config = transformers.AutoConfig.for_model(
+        "nemotron_asr_streaming_encoder", **sizes, subsampling_conv_channels=4, num_mel_bins=16
+    )
+    features = torch.randn(2, 300, 16, generator=torch.Generator().manual_seed(0))
+    mask = torch.arange(300) < torch.tensor([[300], [200 if padded else 300]])
+    results = []
+    for implementation in ("framework", None):
+        torch.manual_seed(0)
+        model = transformers.AutoModel.from_config(
+            copy.deepcopy(config), attn_implementation=implementation
+        )
+        out = model.eval()(features, attention_mask=mask)
+        results.append(out.last_hidden_state[out.attention_mask.bool()])
+    close(*results)
+    assert len(launches) == 2
 
 
 def test_layers_compiled_on_their_own(launches):

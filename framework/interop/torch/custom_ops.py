@@ -14,11 +14,10 @@ import torch
 from framework.autodiff import has_gradient
 from framework.interop.library import fixes_seed
 from framework.interop.tape import NO_SECOND_DERIVATIVE, refuse_inplace, tensor_positions
-from framework.interop.torch import schema, shapes
+from framework.interop.torch import schema, shapes, transforms
 from framework.interop.torch.library import TORCH
-from framework.interop.torch.tensors import random_state
 from framework.registry import SEED_OUTPUT, Op
-from framework.selection import BACKENDS
+from framework.selection import BACKENDS, sdpa_kernel
 
 # A replayed graph would skip the choice of backend and the checks of host indices.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -74,7 +73,8 @@ class CustomOp:
             f"{name}_grad",
             self._run_backward,
             mutates_args=(),
-            schema=f"({parameters}, Tensor[] results_, Tensor?[] grads_, int[] wrt_) -> Tensor[]",
+            schema=f"({parameters}, Tensor? random_state_, bool for_backward_, "
+            "Tensor[] results_, Tensor?[] grads_, int[] wrt_) -> Tensor[]",
             tags=_TAGS,
         )
         self.backward.register_fake(self._fake_backward)
@@ -93,12 +93,15 @@ class CustomOp:
         wants_gradient = torch.is_grad_enabled() and any(
             values[position].requires_grad for position in tensor_positions(TORCH, op, values)
         )
+        if torch.is_grad_enabled():
+            for position in tensor_positions(TORCH, op, values):
+                transforms.refuse_func_grad(op, values[position])
         if wants_gradient:
             refuse_inplace(op)
         # Drawn outside the op, which is then a pure function that a compiler may run again.
         metas = shapes.checked_outputs(op, schema.decode(op, values))
         needs_seed = metas.get(SEED_OUTPUT) is not None and not fixes_seed(op, values)
-        seed = random_state(values[op.lead].device) if needs_seed else None
+        seed = transforms.repeatable_state(values[op.lead].device) if needs_seed else None
         return *values, seed, wants_gradient
 
     def call(self, args: Sequence[Any]) -> Any:
@@ -153,8 +156,7 @@ class CustomOp:
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
         op = self.op
-        if not inputs[-1]:
-            raise ValueError(f"{op.name}: for_backward_ must be True when gradients are wanted")
+        seed, ctx.for_backward = inputs[self.count :]
         ctx.positions = tensor_positions(TORCH, op, inputs)
         ctx.values = [None if isinstance(x, torch.Tensor) else x for x in inputs[: self.count]]
         if op.backward is not None:
@@ -167,19 +169,24 @@ class CustomOp:
                 )
             )
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*(inputs[position] for position in ctx.positions), *output)
+        tensors = (inputs[position] for position in ctx.positions)
+        ctx.save_for_backward(None if ctx.for_backward else seed, *tensors, *output)
 
     def _differentiate(self, ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
-        values, saved = list(ctx.values), ctx.saved_tensors
+        values, (seed, *saved) = list(ctx.values), ctx.saved_tensors
         for position, tensor in zip(ctx.positions, saved, strict=False):
             values[position] = tensor
         wrt = [position for position in ctx.positions if ctx.needs_input_grad[position]]
-        found = self.backward(*values, saved[len(ctx.positions) :], grads[:-1], wrt)
+        results = saved[len(ctx.positions) :]
+        found = self.backward(*values, seed, ctx.for_backward, results, grads[:-1], wrt)
         by_position = dict(zip(wrt, found, strict=True))
         return tuple(by_position.get(position) for position in range(self.count + 2))
 
     def _run_backward(self, *values: Any) -> list[torch.Tensor]:
-        op, ((*results, backend), grads, wrt) = self.op, values[self.count :]
+        op, (seed, for_backward, (*results, backend), grads, wrt) = self.op, values[self.count :]
+        if not for_backward:  # under `vmap`, or in a graph that was recorded without gradients
+            with sdpa_kernel(BACKENDS[int(backend)]):
+                *results, _ = self._run(*values[: self.count], seed, True)
         args = schema.decode(op, values[: self.count])
         known = [*args, *results]
         known += [

@@ -48,6 +48,16 @@ class TorchLibrary(Library):
         sizes = [size if isinstance(size, int) else None for size in tensor.shape]
         return MetaTensor(sizes, views.numpy_dtype(tensor))
 
+    def converted(self, op: Op, args: Sequence[Any], convert: Callable[[Tensor], Any]) -> list[Any]:
+        for position in op.forward_positions.written:
+            tensor = args[position]
+            if isinstance(tensor, torch.Tensor) and (tensor.is_neg() or tensor._is_zerotensor()):
+                raise TypeError(
+                    f"{op.name}: {op.args[position].name} is a lazily negated or zero tensor, "
+                    "whose memory does not hold its values; write into its clone()"
+                )
+        return super().converted(op, args, convert)
+
     def run(self, like: Tensor, function: Callable[[], Result]) -> Result:
         with cuda.allocating_from_torch(like.device) if like.is_cuda else nullcontext():
             return self.replayable.run(like, function)

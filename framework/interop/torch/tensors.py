@@ -17,11 +17,12 @@ from framework.kernels.tracing import Allocation
 from framework.script import Allocator
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+STATE_LIMIT = 2**62
 
 
 def random_state(device: torch.device) -> torch.Tensor:
     """A `(seed, offset)` from the device's generator, which checkpointing restores."""
-    return torch.randint(2**62, (2,), device=device)
+    return torch.randint(STATE_LIMIT, (2,), device=device)
 
 
 def _torch_device(device: Device) -> torch.device:

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from transformers import masking_utils as rules
+from transformers.utils.import_utils import is_tracing
 
 from framework.interop.transformers.lazy_mask import Band, LazyMask, additive
+from framework.interop.transformers.readers import reads_bool
 
 # Each of these returns a closure, which is recognised by its code.
 _ALL_OF = rules.and_masks().__code__
@@ -39,6 +41,13 @@ def _band_of(rule: Callable[..., Any]) -> Band | None:
     return Band(left=captured - 1) if rule.__code__ is _LOOKS_BACK else Band(captured, captured)
 
 
+def _may_look_at(tensor: torch.Tensor | None) -> bool:
+    """Whether Python may branch on data. A tracer would record only the branch that is taken."""
+    if is_tracing(tensor):
+        return False
+    return not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+
+
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -52,27 +61,34 @@ def make_mask(
     **options: Any,
 ) -> torch.Tensor | None:
     """A mask that reads as eager attention's, but is not built unless the model looks into it."""
-    shape, is_compiling = (batch_size, 1, q_length, kv_length), torch.compiler.is_compiling()
-    band = None if q_length == 1 else _band_of(mask_function)
-    if band is None or (is_compiling and isinstance(q_offset, torch.Tensor)):
+    shape, may_look = (batch_size, 1, q_length, kv_length), _may_look_at(attention_mask)
+    is_bool = reads_bool(type(options.get("config")))
+    # `torch.jit.trace` would keep a band's offset, and what a LazyMask builds, as constants. And
+    # one query's mask is small already, while a plain tensor suits a compiled decoding step.
+    is_plain = is_bool or torch.jit.is_tracing() or q_length == 1
+    band = None if is_plain else _band_of(mask_function)
+    if band is None or (not may_look and isinstance(q_offset, torch.Tensor)):
+        may_skip = not torch.jit.is_tracing() and (may_look or attention_mask is None)
         # With several queries, None would leave causality to a flag that some layers lack.
-        options["allow_is_causal_skip"] = q_length == 1 and options.get("allow_is_causal_skip")
+        options["allow_is_causal_skip"] = (
+            may_skip and q_length == 1 and options.get("allow_is_causal_skip")
+        )
+        options["allow_is_bidirectional_skip"] = may_skip and options.get(
+            "allow_is_bidirectional_skip"
+        )
         pattern = rules.sdpa_mask(
             *(batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask),
             device=device,
             **options,
         )
-        if pattern is None:
-            return None
-        # One query's mask is small already, and a plain tensor suits a compiled decoding step.
-        return (
-            additive(pattern, dtype) if q_length == 1 else LazyMask(pattern, Band(), shape, dtype)
-        )
+        if pattern is None or is_bool:
+            return pattern
+        return additive(pattern, dtype) if is_plain else LazyMask(pattern, Band(), shape, dtype)
 
     keep = rules.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if keep is not None:
         keep = keep[:, None, None, kv_offset : kv_offset + kv_length].to(device, torch.bool)
-    if keep is None or (not is_compiling and keep.all()):
+    if keep is None or (may_look and keep.all()):
         if band == Band() and options.get("allow_is_bidirectional_skip"):
             return None
         keep = torch.ones((), dtype=torch.bool, device=device)
