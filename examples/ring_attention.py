@@ -1,5 +1,6 @@
 """Causal attention over one sequence that is split across processes, checked against one process.
 
+pip install ".[torch]"
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/ring_attention.py
 """
 

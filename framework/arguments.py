@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -57,6 +58,11 @@ def admit_tensor(arg: Arg, value: Any) -> Tensor:
         return array if array.size else array.astype(INT64)
     if hasattr(value, "__dlpack__"):
         raise mixed_kinds(arg.name, value, "the call is on NumPy or CuPy arrays")
+    if isinstance(value, getattr(sys.modules.get("paddle.pir"), "Value", ())):
+        raise TypeError(
+            f"{arg.name} belongs to a Paddle static graph, so it has no data; call the op in "
+            "dynamic mode, and give paddle.jit.to_static only the layers around it"
+        )
     expected = "an integer array or list" if arg.type == "IntArray" else "an array"
     raise TypeError(f"{arg.name} must be {expected}, got {_describe(value)}")
 

@@ -1,5 +1,6 @@
 """A repeated call skips its host code, and nothing that the host code would have noticed."""
 
+import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -179,3 +180,26 @@ def test_a_call_with_large_temporaries_is_not_replayed(direct_calls, monkeypatch
         framework.fused_feedforward(normal(1, 20, 16), normal(16, 64), normal(64, 16))
     assert not any(replay._scripts.values())
     assert len(direct_calls) == 4 + 1
+
+
+def test_a_long_decode_gives_the_garbage_collector_nothing_to_do():
+    """Once the tables are full, each step frees as many objects as it keeps, and none in cycles."""
+    query, cache = normal(1, 1, 2, 16), normal(1, 4000, 1, 16)
+
+    def decode(lengths):
+        for length in lengths:
+            for _layer in range(2):
+                framework.attention(query, cache[:, :length], cache[:, :length])
+
+    decode(range(1, 1200))
+    gc.collect()
+    gc.disable()
+    try:
+        counts = []
+        for start in range(1200, 2400, 100):
+            decode(range(start, start + 100))
+            counts.append(gc.get_count()[0])  # objects made, less those freed
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
+    assert max(counts) < 12_000  # Python's free lists hold about half of that

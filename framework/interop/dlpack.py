@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -39,6 +40,11 @@ class DLPackLibrary(Library):
         self.kind = f"a DLPack array of type {tensor_type.__name__}"
 
     def to_array(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+            raise TypeError(
+                "is being traced by jax.jit, jax.grad or jax.vmap, so it has no data; call the op "
+                "outside them or through jax.pure_callback, and use framework.vjp for gradients"
+            )
         try:
             code, ordinal = map(int, tensor.__dlpack_device__())
             if code in _CUDA_DEVICES:

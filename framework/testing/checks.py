@@ -12,7 +12,7 @@ from framework.devices import device_of
 from framework.dtypes import FLOAT32, FLOAT64, FLOATS, DType, Tensor
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.introspection import explain, infer_meta
-from framework.planning import infer, is_traceable
+from framework.planning import infer
 from framework.registry import Op, lookup
 from framework.selection import BACKENDS, NoBackendError, sdpa_kernel
 from framework.testing import samples
@@ -72,6 +72,12 @@ class Case:
     def kwargs(self) -> Kwargs:
         return samples.build(self.op, self.sample, self.dtype)
 
+    def fresh_kwargs(self) -> Kwargs:
+        """Other data in the same layouts, with the same indices: the same call, to a replay."""
+        fresh = samples.build(self.op, self.sample, self.dtype, seed=1)
+        indices = {arg.name for arg in self.op.args if arg.type == "IntArray"}
+        return fresh | {name: x for name, x in self.kwargs().items() if name in indices}
+
     def reference(self) -> "Case":
         return Case(self.op, self.sample, self.label)
 
@@ -103,13 +109,11 @@ class Case:
         elif actual is not None:
             _require(np.array_equal(actual, expected), f"{label} differs")
 
-    def expected(self) -> list[Tensor | None]:
-        return self.reference().forward(_map_arrays(_widen, self.kwargs()))
+    def expected(self, kwargs: Kwargs | None = None) -> list[Tensor | None]:
+        return self.reference().forward(_map_arrays(_widen, kwargs or self.kwargs()))
 
-    def may_be_replayed(self) -> bool:
-        lower = self.op.kernels.lower
-        kernels = [kernel for kernel in self.op.choices() if self.backend in kernel.backends]
-        return (lower is None or is_traceable(lower)) and any(is_traceable(k.run) for k in kernels)
+    def expected_gradients(self, kwargs: Kwargs, grads: Sequence[Tensor]) -> Kwargs:
+        return self.reference().backward(_map_arrays(_widen, kwargs), [*map(_widen, grads)])
 
     def has_gradients(self) -> bool:
         try:
@@ -117,13 +121,13 @@ class Case:
         except ValueError:
             return False
 
-    def output_grads(self) -> list[Tensor]:
+    def output_grads(self, seed: int = 1) -> list[Tensor]:
         """Random gradients for the first output, and for `lse` if it is returned."""
         assert self.op.backward is not None
         metas = infer(self.op, self.op.bind(**self.kwargs()))
         returned = self.op.returned_positions([metas[arg.name] for arg in self.op.args])
         names = [self.op.outputs[position].name for position in returned]
-        rng = np.random.default_rng(1)
+        rng = np.random.default_rng(seed)
         return [
             rng.standard_normal(metas[name].shape).astype(metas[name].dtype)
             for name in names
@@ -138,10 +142,6 @@ class Case:
                     check(self)
                 except AssertionError as error:
                     raise AssertionError(f"{self}: {check.__name__}: {error}") from error
-
-
-def _doubled(array: Tensor) -> Tensor:
-    return (2 * array).astype(array.dtype) if array.dtype in FLOATS else array
 
 
 def _require_same_bits(first: Iterable[Tensor], again: Iterable[Tensor]) -> None:
@@ -172,12 +172,15 @@ def check_forward(case: Case) -> None:
 
 
 def check_repeats(case: Case) -> None:
-    """A call gives the same bits after one with other data."""
-    if not case.may_be_replayed():
-        return
-    first = case.forward(case.kwargs())
-    case.forward(_map_arrays(_doubled, case.kwargs()))
-    _require_same_bits(first, case.forward(case.kwargs()))
+    """A repeated call is right on fresh data, and then gives its first bits on the first data."""
+    given = case.kwargs(), case.fresh_kwargs(), case.kwargs()
+    # All are alive at once, so that an address kept from one call is wrong for the next.
+    inputs = [_map_arrays(case.target.to_device, kwargs) for kwargs in given]
+    first, fresh, again = map(case.to_host, [case.run(each) for each in inputs])
+    for outputs, kwargs in ((fresh, given[1]), (again, given[2])):
+        for index, pair in enumerate(zip(outputs, case.expected(kwargs), strict=True)):
+            case.compare(*pair, f"output {index} of a repeated call")
+    _require_same_bits(first, again)
 
 
 def check_strided(case: Case) -> None:
@@ -224,10 +227,10 @@ def check_gradients(case: Case) -> None:
     """Gradients agree with float64's, as those do with finite differences, and repeat exactly."""
     if not case.has_gradients():
         return
-    kwargs, grads, reference = case.kwargs(), case.output_grads(), case.reference()
-    expected = reference.backward(_map_arrays(_widen, kwargs), [_widen(grad) for grad in grads])
+    kwargs, grads = case.kwargs(), case.output_grads()
+    expected = case.expected_gradients(kwargs, grads)
     if case.dtype == FLOAT64 and case.target is CPU:
-        _check_by_differences(reference, grads, expected)
+        _check_by_differences(case.reference(), grads, expected)
 
     inputs = _map_arrays(case.target.to_device, kwargs)
     device_grads = [case.target.to_device(grad) for grad in grads]
@@ -242,10 +245,12 @@ def check_gradients(case: Case) -> None:
         )
         case.compare(gradient, expected[name], f"{name}'s gradient", 2)
         case.compare(awkward[name], expected[name], f"{name}'s gradient, from strided inputs", 2)
-    if case.may_be_replayed():
-        case.backward(
-            _map_arrays(lambda x: case.target.to_device(_doubled(x)), kwargs), device_grads
-        )
+    fresh, fresh_grads = case.fresh_kwargs(), case.output_grads(seed=3)
+    repeated = case.backward(
+        _map_arrays(case.target.to_device, fresh), [*map(case.target.to_device, fresh_grads)]
+    )
+    for name, truth in case.expected_gradients(fresh, fresh_grads).items():
+        case.compare(repeated[name], truth, f"{name}'s gradient, from a repeated call", 2)
     _require_same_bits(found.values(), case.backward(inputs, device_grads).values())
     for name in dict.fromkeys([*found][1:2] + [*found][-1:]):
         alone = case.backward(inputs, device_grads, wrt=[name])

@@ -213,3 +213,11 @@ def test_a_replay_finds_each_view_where_it_starts():
         views = [packed[entry : entry + 1, n].transpose([0, 2, 1, 3])[:, 2:] for n in range(3)]
         expected = framework.attention(*(view.numpy() for view in views))
         np.testing.assert_allclose(framework.attention(*views).numpy(), expected, atol=1e-6)
+
+
+def test_a_static_graph_is_refused_with_advice():
+    def model(query):
+        return framework.attention(query, query, query)
+
+    with pytest.raises(TypeError, match=r"query belongs to a Paddle static graph.*dynamic mode"):
+        paddle.jit.to_static(model, full_graph=True)(paddle.ones([1, 4, 2, 8]))

@@ -68,7 +68,9 @@ def test_compiled_dropout_keeps_its_mask_under_a_memory_budget(backend, budget):
     """The output is linear in the value, so a gradient with forward's mask gives the sum back."""
 
     def model(query, key, value):
-        return framework.attention(query.sin(), key.sin(), 2 * value, dropout_p=0.5).sum(1).sin()
+        for _ in range(3):
+            value = framework.attention(query, key, value, dropout_p=0.5)[:, :, ::2]
+        return value.sum(1).sin()
 
     torch.compiler.reset()
     query, key, value = qkv(40, requires_grad=True)

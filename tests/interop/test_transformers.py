@@ -256,6 +256,16 @@ def test_a_model_that_reads_its_mask_as_bool_matches_its_default(padded, launche
     assert len(launches) == 2
 
 
+def test_a_model_with_its_own_table_of_attentions_needs_eager():
+    """The manual gives this error and its remedy."""
+    sizes = {"hidden_size": 32, "num_heads": 4, "num_layers": 1, "vocab_size": 50}
+    config = transformers.GPTNeoConfig(**sizes, attention_types=[[["global"], 1]])
+    with pytest.raises(KeyError, match="framework"):
+        transformers.AutoModel.from_config(config, attn_implementation="framework")
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    assert model(**batch("none"))[0].shape == (3, 13, 32)
+
+
 def test_layers_compiled_on_their_own(launches):
     torch.compiler.reset()
     ours, eager = models("mistral")

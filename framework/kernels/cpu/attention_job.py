@@ -47,7 +47,7 @@ def shapes_of(problem: Problem) -> Shapes:
     )
 
 
-_shapes = functools.lru_cache(maxsize=4096)(Shapes)
+_shapes = functools.lru_cache(maxsize=1024)(Shapes)
 
 
 def _hook_table(problem: Problem, hook: BoundHook, grads: Sequence[Tensor | None]) -> Pinned:

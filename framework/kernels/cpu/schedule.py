@@ -146,7 +146,7 @@ def _is_narrow(shapes: Shapes) -> bool:
     return 0 < rows <= lanes_per_tile(shapes.dtype) and (narrow < wide or rows <= lanes // 4)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def forward(shapes: Shapes, threads: int) -> Schedule:
     narrow = _is_narrow(shapes)
     plan = _whole_units(shapes, narrow, matrices=2)
@@ -169,7 +169,7 @@ def forward(shapes: Shapes, threads: int) -> Schedule:
     return _scheduled(plan, narrow, _divide_up(chunks * splits, grain))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def backward(shapes: Shapes, threads: int, ragged: bool, most_tasks: int | None) -> Schedule:
     """Each unit is cut into parts x parts cells. A phase runs cells that share no row or key.
 
