@@ -10,15 +10,13 @@ import torch
 from transformers import PreTrainedModel
 
 
-def _descendants(base: type) -> Iterator[Any]:
+def _descendants(base: Any) -> Iterator[Any]:
     for child in base.__subclasses__():
         yield child
         yield from _descendants(child)
 
 
 def _negates_its_mask(layer: Any) -> bool:
-    if not (inspect.isclass(layer) and issubclass(layer, torch.nn.Module)):
-        return False
     code = getattr(inspect.unwrap(layer.forward), "__code__", None)
     return (
         "Attention" in layer.__name__
@@ -35,7 +33,8 @@ def _has_negating_layer(config_type: type) -> bool:
         for model in _descendants(PreTrainedModel)
         if model.config_class in config_type.__mro__ and model._supports_sdpa
     }
-    layers = [layer for module in modules if module for layer in vars(module).values()]
+    members = [member for module in modules if module for member in vars(module).values()]
+    layers = (x for x in members if inspect.isclass(x) and issubclass(x, torch.nn.Module))
     return any(map(_negates_its_mask, layers))
 
 
