@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+BENCHMARK_PEERS ?= build/peers
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark peers
 
 demo: .venv/library
 	$(BIN)/python examples/demo.py
@@ -18,6 +19,10 @@ lint: .venv/development
 
 benchmark: .venv/development
 	$(BIN)/python -m benchmarks
+
+peers: .venv/development
+	$(INSTALL) --no-deps --upgrade --target $(BENCHMARK_PEERS)/python -r benchmarks/best/requirements.txt
+	micromamba create --quiet --yes --prefix $(abspath $(BENCHMARK_PEERS))/onednn -c conda-forge 'onednn=3.13.4=omp*'
 
 .venv/library: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv

@@ -1,21 +1,24 @@
 """The command line."""
 
 import argparse
+import functools
 import os
 import re
 import subprocess
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 import framework
-from benchmarks import machine, report, sweep, tables, timing
+from benchmarks import idle, machine, report, sweep, tables, timing
+from benchmarks.best import roster
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-SUITES = ("table", "tensors", "flex", "models", "sweep", "avx2")
+SUITES = ("table", "best", "tensors", "flex", "models", "sweep", "avx2")
 # Libraries read these as they load, so the suite runs in a process of its own.
 _ONLY_AVX2 = {
     "FRAMEWORK_CPU": "avx2",
@@ -35,18 +38,33 @@ def _rows(suite: str, options: argparse.Namespace) -> list[tuple[tables.Row, boo
     return [pair for pair in rows if re.search(options.only, f"{pair[0].work} | {pair[0].case}")]
 
 
+def _measured(measure: Callable[[], idle.Result], options: argparse.Namespace) -> idle.Result:
+    return measure() if options.busy or options.device == "cuda" else idle.undisturbed(measure)
+
+
+def _summary(suite: str, results: report.Results) -> str:
+    if suite != "best":
+        return report.summary(results)
+    versions = ", ".join(f"{peer} {version}" for peer, version in roster.installed().items())
+    return (
+        f"{report.summary(results)}\n{report.standing(results, roster.COMMON)}\n"
+        f"Run on {machine.processor()}, with {versions}."
+    )
+
+
 def _run(suite: str, options: argparse.Namespace, limits: dict[str, float]) -> report.Results:
     results, threads = [], framework.get_num_threads()
     print(f"\n{suite}\n{report.HEADER}")
     for row, one_thread in tqdm(_rows(suite, options), desc=suite, leave=False, disable=None):
         for library in (framework, torch):
             library.set_num_threads(1 if one_thread else threads)
-        result = timing.run(row.case.race(), options.rounds or (2 if suite == "sweep" else 5))
+        race, rounds = row.case.race(), options.rounds or (2 if suite == "sweep" else 5)
+        result = _measured(functools.partial(timing.run, race, rounds), options)
         results.append((row, result))
         tqdm.write(report.line(row, result, {} if one_thread else limits))
     framework.set_num_threads(threads)
     if results:
-        print(report.summary(results))
+        print(_summary(suite, results))
     return results
 
 
@@ -58,7 +76,7 @@ def _write(
         listed, lead = [pair for pair in results if pair[1].ratio < 1], f"Seed {options.seed}. "
     body = report.table(listed, {} if suite == "sweep" else limits) if listed else ""
     report.replace_section(
-        PAGE, f"{options.device} {suite}", f"{lead}{report.summary(results)}\n\n{body}"
+        PAGE, f"{options.device} {suite}", f"{lead}{_summary(suite, results)}\n\n{body}"
     )
     if suite == "table":
         report.chart(results, PAGE.parent / f"images/{options.device}.png")
@@ -75,12 +93,20 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=300, help="in the sweep")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--busy", action="store_true", help="do not wait for an idle machine")
     options = parser.parse_args()
     suites = SUITES if options.suites == ["all"] else options.suites
     if not set(suites) <= set(SUITES if options.device == "cpu" else ["table"]):
         parser.error(f"the suites are {SUITES} on the CPU, and table on a GPU")
     if options.write and options.only:
         parser.error("--write needs whole suites; drop --only")
+    if options.write and options.busy:
+        parser.error("--write needs an idle machine; drop --busy")
+    if "best" in suites and roster.installed().keys() <= set(roster.COMMON):
+        if options.suites != ["all"]:
+            parser.error(f"the suite best finds no peer in {roster.FOLDER}; run `make peers`")
+        print("Leaving out the suite best: `make peers` installs what it needs.")
+        suites = [suite for suite in suites if suite != "best"]
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
     warnings.simplefilter("ignore")  # the peers announce beta features and missing kernels
@@ -88,7 +114,7 @@ def main() -> None:
 
     about = f"Hardware and versions: {machine.description(options.device)}."
     if options.device == "cpu":
-        limits = machine.cpu_limits()
+        limits = _measured(machine.cpu_limits, options)
         peaks = ", ".join(
             f"{limits[name] / 1e9:.0f} in {name}" for name in ("float32", "bfloat16", "float64")
         )
@@ -116,6 +142,7 @@ def main() -> None:
                 suite,
                 *flags,
                 *["--write"] * options.write,
+                *["--busy"] * options.busy,
             ]
             subprocess.run(command, env=_ENVIRONMENT | _ONLY_AVX2, check=True)
             continue
@@ -127,4 +154,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except idle.BusyError as error:
+        sys.exit(f"The machine is too busy to time on: {error}. --busy runs anyway.")

@@ -38,7 +38,7 @@ def variant(name: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Dense(Setting):
+class Shaped(Setting):
     batch: int
     queries: int
     keys: int
@@ -46,6 +46,15 @@ class Dense(Setting):
     key_heads: int
     size: int
     causal: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"{self.batch}, {self.queries}, {self.keys}, {self.heads}/{self.key_heads}, {self.size}"
+        )
+
+
+@dataclass(frozen=True)
+class Dense(Shaped):
     pattern: str | None = None  # padding, window, documents, prefix, bias or relative
     # How our op gets the pattern: as a mask of bool, -inf, lowest or -10000; or by argument,
     # flashmask or variant.
@@ -58,11 +67,6 @@ class Dense(Setting):
     portable: bool = False  # whether to turn the Hopper kernels off
     unproven: bool = False  # whether to allow the GPU kernels that are off by default
     round_trip: bool = False  # whether PyTorch too starts and ends with NumPy arrays
-
-    def __str__(self) -> str:
-        return (
-            f"{self.batch}, {self.queries}, {self.keys}, {self.heads}/{self.key_heads}, {self.size}"
-        )
 
     @functools.cached_property
     def _lengths(self) -> np.ndarray:

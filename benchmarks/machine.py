@@ -86,6 +86,12 @@ def new_shape() -> list[float]:
     return list(np.median([calls(cache[:, :length]) for length in range(1, 200)], axis=0))
 
 
+def processor() -> str:
+    cpu = compiler.processor()
+    threads, bits = framework.get_num_threads(), 8 * cpu.vector_bytes
+    return f"{threads} threads of a {cpu.name} CPU with {bits}-bit vectors"
+
+
 def description(device: str) -> str:
     names = {"torch", "onnxruntime", "paddlepaddle", "transformers", "numpy", "numba"}
     installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
@@ -96,6 +102,4 @@ def description(device: str) -> str:
     )
     if device == "cuda":
         return f"{torch.cuda.get_device_name()}; {versions}"
-    cpu = compiler.processor()
-    threads, bits = framework.get_num_threads(), 8 * cpu.vector_bytes
-    return f"{threads} threads of a {cpu.name} CPU with {bits}-bit vectors; {versions}"
+    return f"{processor()}; {versions}"

@@ -84,7 +84,7 @@ class Ragged(Setting):
             )
             return [np.concatenate(piece, axis=2)[0].swapaxes(0, 1) for piece in pieces]
 
-        loop = Contender(lambda: [call() for call, _ in calls], joined)
+        loop = Contender(lambda: [each.call() for each in calls], joined)
         flops = 4.0 * (lengths**2).sum() * self.heads * self.size * (3.5 if self.backward else 1)
         return self.race_of(ours, {"PyTorch loop": loop}, flops=flops / (1 + self.causal))
 

@@ -61,9 +61,16 @@ def flex(
     return setting.torch_contender(attend, inputs, grad, length_first)
 
 
-def _onnx_node(
-    op: str, domain: str, feeds: dict[str, np.ndarray], slots: list[str], **attributes: int
-) -> Callable[[], np.ndarray]:
+def onnx_session(
+    op: str,
+    domain: str,
+    feeds: dict[str, np.ndarray],
+    slots: list[str],
+    outputs: dict[str, np.ndarray],
+    attributes: dict[str, int],
+    spins: bool,
+) -> Any:
+    """For a model of one node. `outputs` give only names and dtypes."""
     import onnxruntime
     from onnx import helper
 
@@ -73,22 +80,29 @@ def _onnx_node(
         )
 
     graph = helper.make_graph(
-        [helper.make_node(op, slots, ["out"], domain=domain, **attributes)],
+        [helper.make_node(op, slots, list(outputs), domain=domain, **attributes)],
         op,
         [declared(name, array, array.shape) for name, array in feeds.items()],
-        [declared("out", feeds["q"], None)],
+        [declared(name, array, None) for name, array in outputs.items()],
     )
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=11).SerializeToString()
-    options, sessions = onnxruntime.SessionOptions(), []
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    # Its threads otherwise spin on after a run, for longer than the pause between contenders.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not spins:  # on after a run, for longer than the pause between contenders
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model, options)
+
+
+def _onnx_node(
+    op: str, domain: str, feeds: dict[str, np.ndarray], slots: list[str], **attributes: int
+) -> Callable[[], np.ndarray]:
+    sessions, outputs = [], {"out": feeds["q"]}
 
     def call() -> np.ndarray:
         try:
             if not sessions:
-                sessions.append(onnxruntime.InferenceSession(model, options))
+                sessions.append(onnx_session(op, domain, feeds, slots, outputs, attributes, False))
             return sessions[0].run(None, feeds)[0]
         except Exception as error:  # its errors share no base class
             raise NotImplementedError from error

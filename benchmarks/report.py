@@ -59,6 +59,13 @@ def summary(results: Results) -> str:
     )
 
 
+def standing(results: Results, common: tuple[str, ...]) -> str:
+    """How many cases are lost, and the mean against the `common` peers alone."""
+    lost = sum(result.ratio < 1 for _, result in results)
+    mean = statistics.geometric_mean(result.against(common).ratio for _, result in results)
+    return f"Slower than a peer: {lost}. Against {' and '.join(common)} alone: **{mean:.2f}x**."
+
+
 def table(results: Results, limits: Mapping[str, float]) -> str:
     return "\n".join([HEADER, *(line(row, result, limits) for row, result in results)])
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from benchmarks.best.case import AgainstTheBest
 from benchmarks.dense import Dense
 from benchmarks.models import MINILM, SMOLLM, Model
 from benchmarks.others import Block, Ragged, Sparse
@@ -54,6 +55,23 @@ def cpu() -> Iterator[Row]:
     yield Row("window of 256, by mask", WINDOW, 8)
     yield Row("fused attention block", Block(8, 128, 12, 64), 1.1)
     yield Row("tiny call", Dense(1, 8, 8, 2, 2, 16, round_trip=True), 1)
+
+
+def best() -> Iterator[Row]:
+    rows = (
+        Row("dense", AgainstTheBest(1, 2048, 2048, 8, 8, 64), 1.25),
+        Row("causal", AgainstTheBest(1, 1024, 1024, 12, 12, 64, causal=True), 1.25),
+        Row("causal", AgainstTheBest(1, 2048, 2048, 16, 4, 128, causal=True), 1.25),
+        Row("short", AgainstTheBest(8, 197, 197, 12, 12, 64), 1.25),
+        Row("window of 256", AgainstTheBest(1, 4096, 4096, 8, 8, 64, True, window=256), 1.25),
+        Row("decode", AgainstTheBest(4, 1, 4096, 32, 8, 128), 1),
+        Row("decode", AgainstTheBest(3, 1, 3000, 28, 4, 128), 1),
+        Row("decode", AgainstTheBest(1, 1, 16384, 32, 8, 128), 1),
+        Row("small decode", AgainstTheBest(1, 1, 512, 9, 3, 64), 1),
+    )
+    yield from rows
+    for work, case, target in rows:
+        yield Row(f"{work}, bfloat16", replace(case, dtype="bfloat16"), target)
 
 
 def flex() -> Iterator[Row]:

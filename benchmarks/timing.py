@@ -1,6 +1,8 @@
 """Checks the contenders' results, then times them in turn."""
 
+import gc
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,6 +22,7 @@ class Contender(NamedTuple):
     call: Callable[[], Any]
     # The call's results as NumPy arrays in our layout. None where they are random.
     read: Callable[[Any], list[np.ndarray]] | None
+    turn: Callable[[], float] | None = None  # for one that is timed in another process
 
 
 @dataclass
@@ -50,17 +53,25 @@ class Result(NamedTuple):
     def ratio(self) -> float:
         return self.peers[self.best_peer] / self.seconds
 
+    def against(self, prefixes: tuple[str, ...]) -> "Result":
+        """With only the peers whose names start so."""
+        return self._replace(peers={n: x for n, x in self.peers.items() if n.startswith(prefixes)})
+
 
 def turn(call: Callable[[], Any], wait: Callable[[], None] = lambda: None) -> float:
     """Seconds for one call, after a pause and a call that warms the caches and the threads."""
     time.sleep(_PAUSE)
 
     def timed(count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        wait()
-        return (time.perf_counter() - start) / count
+        gc.disable()  # a full collection outlasts many calls, and falls on anyone's turn
+        try:
+            start = time.perf_counter()
+            for _ in range(count):
+                call()
+            wait()
+            return (time.perf_counter() - start) / count
+        finally:
+            gc.enable()
 
     first = timed(1)
     if first > 10 * _TURN:
@@ -88,11 +99,16 @@ def checked_peers(race: Race) -> dict[str, Contender]:
     for name, peer in race.peers.items():
         try:
             result = peer.call()
-        except (RuntimeError, NotImplementedError):
-            continue  # it has no kernel for this case
+        except RuntimeError as error:
+            # A peer in this process fails when it has no kernel. One elsewhere says that apart.
+            if peer.turn is not None and not isinstance(error, NotImplementedError):
+                print(f"{name} is left out: {error}", file=sys.stderr)
+            continue
         if peer.read is None or agrees(peer.read(result)):
             peers[name] = peer
             confirmed |= peer.read is not None
+        else:
+            print(f"{name} is left out: its result differs from ours", file=sys.stderr)
     if not (confirmed and peers):
         raise AssertionError("no peer runs this case and confirms our result")
     return peers
@@ -112,7 +128,8 @@ def run(race: Race, rounds: int) -> Result:
         for name, contender in {"ours": race.ours, **peers, **others}.items():
             if name in peers and min(times.get(name, [0])) > _OUT_OF_THE_RACE * best:
                 continue
-            times.setdefault(name, []).append(turn(contender.call, race.wait))
+            seconds = contender.turn() if contender.turn else turn(contender.call, race.wait)
+            times.setdefault(name, []).append(seconds)
     medians = {name: statistics.median(samples) for name, samples in times.items()}
     return Result(
         medians["ours"],

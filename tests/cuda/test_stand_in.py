@@ -21,7 +21,7 @@ def test_a_graph_records_array_operations_and_fills(xp):
         assert (x.tolist(), total.tolist()) == ([2, 3, 4], [4, 6, 8])
 
 
-def test_a_capture_refuses_cublas_and_copies_from_the_host(xp):
+def test_a_graph_refuses_cublas_and_copies_from_the_host(xp):
     with xp.cuda.Stream(non_blocking=True) as stream:
         x = xp.ones((4, 4), np.float32)
         assert (x @ x).get().max() == 4
@@ -36,7 +36,7 @@ def test_a_capture_refuses_cublas_and_copies_from_the_host(xp):
 
 
 def test_the_pool_reuses_a_freed_block_on_its_own_stream_alone(xp):
-    with xp.cuda.Stream(non_blocking=True):
+    with xp.cuda.using_allocator(xp.cuda.MemoryPool().malloc), xp.cuda.Stream(non_blocking=True):
         address = xp.empty(2**19, np.uint8).data.ptr
         with xp.cuda.Stream(non_blocking=True):
             assert xp.empty(2**19, np.uint8).data.ptr != address

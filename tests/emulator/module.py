@@ -42,6 +42,7 @@ vars(cupy).update(
         Device=streams.Device,
         Stream=streams.Stream,
         get_current_stream=streams.get_current_stream,
+        MemoryPool=memory.MemoryPool,
         MemoryPointer=memory.MemoryPointer,
         UnownedMemory=memory.UnownedMemory,
         get_allocator=memory.get_allocator,

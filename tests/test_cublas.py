@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -22,7 +23,11 @@ LAYOUTS = (
 @pytest.mark.parametrize(
     "sizes", [(5, 7, 3), (1, 7, 3), (5, 1, 3), (5, 7, 1), (1, 1, 1), (5, 0, 3), (2, 3, 5, 7, 3)]
 )
-def test_products_of_any_layouts(cuda, xp, dtype, sizes):
+@pytest.mark.parametrize(
+    "target", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
+def test_products_of_any_layouts(target, dtype, sizes):
+    xp = sys.modules["cupy"]
     (*batch, rows, inner, columns), rng = sizes, np.random.default_rng(0)
     hosts = [
         rng.standard_normal((*batch, *shape)).astype(dtype)
@@ -35,4 +40,4 @@ def test_products_of_any_layouts(cuda, xp, dtype, sizes):
             out = xp.empty((columns, rows), dtype).T
         blas.matmul(a, b, out)
         expected = a.get().astype(float) @ b.get().astype(float)
-        assert_close(cuda.to_host(out), expected, TOLERANCE[dtype])
+        assert_close(target.to_host(out), expected, TOLERANCE[dtype])
