@@ -238,7 +238,7 @@ def tune(
     winners: dict[Entry, Tiles | None] = {}
     pool = ThreadPoolExecutor(os.cpu_count())
     builds = {
-        (entry, tiles): pool.submit(runtime.cubin, device, _unit(device, entry, tiles))
+        (entry, tiles): pool.submit(runtime.image, device, _unit(device, entry, tiles))
         for entry, choices in plan.items()
         for tiles in choices
     }
