@@ -82,9 +82,11 @@ class Node:
         if self.raw.tag.rpartition(":")[2] not in ("null", "bool", "int", "float"):
             return self.text()
         try:
-            return yaml.SafeLoader("").construct_object(self.raw)
+            value = yaml.SafeLoader("").construct_object(self.raw)
+            repr(value)  # Python refuses to print a huge integer
         except (ValueError, KeyError, IndexError, yaml.YAMLError):
             raise self.error(f"cannot read the value {self.text()[:40]!r}") from None
+        return value
 
     def typed(self, kind: type) -> Any:
         if type(value := self.data()) is not kind:
@@ -99,6 +101,13 @@ class _BoundedLoader(yaml.SafeLoader):
         super().__init__(data)
         self.depth = 0
         self.extents: dict[int, tuple[int, int]] = {}  # node id -> (expanded size, height)
+
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError):  # from PyYAML's own `chr` and `int`
+            problem = "an escape or a version number is out of range; escapes end at \\U0010FFFF"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark()) from None
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         mark = self.peek_event().start_mark

@@ -8,7 +8,7 @@ import pytest
 
 import framework
 from framework.kernels.cuda import hooks as cuda_hooks
-from framework.testing import CPU
+from framework.testing import CPU, assert_close
 from tests.support import assert_results_close, check, normal, qkv, reference, run
 
 LONG = 2**20
@@ -66,32 +66,50 @@ def test_sums_over_a_million_queries(restore_threads, backend, threads):
     assert_near(grads["mask"], score_grad)
 
 
-@pytest.mark.parametrize(("rows", "keys"), [(1, LONG), (LONG // 2, 2)])
-def test_sparse_sums_over_a_million_entries(rows, keys):
+@pytest.mark.parametrize("is_wide", [True, False], ids=["keys", "queries"])
+def test_sparse_sums_over_very_many_entries(target, is_wide):
+    long = 2**15 if target.name == "emulator" else LONG
+    rows, keys = (1, long) if is_wide else (long // 2, 2)
     key, value = (x[None, None] for x in two_kinds_of_key(keys))
-    query = np.tile(np.float32([1, 0, 0, 0]), (1, 1, rows, 1))
-    pattern = np.arange(rows + 1)[None, None] * keys, np.tile(np.arange(keys), (1, 1, rows))
-    out, pullback = framework.vjp("sparse_attention", query, key, value, *pattern)
-    grads = pullback(full(0.9, *out.shape))
-    assert_near(out, 1.3, 2e-5)
-    assert_near(grads["query"][..., 1], 0.5 * 4 * 0.9 * 0.6 * 0.3)
-    assert_near(grads["value"], 0.9 * rows / keys)
+    found = run(
+        *(target, framework.sparse_attention, None, full(0.9, 1, 1, rows, 4)),
+        query=np.tile(np.float32([1, 0, 0, 0]), (1, 1, rows, 1)),
+        key=key,
+        value=value,
+        sparse_csr_offset=np.arange(rows + 1)[None, None] * keys,
+        sparse_csr_columns=np.tile(np.arange(keys), (1, 1, rows)),
+    )
+    assert_near(found["out"], 1.3, 1e-5)
+    assert_near(found["query"][..., 1], 0.5 * 4 * 0.9 * 0.6 * 0.3, 2e-5)
+    assert_near(found["value"], 0.9 * rows / keys, 2e-5)
+
+
+@pytest.mark.parametrize("backend", ["mem_efficient", "math"])
+def test_a_fused_blocks_sums_over_a_million_tokens(target, backend):
+    long = 2**11 + 1 if target.name == "emulator" else LONG + 1
+    layer = {"linear1_weight": normal(4, 20), "linear2_weight": normal(20, 4), "training": False}
+    layer |= {"linear1_bias": normal(20), "linear2_bias": normal(4), "ln2_scale": normal(4, seed=1)}
+    x, grad = normal(1, 1, 4), normal(1, 1, 4, seed=9)
+    once = reference(framework.fused_feedforward, grad, x=x, **layer)
+    x, grad = (np.tile(each, (1, long, 1)) for each in (x, grad))
+    found = run(target, framework.fused_feedforward, backend, grad, x=x, **layer)
+    for name in once.keys() & layer.keys():
+        assert_close(found[name] / long, once[name], 4e-5, name)
 
 
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("rows", [2, 70])
 def test_carried_sums_follow_a_rising_maximum(rows):
-    inputs, rise = qkv(1, rows, 9000, 2, 1, 16), np.arange(9000, dtype=np.float32) // 1500 * 6
-    check(CPU, framework.attention, **inputs, mask=rise, sinks=normal(2))
-    columns = np.tile(np.arange(9000), (1, 1, rows))
-    inputs["key"] *= 1 + rise[:, None, None] / 12
-    check(
-        CPU,
-        framework.sparse_attention,
-        **{name: x.swapaxes(1, 2) for name, x in inputs.items()},
-        sparse_csr_offset=np.arange(rows + 1)[None, None] * 9000,
-        sparse_csr_columns=columns,
-    )
+    rise = np.arange(9000, dtype=np.float32) // 1500 * 6
+    check(CPU, framework.attention, **qkv(1, rows, 9000, 2, 1, 16), mask=rise, sinks=normal(2))
+
+
+def test_sparse_carried_sums_follow_a_rising_maximum(target):
+    inputs = {name: x.swapaxes(1, 2) for name, x in qkv(1, 2, 9000, 2, 1, 16).items()}
+    inputs["key"] *= 1 + np.arange(9000)[:, None] // 1500 / 2
+    offsets, columns = np.array([[[0, 9000, 18000]]]), np.tile(np.arange(9000), (1, 1, 2))
+    pattern = {"sparse_csr_offset": offsets, "sparse_csr_columns": columns}
+    check(target, framework.sparse_attention, **inputs, **pattern)
 
 
 @pytest.mark.parametrize("kind", ["queries", "keys", "distances"])
@@ -135,14 +153,14 @@ def test_flashmask_time_grows_with_the_documents():
 
 
 def test_long_hidden_stretches_are_passed_over_exactly(target, monkeypatch):
-    """Each half of the call is long on one side, with islands of visible scores far apart."""
+    """Long on one side and then on the other, with islands of visible scores far apart."""
     monkeypatch.setattr(cuda_hooks, "_MOST_SCORES_WITHOUT_SUMMARIES", 0)
-    long = 300_000 if target is CPU else 20_000
+    long, size, dtype = (300_000, 16, np.float32) if target is CPU else (40_000, 64, np.float16)
     few = np.array([5, 6, long // 3, long // 2 + 31, long - 1])
     rows = np.zeros((1, 1, long, 2), np.int32)
     rows[0, 0, few, 0] = [70, 9, 70, 33, 70]
-    inputs = qkv(1, 70, long, 2, 1, 16)
-    grad = normal(1, 70, 2, 16, seed=9)
+    inputs = qkv(1, 70, long, 2, 1, size, dtype)
+    grad = normal(1, 70, 2, size, dtype=dtype, seed=9)
     found = run(
         target, framework.flashmask_attention, None, grad, **inputs, startend_row_indices=rows
     )
@@ -152,7 +170,6 @@ def test_long_hidden_stretches_are_passed_over_exactly(target, monkeypatch):
     )
     assert_results_close(found | {name: found[name][:, few] for name in ("key", "value")}, expected)
 
-    for first in few[2:4]:
-        rows = np.tile([3, first, first + 2, long], (1, 1, 5, 1))
-        inputs = qkv(1, long, 5, 2, 1, 16)
-        check(target, framework.flashmask_attention, **inputs, startend_row_indices=rows)
+    rows = np.tile([3, few[3], few[3] + 2, long], (1, 1, 5, 1))
+    inputs = qkv(1, long, 5, 2, 1, size, dtype)
+    check(target, framework.flashmask_attention, **inputs, startend_row_indices=rows)

@@ -174,6 +174,14 @@ def test_a_name_that_attention_takes_is_refused(tmp_path, name):
         parse(path)
 
 
+def test_the_sign_of_an_earlier_calls_zero_does_not_matter(generate):
+    inputs, outs = qkv(1, 3, 4, 2, 2, 8), []
+    for zeros in ((0.0, -0.0), (-0.0,)):
+        op = generate(spec("float z", score="score * tanh(1 / z)")).mine
+        outs.append([run(CPU, op, "math", **inputs, z=zero)["out"] for zero in zeros][-1])
+    np.testing.assert_array_equal(*outs)
+
+
 def test_a_step_may_drop_the_ones_before_it(generate):
     steps = "['score + a[h]', 'c[h] * j']"
     op, inputs = (

@@ -85,8 +85,12 @@ def test_generated_function_is_typed_and_documented(generate):
         ("  doc", "  backward : join_grad\n  doc", 11, "backward_op : join_grad"),
         ("  doc", "  samples : [{out_c : [1]}]\n  doc", 11, "unknown key 'out_c'"),
         ("Führt", "Note: führt", 11, "quote a value"),
+        ("Führt zusammen — 合并.", r'"\U00110000"', 11, "escapes end at"),
+        ("Führt zusammen — 合并.", r'"\UFFFFFFFF"', 11, "escapes end at"),
+        ("device : cpu", "max_head_size : 0x" + "f" * 4000 + ", device : cpu", 8, "cannot read"),
         ("- op : join", "- op : join\n- op : join", 2, "duplicate entry"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_fault_gives_file_line_and_cause(tmp_path, old, new, line, cause):
     with pytest.raises(SpecError, match=rf"spec\.yaml:{line}: .*{re.escape(cause)}"):

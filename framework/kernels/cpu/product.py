@@ -60,7 +60,7 @@ def _in_panels(a: Tensor, b: Tensor, out: Tensor, work: float, empty: Allocator)
         entry = kernel("product:pack_left", ProductJob, build)
         pool.launch(entry, job, -(-rows // tile), a.size * _STREAM_COST, size_of(ProductWork))
     entry, tasks = kernel("product:task", ProductJob, build), bands * -(-panels // span)
-    pool.launch(entry, job, tasks, work, size_of(ProductWork, band * TILE_BYTES))
+    pool.launch(entry, job, tasks, work, size_of(ProductWork, 2 * band * TILE_BYTES))
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor, empty: Allocator) -> None:

@@ -125,7 +125,7 @@ class ProductWork:
     ahead: Lookahead
     spare: Annotated[Reals, STRETCH * TILE_BYTES]
     panel: Annotated[Reals, PANEL_DEPTH * TILE_BYTES]
-    sums: Matrix
+    sums: Matrix  # of a band, and then where long ones are carried
 
 
 class MergeJob(NamedTuple):

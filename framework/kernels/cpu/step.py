@@ -10,18 +10,19 @@ from framework.kernels.cpu import pool
 from framework.kernels.cpu.compiler import Build, kernel
 from framework.kernels.cpu.records import KINDS, round_up, size_of
 from framework.kernels.cpu.row_records import MOST_LANES, BandSumJob, StepJob, StepWork
-from framework.kernels.fused.step import Step
+from framework.kernels.fused.step import MOST_BAND_ROWS, Step
 from framework.kernels.tracing import allocate
 
 _ELEMENT_COST = 30  # operations that take as long as one element's passes through memory
 _LEAST_TASK = 16384  # elements
-_MOST_TASKS = 128
+_ENOUGH_TASKS = 128
 
 
 def _bands(step: Step) -> tuple[int, int]:
     """The rows of a task, and the tasks. They fix the order of sums, so they ignore the threads."""
     rows, columns = step.x.shape
-    band = max(-(-_LEAST_TASK // (columns or 1)), -(-rows // _MOST_TASKS))
+    band = max(-(-_LEAST_TASK // (columns or 1)), -(-rows // _ENOUGH_TASKS))
+    band = min(band, MOST_BAND_ROWS)
     return band, -(-rows // band)
 
 

@@ -51,10 +51,30 @@ struct Picked {
 // A weighted sum of rows, over one panel of their features. Each team keeps its own part of it.
 struct PanelSum {
   static constexpr int kQuads = 4, kFeatures = kQuads * 4 * kTeam;
-  int start;
-  Quad quads[kQuads] = {};
+  static constexpr int kTurnsBetweenCarries = 256;
+  // Where a long sum is moved every so often, so that its error does not grow with its length.
+  // Volatile keeps it out of the registers.
+  using Carried = volatile double[kQuads][4];
 
-  INLINE explicit PanelSum(int panel) : start(panel * kFeatures) {}
+  int start;
+  Carried& carried;
+  Quad quads[kQuads] = {};
+  int turns_taken = 0;  // since the last carry
+  bool has_carried = false;
+  Real carried_scale = 1;
+
+  INLINE PanelSum(int panel, Carried& carried) : start(panel * kFeatures), carried(carried) {}
+
+  INLINE double whole(int quad, int n) const {
+    return quads[quad].at[n] + (has_carried ? carried[quad][n] * carried_scale : 0);
+  }
+
+  INLINE void carry() {
+    UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      UNROLL for (int n = 0; n < 4; ++n) carried[quad][n] = whole(quad, n), quads[quad].at[n] = 0;
+    }
+    turns_taken = 0, has_carried = true, carried_scale = 1;
+  }
 
   INLINE int feature(int quad) const { return start + (quad * kTeam + lane_index() % kTeam) * 4; }
 
@@ -62,6 +82,7 @@ struct PanelSum {
     UNROLL for (Quad& quad : quads) {
       UNROLL for (Real& x : quad.at) x *= factor;
     }
+    carried_scale *= factor;
   }
 
   INLINE void add(Real weight, const Head& head, const Picked& picked) {
@@ -74,11 +95,16 @@ struct PanelSum {
         UNROLL for (int n = 0; n < 4; ++n) quads[quad].at[n] += factor * x.at[n];
       }
     }
+    turns_taken += picked.turns;
+    if (turns_taken >= kTurnsBetweenCarries) carry();
   }
 
   INLINE void store(const StoredRow& row) {
     UNROLL for (int quad = 0; quad < kQuads; ++quad) {
       if (start + quad * kTeam * 4 >= row.size) continue;
+      if (has_carried) {
+        UNROLL for (int n = 0; n < 4; ++n) quads[quad].at[n] = whole(quad, n);
+      }
       UNROLL for (Real& x : quads[quad].at) {
         UNROLL for (int gap = kTeam; gap < 32; gap *= 2) x += __shfl_xor_sync(kAllLanes, x, gap);
       }

@@ -85,14 +85,17 @@ extern "C" __global__ void sparse_forward(const SparseParams p) {
   const Entries entries(p, t);
   const Head values = {p.value, t.b, t.h / p.group, p.value_size};
   Softmax softmax = Softmax::empty();
-  if (entries.malformed) softmax.sum = not_a_number();
-  PanelSum out(t.panel);
+  double total = entries.malformed ? not_a_number() : 0;
+  PanelSum::Carried carried;
+  PanelSum out(t.panel, carried);
   each_score(p, t, entries, [&](const Picked& picked, Real score) {
-    out.scale(softmax.raise(max_over_lanes(score)));
+    const Real factor = softmax.raise(max_over_lanes(score));
+    out.scale(factor);
     const Real weight = softmax.weight(score);
-    softmax.sum += sum_over_lanes(weight);
+    total = total * factor + sum_over_lanes(weight);
     out.add(weight, values, picked);
   });
+  softmax.sum = total;
   out.scale(softmax.inverse_sum());
   out.store(StoredRow(p.out, p.value_size, t.b, t.h, t.row));
   if (p.states && t.panel == 0 && lane_index() == 0) p.states[p.flat(t.b, t.h, t.row)] = softmax;
@@ -156,7 +159,8 @@ extern "C" __global__ void sparse_query_grad(const SparseGradParams g) {
 
   const Real row_delta = __shfl_sync(kAllLanes, delta, 0);
   const Softmax softmax = p.states[flat];
-  PanelSum query_grad(t.panel);
+  PanelSum::Carried carried;
+  PanelSum query_grad(t.panel, carried);
   each_score(p, t, Entries(p, t), [&](const Picked& picked, Real score) {
     const Real weight_grad = picked.dot(out_grad, values);
     query_grad.add(softmax.weight(score) * (weight_grad - row_delta), keys, picked);
@@ -172,7 +176,8 @@ extern "C" __global__ void sparse_key_grad(const SparseGradParams g) {
   if (t.b >= p.batch) return;
   const StoredRow key(p.key, p.size, t.b, t.h, t.row);
   const StoredRow value(p.value, p.value_size, t.b, t.h, t.row);
-  PanelSum key_grad(t.panel), value_grad(t.panel);
+  PanelSum::Carried carried[2];
+  PanelSum key_grad(t.panel, carried[0]), value_grad(t.panel, carried[1]);
   for (i64 h = t.h * p.group; h < (t.h + 1) * p.group; ++h) {
     const Head queries = {p.query, t.b, h, p.size}, out_grads = {g.grads.out, t.b, h, p.value_size};
     const i64 base = g.cell(t.b, h, t.row, 0), end = g.cells_below(base + p.rows);

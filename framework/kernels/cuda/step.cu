@@ -177,11 +177,11 @@ extern "C" __global__ void step_sum_bands(const StepGradParams g) {
   const i64 column = warp_task() * 32 + lane_index(), columns = g.step.columns;
   auto sum = [&](int which, const Floats<1>& grad) {
     if (column >= columns || !grad.given()) return;
-    Real total = 0;
+    double total = 0;
     for (i64 band = 0; band < g.bands; ++band) {
       total += g.partial_sums[(band * 3 + which) * columns + column];
     }
-    grad.write(total, column);
+    grad.write(Real(total), column);
   };
   sum(0, g.grads.bias), sum(1, g.grads.scale), sum(2, g.grads.shift);
 }

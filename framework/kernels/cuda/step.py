@@ -6,10 +6,10 @@ from framework.devices import device_of
 from framework.dtypes import ACCUMULATOR
 from framework.kernels.cuda import warps
 from framework.kernels.cuda.arguments import Temporaries, Words, floats, real, strided
-from framework.kernels.fused.step import Step
+from framework.kernels.fused.step import MOST_BAND_ROWS, Step
 
 _STRIP = 128  # kStrip
-_LEAST_BAND_ROWS, _MOST_BANDS = 8, 256
+_LEAST_BAND_ROWS, _ENOUGH_BANDS = 8, 256
 
 
 def _tensors(step: Step) -> Words:
@@ -43,7 +43,7 @@ def forward(step: Step) -> None:
 
 def backward(step: Step, grads: Step) -> None:
     (rows, columns), device = step.x.shape, device_of(step.x)
-    band_rows = max(_LEAST_BAND_ROWS, -(-rows // _MOST_BANDS))
+    band_rows = min(max(_LEAST_BAND_ROWS, -(-rows // _ENOUGH_BANDS)), MOST_BAND_ROWS)
     bands = -(-rows // band_rows)
     temporaries, accumulator = Temporaries(device), ACCUMULATOR[step.x.dtype]
     summaries = temporaries.empty((0 if step.norm is None else rows, 4), accumulator)

@@ -6,6 +6,7 @@ from framework.dtypes import DType, Tensor
 from framework.kernels.dropout import Dropout
 
 IDENTITY, RELU, GELU = range(3)
+MOST_BAND_ROWS = 1024  # that a kernel sums in float32; the bands' sums add up in float64
 
 
 class Norm(NamedTuple):

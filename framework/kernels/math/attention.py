@@ -1,7 +1,5 @@
 """Attention and its gradients, with the whole score matrix in memory."""
 
-from typing import Any
-
 import numpy as np
 
 from framework.devices import device_of
@@ -14,19 +12,7 @@ from framework.kernels.math.sequences import ALL, Sequences
 from framework.kernels.problem import Problem
 from framework.kernels.shared_gradients import adding_both_uses
 
-_MOST_TERMS = 512  # in one float32 sum, whose error grows with their number
 _SCORES_AT_A_TIME = 2**22  # in a search for bad indices
-
-
-def _long_product(xp: Any, a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`. A long float32 sum is taken in parts, which are added in float64."""
-    if a.dtype == FLOAT64 or a.shape[3] <= _MOST_TERMS:
-        return product(a, b)
-    total = xp.zeros((*a.shape[:3], b.shape[3]), FLOAT64)
-    for first in range(0, a.shape[3], _MOST_TERMS):
-        part = slice(first, first + _MOST_TERMS)
-        total += product(a[..., part], b[:, :, part])
-    return total.astype(a.dtype)
 
 
 class _Scores:
@@ -86,12 +72,12 @@ class _Scores:
         return x.reshape(batch, self.key_heads, heads // self.key_heads * rows, columns)
 
     def by_group(self, per_query: Tensor, per_key: Tensor) -> Tensor:
-        stacked = _long_product(self.xp, self._stacked(per_query), per_key)
+        stacked = product(self._stacked(per_query), per_key)
         return stacked.reshape(*per_query.shape[:3], per_key.shape[3])
 
     def over_group(self, left: Tensor, right: Tensor) -> Tensor:
         """`left^T right`, summed over each key head's group."""
-        return _long_product(self.xp, self._stacked(left).swapaxes(2, 3), self._stacked(right))
+        return product(self._stacked(left).swapaxes(2, 3), self._stacked(right))
 
 
 class _Softmax(_Scores):

@@ -73,13 +73,13 @@ def backward(step: Step, grads: Step) -> None:
     bias_grad, scale_grad, shift_grad = grads.parameters
     grad = grads.out.astype(rows.real)
     if step.norm is not None:
-        store(shift_grad, grad.sum(axis=0))
-        store(scale_grad, (grad * rows.values).sum(axis=0))
+        store(shift_grad, grad.sum(axis=0, dtype=np.float64))
+        store(scale_grad, (grad * rows.values).sum(axis=0, dtype=np.float64))
         grad = grad * rows.scale
         grad = (
             grad - _mean(grad) - rows.values * _mean(grad * rows.values)
         ) * rows.inverse_deviation
     store(grads.residual, grad)
     grad = rows.drop(grad) * rows.slope
-    store(bias_grad, grad.sum(axis=0))
+    store(bias_grad, grad.sum(axis=0, dtype=np.float64))
     store(grads.x, grad)

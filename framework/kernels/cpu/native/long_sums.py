@@ -11,7 +11,7 @@ from framework.kernels.cpu.native.memory import load, store
 from framework.kernels.cpu.native.simd import where
 from framework.kernels.cpu.records import Reals, Vec
 
-TERMS = 32  # blocks of keys between two carries
+TERMS = 32  # sums over a block of keys, or the like, between two carries
 
 
 @inline

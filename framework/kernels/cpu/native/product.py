@@ -2,6 +2,7 @@
 
 from framework.kernels.cpu.native import build, lookahead
 from framework.kernels.cpu.native.language import inline, native
+from framework.kernels.cpu.native.long_sums import TERMS, add_to, carry
 from framework.kernels.cpu.native.matmul import matmul
 from framework.kernels.cpu.native.memory import reals_at
 from framework.kernels.cpu.native.packing import (
@@ -100,6 +101,15 @@ def _strip(
         put_row(target, sums + (early + n) * build.TILE, columns[1], 1.0)
 
 
+@inline
+def _carry_sums(job: ProductJob, work: ProductWork, panels_done: int, is_last: bool) -> None:
+    size = job.band * build.TILE
+    if panels_done and panels_done % TERMS == 0:
+        carry(work.sums + size, work.sums, size, panels_done == TERMS)
+    if is_last and panels_done >= TERMS:
+        add_to(work.sums, work.sums + size, size)
+
+
 @native
 def task(job: ProductJob, index: int, scratch: int) -> None:
     work, (height, depth) = _as_work(scratch), (job.a.shape[0], job.a.shape[1])
@@ -119,6 +129,7 @@ def task(job: ProductJob, index: int, scratch: int) -> None:
                 _expect(work, _panel(job, first + reach, column))
             elif column + build.TILE < end:
                 _expect(work, _panel(job, 0, column + build.TILE))
+            _carry_sums(job, work, first // reach, is_last)
             for row in range(top, bottom, PRODUCT_STRIP):
                 sums = work.sums + (row - top if depth > reach else 0) * build.TILE
                 _strip(

@@ -16,6 +16,7 @@ from framework.kernels.cpu.native.memory import (
 from framework.kernels.cpu.native.rows import Row, get, open_row, row_of, write
 from framework.kernels.cpu.native.simd import (
     absolute,
+    doubles,
     fma,
     int32s,
     lane_numbers,
@@ -192,7 +193,7 @@ def sum_bands(job: BandSumJob, task: int, scratch: int) -> None:
     grad = (job.bias, job.scale, job.shift)[task]
     kind = (job.bias_kind, job.scale_kind, job.shift_kind)[task]
     for at in range(0, grad.shape[0] if given(grad) else 0, build.LANES):
-        total = real(0)
+        total = doubles(0)
         for band in range(job.column_sums.shape[0]):
-            total += load(reals_at(locate(job.column_sums, band, task, at)))
-        put_kind(kind, row_of(grad, at), total, grad.shape[0] - at)
+            total += doubles(load(reals_at(locate(job.column_sums, band, task, at))))
+        put_kind(kind, row_of(grad, at), real(total), grad.shape[0] - at)
