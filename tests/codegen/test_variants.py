@@ -11,8 +11,10 @@ from codegen.source import SpecError
 from framework import scaled_dot_product_attention as sdpa
 from framework.devices import CPU
 from framework.dtypes import FLOAT16, FLOAT32, FLOAT64
+from framework.kernels import guards
 from framework.kernels.hooks import BoundHook
 from framework.kernels.math.hooks import ArrayHook
+from framework.kernels.problem import Problem
 from framework.testing import opcheck
 from tests.support import ROOT, assert_results_close, check, normal, qkv, reference
 
@@ -120,17 +122,21 @@ CONDITIONS = st.recursive(
 )
 
 
-@settings(max_examples=150)
-@given(condition=CONDITIONS, n=st.integers(-4, 4), data=st.data())
-def test_tile_bounds_never_contradict_the_expression(tmp_path_factory, condition, n, data):
+def hook_of(tmp_path_factory, keep):
     path = tmp_path_factory.getbasetemp() / "bounds.yaml"
     args = "(Tensor query, Tensor key, Tensor value, IntArray t, int n)"
-    path.write_text(f"- op : mine\n  args : {args}\n  keep : ({condition}) and t[0] + n < 99\n")
+    path.write_text(f"- op : mine\n  args : {args}\n  keep : {keep}\n")
     try:
-        code = parse(path)[0].variant.hooks[0][1]
+        return parse(path)[0].variant.hooks[0][1]
     except SpecError as error:
         assume("within +-2**62" not in str(error))  # two literals, folded
         raise
+
+
+@settings(max_examples=150)
+@given(condition=CONDITIONS, n=st.integers(-4, 4), data=st.data())
+def test_tile_bounds_never_contradict_the_expression(tmp_path_factory, condition, n, data):
+    code = hook_of(tmp_path_factory, f"({condition}) and t[0] + n < 99")
     table = np.array([3, -1, 0, 0, 7, 2, 2, -5])
     ends = {v: sorted(data.draw(st.tuples(*[st.integers(-6, 12)] * 2))) for v in "hij"}
     grids = np.ix_(*(range(low, high + 1) for low, high in ends.values()))
@@ -154,6 +160,29 @@ def test_tile_bounds_never_contradict_the_expression(tmp_path_factory, condition
         )
     assert some or not kept.any()
     assert not every or kept.all()
+
+
+@settings(max_examples=100)
+@given(index=INTEGERS, n=st.integers(-4, 4), offset=st.integers(-2, 3))
+def test_indices_go_unchecked_only_if_none_is_bad(tmp_path_factory, index, n, offset):
+    code = hook_of(tmp_path_factory, f"t[{index}] + n < 99")
+    x, table = np.zeros((1, 3, 2, 1)), np.array([3, -1, 0, 0, 7, 2, 2, -5])
+    problem = Problem(x, x, x, x, 1.0, offset=offset, hook=BoundHook(code, (), (n,), (table,)))
+    assume(code.guard is not None)
+    grids = dict(zip("hij", np.ix_(range(2), range(offset, offset + 3), range(3)), strict=True))
+    with np.errstate(all="ignore"):
+        bad = ArrayHook(problem.hook, CPU, FLOAT64, **grids).run(code.guard.fault)[0]
+    assert guards.guarded(problem) is not problem or not np.any(bad)
+
+
+def test_the_examples_run_unchecked(generate, monkeypatch):
+    module = generate(b"\n".join(path.read_bytes() for path in EXAMPLES.glob("*.yaml")))
+    monkeypatch.setattr(guards, "_checking", pytest.fail)
+    inputs = qkv(2, 5, 9, 2, 2, 8)
+    with framework.sdpa_kernel("math"):
+        module.relative_bias_attention(**inputs, bias=normal(2, 5), reach=2)
+        module.document_attention(**inputs, document=np.zeros((2, 9), int))
+        framework.flashmask_attention(*inputs.values(), np.zeros((1, 1, 9, 4), int))
 
 
 def test_an_outside_op_works_with_the_public_tools(generate):
