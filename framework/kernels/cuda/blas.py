@@ -6,12 +6,12 @@ from ctypes import c_int64, c_void_p
 from typing import Any
 
 from framework.devices import device_of
-from framework.dtypes import ACCUMULATOR, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Tensor
+from framework.dtypes import ACCUMULATOR, FLOAT16, FLOAT32, FLOAT64, ByDType, Tensor
 from framework.kernels import tracing
 from framework.kernels.cuda import libraries
 
 # From the enumerations in library_types.h and cublas_api.h.
-_DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}
+_DATA_TYPES = ByDType({FLOAT32: 0, FLOAT64: 1, FLOAT16: 2}, bfloat16=14)
 _COMPUTE_TYPES = {FLOAT32: (68, ctypes.c_float), FLOAT64: (70, ctypes.c_double)}
 _DEFAULT_ALGORITHM = -1
 
