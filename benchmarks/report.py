@@ -14,7 +14,7 @@ HEADER = (
 )
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return (
         f"{seconds * 1e6:.1f} us"
         if seconds < 1e-4
@@ -33,7 +33,7 @@ def _rate(row: Row, result: Result, limits: Mapping[str, float]) -> str:
 
 
 def line(row: Row, result: Result, limits: Mapping[str, float]) -> str:
-    peer = f"{result.best_peer} {_duration(result.peers[result.best_peer])}"
+    peer = f"{result.best_peer} {duration(result.peers[result.best_peer])}"
     others = [
         f"{seconds / result.seconds:.2f}x {name}" for name, seconds in result.unranked.items()
     ]
@@ -41,7 +41,7 @@ def line(row: Row, result: Result, limits: Mapping[str, float]) -> str:
         *(
             row.work,
             row.case,
-            _duration(result.seconds),
+            duration(result.seconds),
             peer + (f" ({'; '.join(others)})" if others else ""),
         ),
         f"{result.ratio:.2f}x",

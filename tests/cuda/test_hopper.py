@@ -15,6 +15,7 @@ from tests.cuda.harness import dropout, make, normal, page
 from tests.cuda.test_hooks import DOCUMENTS
 
 KERNELS = ["hopper_forward", "hopper_query_grad", "hopper_key_value_grad"]
+ONE_PASS = ["hopper_forward", "hopper_key_value_grad", "round_query_sums"]
 SIZES = (64, 40)
 
 
@@ -26,7 +27,7 @@ def launched(monkeypatch, xp):
     names, launch = [], runtime.Kernel.launch
 
     def recording(kernel, *arguments):
-        if kernel.name in KERNELS:
+        if kernel.name in KERNELS + ONE_PASS:
             names.append(kernel.name)
         launch(kernel, *arguments)
 
@@ -41,7 +42,7 @@ def check(cuda, xp, launched):
     def checked(problem, gradients=(), to_device=None, kernels=None):
         launched.clear()
         found = harness.check(cuda, xp, "flash", problem, gradients, to_device)
-        expected = KERNELS[: 1 if gradients is None else 3]
+        expected = KERNELS[:1] if gradients is None else ONE_PASS
         assert launched == (expected if kernels is None else kernels)
         return found
 
@@ -67,7 +68,8 @@ def test_windows(check, fields):
     ("dtype", "sizes"), [(BFLOAT16, (128, 128)), (FLOAT16, (256, 136))], ids=["128", "256"]
 )
 def test_head_sizes(check, dtype, sizes):
-    check(make(dtype, 1, 140, 270, (1, 1), sizes, right=0, offset=None))
+    problem = make(dtype, 1, 140, 270, (1, 1), sizes, right=0, offset=None)
+    check(problem, kernels=ONE_PASS if max(sizes) <= 128 else KERNELS)
 
 
 @pytest.mark.parametrize("heads", [(2, 2), (3, 1), (8, 2)], ids=str)
@@ -107,7 +109,7 @@ def test_a_bad_length_gives_nan_in_its_own_sequence(cuda, xp, launched):
     problem.keys = Rows(np.array([70, 71, 9]), 70)
     for name, result in harness.run(cuda, xp, "flash", problem).items():
         assert np.isnan(result[1]).all() and np.isfinite(result[::2]).all(), name
-    assert launched == KERNELS
+    assert launched == ONE_PASS
 
 
 def test_key_padding_mask_over_nan(check):
@@ -115,14 +117,14 @@ def test_key_padding_mask_over_nan(check):
     mask[0, ..., 250:], mask[1, ..., :100], mask[1, ..., 301] = False, False, False
     problem = make(FLOAT16, 2, 130, 400, (1, 1), SIZES, mask=mask)
     problem.key[~mask[:, 0, 0]] = problem.value[~mask[:, 0, 0]] = np.nan
-    check(problem)
+    check(problem, kernels=KERNELS)
 
 
 def test_a_mask_that_hides_whole_tiles_and_rows(check):
     documents = np.arange(400) // 150
     mask = (documents[:, None] == documents)[None, None]
     mask[..., 128:256, :] = False
-    check(make(FLOAT16, 1, 400, 400, (1, 1), SIZES, mask=mask))
+    check(make(FLOAT16, 1, 400, 400, (1, 1), SIZES, mask=mask), kernels=KERNELS)
 
 
 def test_hooks_a_float_mask_and_dropout_repeat_exactly(check):
@@ -133,7 +135,7 @@ def test_hooks_a_float_mask_and_dropout_repeat_exactly(check):
     mask[..., 7] = -np.inf
     problem = make(FLOAT16, 2, 70, 200, (2, 1), SIZES, hook=hook, mask=mask, right=0, offset=None)
     problem.dropout = dropout(0.2)
-    first, again = (check(problem, ["mask", "alibi_slopes"]) for _ in range(2))
+    first, again = (check(problem, ["mask", "alibi_slopes"], kernels=KERNELS) for _ in range(2))
     assert all(first[name].tobytes() == again[name].tobytes() for name in first)
 
 

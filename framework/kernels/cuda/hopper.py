@@ -1,15 +1,16 @@
 """Which calls of the `flash` backend run on the Hopper kernels, and how those are launched."""
 
 import functools
+import math
 
 import numpy as np
 
 from framework.devices import Device
-from framework.dtypes import Tensor
+from framework.dtypes import BYTE, FLOAT32, Tensor
 from framework.kernels import tracing
 from framework.kernels.cuda import hopper_tiling, params, switches
-from framework.kernels.cuda.arguments import Temporaries, Words
-from framework.kernels.cuda.hopper_tiling import Shape
+from framework.kernels.cuda.arguments import Temporaries, Words, real
+from framework.kernels.cuda.hopper_tiling import ONE_PASS, Shape
 from framework.kernels.cuda.runtime import Kernel, Unit, limits, load, pack
 from framework.kernels.cuda.tensor_maps import NO_MAP, can_map, tensor_map
 from framework.kernels.cuda.tiling import KEY_VALUE_GRAD, Tiling
@@ -21,6 +22,7 @@ SWITCH = "FRAMEWORK_HOPPER"  # 0 keeps every call on the portable kernels
 _MOST_ROWS_OF_DECODE = 64
 _MOST_NARROW_HEAD, _MOST_PROVEN_HEAD = 32, 256
 _MOST_ITEMS = 2**31 - 1
+_LEAST_MEAN_LENGTH = 64
 
 
 @tracing.setting
@@ -42,23 +44,40 @@ def takes(device: Device, kernel: str, problem: Problem, *others: Tensor) -> boo
     )
 
 
+def takes_one_pass(problem: Problem) -> bool:
+    """Whether a backward call that runs here can sum dQ in its dK and dV kernel.
+
+    The order of those sums must follow from the window, so nothing else may hide a tile.
+    """
+    widest = max(problem.key.shape[3], problem.value.shape[3])
+    if widest > max(hopper_tiling.SHAPES[ONE_PASS]):
+        return False
+    # Each sequence's sums take whole tiles, which many short ones would mostly waste.
+    batch, rows = problem.sizes[0], math.prod(problem.query.shape[:2])
+    return problem.mask is None and problem.hook is None and batch * _LEAST_MEAN_LENGTH <= rows
+
+
 def specialise(variant: Variant, shape: Shape | None = None) -> tuple[Unit, Shape, Tiling]:
     """The Hopper counterpart of a portable variant."""
     key_width, value_width = (
         next(width for width in hopper_tiling.WIDTHS if needed and width >= needed)
         for needed in variant.widths
     )
-    widest = max(key_width, value_width)
+    widest, is_one_pass = max(key_width, value_width), variant.kernel == ONE_PASS
     shape = shape or hopper_tiling.SHAPES[variant.kernel][widest][variant.has_extras]
     cuts = -(-value_width // hopper_tiling.MOST_OUTPUT_COLUMNS)
     if variant.kernel == KEY_VALUE_GRAD and widest == 256:
         # Two blocks share the columns, and each half must be whole panels.
         cuts, key_width, value_width = 2, max(key_width, 128), max(value_width, 128)
+    if is_one_pass:
+        key_width = widest  # so that a tile of dQ is one piece for each group
     tiles = Tiling(4 * shape.groups, 16, shape.columns, key_width, value_width, cuts, False)
-    portable = variant.unit(tiles)
+    portable = variant._replace(kernel=_source(variant)).unit(tiles)
     constants = dict(
         portable.constants,
         kStages=shape.stages,
+        kQueryStages=shape.query_stages,
+        kOnePass=is_one_pass,
         kProducerRegisters=shape.producer_registers,
         kSharedBytes=shape.shared_bytes(variant.kernel, key_width, value_width),
     )
@@ -66,11 +85,44 @@ def specialise(variant: Variant, shape: Shape | None = None) -> tuple[Unit, Shap
     return unit, shape, tiles
 
 
+def _source(variant: Variant) -> str:
+    return KEY_VALUE_GRAD if variant.kernel == ONE_PASS else variant.kernel
+
+
 @functools.cache
 def load_variant(device: Device, variant: Variant) -> tuple[Kernel, Tiling]:
     unit, shape, tiles = specialise(variant)
     shared_bytes = shape.shared_bytes(variant.kernel, tiles.key_width, tiles.value_width)
-    return load(device, unit, f"hopper_{variant.kernel}", shape.threads, shared_bytes), tiles
+    return load(device, unit, f"hopper_{_source(variant)}", shape.threads, shared_bytes), tiles
+
+
+@functools.cache
+def load_rounding(device: Device, variant: Variant) -> Kernel:
+    return load(device, specialise(variant)[0], "round_query_sums", 256)
+
+
+def launch_one_pass(
+    variant: Variant,
+    problem: Problem,
+    grads: Problem,
+    temporaries: Temporaries,
+    layout: Words,
+    common: Words,
+    outputs: Words,
+) -> None:
+    """Launches the kernel that finds all three gradients, and then the rounding of dQ."""
+    device, (batch, query_length, _) = temporaries.device, problem.sizes
+    entries, stored, heads, _ = problem.query.shape
+    columns = load_variant(device, variant)[1].columns
+    places = (entries * stored // columns + batch) * heads
+    sums = (
+        temporaries.empty((places, hopper_tiling.SUM_TILE_BYTES), BYTE).data.ptr,
+        temporaries.zeros((places,), np.dtype(np.uint32)).data.ptr,
+    )
+    launch(variant, problem, temporaries, common, (*outputs, *sums), grads.out)
+    tiles = -(-query_length // columns)
+    words = (*layout, *params.matrix(grads.query), *sums, real(problem.scale, FLOAT32), tiles)
+    load_rounding(device, variant).launch(batch * tiles * heads, pack(words))
 
 
 def launch(
@@ -86,7 +138,7 @@ def launch(
     kernel, tiles = load_variant(device, variant)
     _, query_length, key_length = problem.sizes
     group = problem.query.shape[2] // problem.key.shape[2]
-    if variant.kernel == KEY_VALUE_GRAD:
+    if _source(variant) == KEY_VALUE_GRAD:
         rows, rows_read = key_length, query_length * group
         query_box, key_rows = (tiles.columns, 1), tiles.rows
     else:

@@ -26,7 +26,7 @@ INLINE void produce(const Fed<BackwardParams>& h, Shared& shared) {
   const Feeds& feeds = h.feeds;
   const int role = producer_index();
   unsigned n = 0;
-  shared.agenda.for_each<QueryBlock>(h, role == 0, [&](const QueryBlock& block, unsigned) VISIT {
+  shared.agenda.produce<QueryBlock>(h, role == 3, [&](const QueryBlock& block, unsigned) VISIT {
     if (role == 0) {
       deliver(shared.queries, shared.query_gates, n++, p, p.query, feeds.query, block.rows);
     } else if (role == 1) {
@@ -47,7 +47,7 @@ INLINE void consume(const Fed<BackwardParams>& h, Shared& shared) {
   const BackwardParams& g = h.own;
   Turn turn{shared.turns};
   unsigned blocks = 0, n = 0;  // how many tiles of queries, and of keys, are done
-  shared.agenda.for_each<QueryBlock>(h, false, [&](const QueryBlock& block, unsigned item) VISIT {
+  shared.agenda.consume<QueryBlock>(h, [&](const QueryBlock& block, unsigned round) VISIT {
     const RowRecords record_of(g, block);
     Collector<PeakFinder<Real>> peaks{g, true};
     Output<kKeyWidth> total;
@@ -108,7 +108,7 @@ INLINE void consume(const Fed<BackwardParams>& h, Shared& shared) {
 
     peaks.finish();
     total.scale(g.problem.scale);
-    const QueryBlock again(g.problem, g.schedule, item);
+    const QueryBlock again(g.problem, shared.agenda.item(round));
     store_from_registers<kKeyWidth>(total, g.query_grad, again.rows, 0);
   });
 }

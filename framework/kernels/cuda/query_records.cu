@@ -53,11 +53,14 @@ extern "C" __global__ void make_query_records(const __grid_constant__ QueryRecor
 
   const Softmax softmax = saved_softmax(p.results, sequence, query);
   if (p.lse_grad.data && !softmax.is_empty()) delta -= *sequence.row_of<Real>(p.lse_grad, query);
-  QueryRecord record = {softmax.shift(), softmax.inverse_sum(), delta};
+  Record<Real> record = {};
+  record.delta = delta, record.shift = fabs(softmax.shift()) > kMostFolded ? softmax.shift() : 0;
+  const Real rest = softmax.shift() - record.shift + log(softmax.sum);
+  record.level = softmax.is_empty() ? infinite() : rest * kLogUnit<Real>;
   if (p.dropout.seed_offset) record.dropout = p.dropout.key(sequence.b, query.head, query.index);
-  *sequence.row_of<QueryRecord>(p.records, query) = record;
+  *sequence.row_of<Record<Real>>(p.records, query) = record;
   if (p.sink_shares.data) {
-    const Real weight = softmax.weight(p.results.sinks.read<Real>(query.head)) * record.inverse_sum;
-    *sequence.row_of<Real>(p.sink_shares, query) = -weight * delta;
+    const Real weight = softmax.weight(p.results.sinks.read<Real>(query.head));
+    *sequence.row_of<Real>(p.sink_shares, query) = -weight * softmax.inverse_sum() * delta;
   }
 }

@@ -9,13 +9,15 @@ struct Range {
   int begin, end;
 };
 
-struct Visibility {
-  const Problem& p;
+// A sequence, and where the window lies on it.
+struct Placement {
   Sequence sequence;
   i64 offset;
   int first_step, last_step;  // query i sees no key outside [i + first_step, i + last_step]
 
-  INLINE Visibility(const Problem& p, int b) : p(p), sequence(p.layout, b) {
+  Placement() = default;
+
+  INLINE Placement(const Problem& p, int b) : sequence(p.layout, b) {
     const Window& window = p.window;
     const int queries = sequence.queries.length, keys = sequence.keys.length;
     offset = window.aligns_ends ? keys - queries : window.offset;
@@ -23,6 +25,12 @@ struct Visibility {
     first_step = clamp<i64>(offset - window.left, -queries, keys);
     last_step = clamp<i64>(offset + window.right, -queries, keys);
   }
+};
+
+struct Visibility : Placement {
+  const Problem& p;
+
+  INLINE Visibility(const Problem& p, const Placement& placement) : Placement(placement), p(p) {}
 
   INLINE i64 position(Query query) const { return query.index + offset; }
 
@@ -52,10 +60,9 @@ struct Visibility {
     return is_live && u64(number) < u64(p.paging.pages) ? number : -1;
   }
 
-  // A score with the mask added, or -inf if the pair is hidden or lies past a length.
+  // A score with the mask added, or -inf if the mask or the hook hides the pair.
   INLINE Real masked(Real score, Query query, int key) const {
-    const Range seen = keys_seen_by(query.index, query.index);
-    bool visible = (query.index < sequence.queries.length) & (seen.begin <= key) & (key < seen.end);
+    bool visible = true;
     // Clamped rather than guarded, so that the loads of a whole tile can overlap.
     query.index = lesser(query.index, sequence.queries.length - 1);
     key = lesser(key, sequence.keys.length - 1);
@@ -121,6 +128,9 @@ struct Step {
   INLINE explicit operator bool() const { return tile >= 0; }
 };
 
+// Whether it takes loads to judge a tile.
+constexpr bool kJudgesTiles = kMasked || kPaged || hook::kHides;
+
 // Goes through a range of tiles, leaving out the empty ones. `tiles.cover(n)` judges tile n.
 // Where that takes loads, each lane judges one of the next 32 tiles. `tiles.may_keep(m, n)` asks
 // the hook alone about all of tiles m to n.
@@ -146,7 +156,7 @@ struct Walk {
   }
 
   INLINE Step next() {
-    if constexpr (kMasked || kPaged || hook::kHides) {
+    if constexpr (kJudgesTiles) {
       for (; !waiting && unjudged < end; unjudged += 32) {
         const int tile = unjudged + lane_index();
         const Cover cover = tile < end ? tiles.cover(tile) : Cover{false, false};
