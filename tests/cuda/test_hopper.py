@@ -223,3 +223,26 @@ def test_forward_takes_wide_heads_only_when_asked(cuda, xp, launched, monkeypatc
         monkeypatch.setenv(switches.UNPROVEN, choice)
         harness.check(cuda, xp, "tiled", problem, None)
         assert launched == kernels
+
+
+@pytest.mark.parametrize("sizes", [(64, 64), (40, 128)], ids=str)
+@pytest.mark.parametrize(
+    "window", [{}, {"right": 0, "offset": -70}, {"left": 150, "right": 20}], ids=str
+)
+def test_one_pass_repeats_exactly(check, sizes, window):
+    """Several blocks of keys add to each tile of dQ, and none to some."""
+    problem = make(BFLOAT16, 1, 270, 400, (2, 1), sizes, **window)
+    first, again = check(problem), check(problem)
+    assert all(first[name].tobytes() == again[name].tobytes() for name in first)
+
+
+def test_one_pass_with_dropout(check):
+    check(make(FLOAT16, 1, 140, 270, (1, 1), SIZES, right=0, dropout=dropout(0.2)))
+
+
+def test_scores_too_large_to_fold_into_one_number(cuda, xp, launched):
+    """Only some rows are, so that tiles hold both kinds."""
+    problem = make(BFLOAT16, 1, 256, 128, (1, 1), (64, 64), scale=0.3)
+    problem.query[:, ::7] *= 1e9
+    found, wanted = harness.run(cuda, xp, "flash", problem), harness.expected(problem)
+    harness.compare({name: found[name] for name in ("out", "value")}, wanted, BFLOAT16)

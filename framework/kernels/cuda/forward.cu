@@ -57,6 +57,7 @@ forward(const __grid_constant__ ForwardParams f) {
   if (step) keys.fetch(block.key_rows(step));
 
   RunningSoftmax softmax(block);
+  RunningSoftmax::Reserve reserve;
   Output<kValueSlab> out;
 
   while (step) {
@@ -69,9 +70,10 @@ forward(const __grid_constant__ ForwardParams f) {
 
     softmax.weigh(scores, out.at, block, step);
     add_weighted_rows<kValueSlab>(out, scores, values, work.slab);
+    softmax.secure(out, reserve, p);
     step = next;
   }
 
-  softmax.close(out, p);
+  softmax.close(out, reserve, p);
   store_results(f, softmax, out);
 }

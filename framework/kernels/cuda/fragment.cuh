@@ -1,6 +1,6 @@
 // A block's kRows x kWidth matrix in registers. Each warp has kWarpRows whole rows of it.
 #pragma once
-#include "numbers.cuh"
+#include "reserve.cuh"
 
 constexpr bool kFloatTensorCores = kTensorCores && sizeof(Element) > 2;
 constexpr int kThreads = 32 * kWarps;
@@ -55,3 +55,10 @@ using Scores = Fragment<kColumns, kTensorCores ? 2 : 1>;
 
 template <int kWidth>
 using Output = Fragment<kWidth, kFloatTensorCores ? 2 * kVector : kTensorCores ? 2 : kVector>;
+
+// Plain cores round an output's sum once for each column, and tensor cores once for each product.
+constexpr int kRoundingsPerStep = kTensorCores ? ceil_div(kColumns, 16) : kColumns;
+constexpr unsigned kReservePeriod = kMostRoundings / power_of_two_from(kRoundingsPerStep);
+
+template <int kWidth>
+using OutputReserve = Reserve<kThreadRows, kWidth / kLanesPerRow, kReservePeriod>;

@@ -3,6 +3,7 @@
 // Teams of 8 lanes read a row together, so the four teams go through the rows in turns.
 #pragma once
 #include "quads.cuh"
+#include "reserve.cuh"
 
 constexpr int kTeam = 8, kTeams = 32 / kTeam;
 constexpr int kNoRow = -1;
@@ -51,38 +52,17 @@ struct Picked {
 // A weighted sum of rows, over one panel of their features. Each team keeps its own part of it.
 struct PanelSum {
   static constexpr int kQuads = 4, kFeatures = kQuads * 4 * kTeam;
-  static constexpr int kTurnsBetweenCarries = 256;
-  // Where a long sum is moved every so often, so that its error does not grow with its length.
-  // Volatile keeps it out of the registers.
-  using Carried = volatile double[kQuads][4];
-
+  static constexpr unsigned kPeriod = kMostRoundings / 32;  // in runs of entries
+  using Reserve = ::Reserve<1, 4 * kQuads, kPeriod>;
   int start;
-  Carried& carried;
-  Quad quads[kQuads] = {};
-  int turns_taken = 0;  // since the last carry
-  bool has_carried = false;
-  Real carried_scale = 1;
+  Real at[1][4 * kQuads] = {};
 
-  INLINE PanelSum(int panel, Carried& carried) : start(panel * kFeatures), carried(carried) {}
-
-  INLINE double whole(int quad, int n) const {
-    return quads[quad].at[n] + (has_carried ? carried[quad][n] * carried_scale : 0);
-  }
-
-  INLINE void carry() {
-    UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      UNROLL for (int n = 0; n < 4; ++n) carried[quad][n] = whole(quad, n), quads[quad].at[n] = 0;
-    }
-    turns_taken = 0, has_carried = true, carried_scale = 1;
-  }
+  INLINE explicit PanelSum(int panel) : start(panel * kFeatures) {}
 
   INLINE int feature(int quad) const { return start + (quad * kTeam + lane_index() % kTeam) * 4; }
 
   INLINE void scale(Real factor) {
-    UNROLL for (Quad& quad : quads) {
-      UNROLL for (Real& x : quad.at) x *= factor;
-    }
-    carried_scale *= factor;
+    UNROLL for (Real& x : at[0]) x *= factor;
   }
 
   INLINE void add(Real weight, const Head& head, const Picked& picked) {
@@ -92,23 +72,20 @@ struct PanelSum {
       UNROLL for (int quad = 0; quad < kQuads; ++quad) {
         if (current == kNoRow || feature(quad) >= head.size) continue;
         const Quad x = head[current].load(feature(quad));
-        UNROLL for (int n = 0; n < 4; ++n) quads[quad].at[n] += factor * x.at[n];
+        UNROLL for (int n = 0; n < 4; ++n) at[0][4 * quad + n] += factor * x.at[n];
       }
     }
-    turns_taken += picked.turns;
-    if (turns_taken >= kTurnsBetweenCarries) carry();
   }
 
   INLINE void store(const StoredRow& row) {
     UNROLL for (int quad = 0; quad < kQuads; ++quad) {
       if (start + quad * kTeam * 4 >= row.size) continue;
-      if (has_carried) {
-        UNROLL for (int n = 0; n < 4; ++n) quads[quad].at[n] = whole(quad, n);
-      }
-      UNROLL for (Real& x : quads[quad].at) {
+      Quad sums;
+      UNROLL for (int n = 0; n < 4; ++n) {
+        Real& x = sums.at[n] = at[0][4 * quad + n];
         UNROLL for (int gap = kTeam; gap < 32; gap *= 2) x += __shfl_xor_sync(kAllLanes, x, gap);
       }
-      if (lane_index() < kTeam) row.store(feature(quad), quads[quad]);
+      if (lane_index() < kTeam) row.store(feature(quad), sums);
     }
   }
 };

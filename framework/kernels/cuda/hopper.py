@@ -23,6 +23,7 @@ _MOST_ROWS_OF_DECODE = 64
 _MOST_NARROW_HEAD, _MOST_PROVEN_HEAD = 32, 256
 _MOST_ITEMS = 2**31 - 1
 _LEAST_MEAN_LENGTH = 64
+_MOST_KEYS_IN_ONE_PASS = 2**22  # dQ is a plain sum over their blocks, whose error grows with them
 
 
 @tracing.setting
@@ -50,7 +51,7 @@ def takes_one_pass(problem: Problem) -> bool:
     The order of those sums must follow from the window, so nothing else may hide a tile.
     """
     widest = max(problem.key.shape[3], problem.value.shape[3])
-    if widest > max(hopper_tiling.SHAPES[ONE_PASS]):
+    if widest > max(hopper_tiling.SHAPES[ONE_PASS]) or problem.sizes[2] > _MOST_KEYS_IN_ONE_PASS:
         return False
     # Each sequence's sums take whole tiles, which many short ones would mostly waste.
     batch, rows = problem.sizes[0], math.prod(problem.query.shape[:2])

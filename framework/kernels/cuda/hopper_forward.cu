@@ -71,6 +71,7 @@ INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
     sit_out(earlier);
 
     RunningSoftmax softmax(block);
+    RunningSoftmax::Reserve reserve;
     Output<kValueSlab> out;
     Scores scores;
     Weights weights;
@@ -111,7 +112,7 @@ INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
         softmax.weigh(scores, factors, block, step);
         // The pin and this wait's branch keep the compiler from putting the weights off until after
         // `out` is done, which would undo the overlap.
-        pin(scores.at);
+        pin(scores.at), pin(softmax.rows[0].sum), pin(softmax.rows[1].sum);
         step = await_step(n + 2);
         await_products<0>(out);
         shared.value_gates.release(n++);
@@ -119,6 +120,7 @@ INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
           out.scale_row(0, factors[0][0]), out.scale_row(1, factors[1][0]);
         }
         weights.round_from(scores);
+        softmax.secure(out, reserve, f.problem);
       }
     }
     shared.query_gates.release(blocks++);
@@ -129,7 +131,7 @@ INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
     }
     sit_out(later);
 
-    softmax.close(out, f.problem);
+    softmax.close(out, reserve, f.problem);
     const QueryBlock again(f.problem, shared.agenda.item(round));
     softmax.normalise(out, f.results, again);
     store_from_registers<kValueSlab>(out, f.results.out, again.rows, slab_of(again));

@@ -102,6 +102,9 @@ INLINE void consume(const Fed<KeySideParams>& h, Shared& shared) {
     const int slab = block.work.slab;
     Output<kKeySlab> key_total;
     Output<kValueSlab> value_total;
+    OutputReserve<kKeySlab> key_reserve;
+    OutputReserve<kValueSlab> value_reserve;
+    unsigned steps = 0;
     Scores scores, grads;
     Weights weights, score_grads;
     Piece piece;
@@ -119,11 +122,10 @@ INLINE void consume(const Fed<KeySideParams>& h, Shared& shared) {
       shared.key_gates.await(blocks), shared.value_gates.await(blocks);
       // A turn spans one step's totals and the next step's dot products.
       turn.take();
-      bool is_first = true;
       do {
         start_dot_rows(scores, shared.keys[0], turn.group, shared.queries[shared.query_gates.await(n)]);
         await_products<1>(key_total);
-        if (!is_first) shared.query_gates.release(n - 1);
+        if (steps) shared.query_gates.release(n - 1);
         start_dot_rows(grads, shared.values[0], turn.group,
                        shared.out_grads[shared.out_grad_gates.await(n)]);
         turn.pass();
@@ -142,7 +144,7 @@ INLINE void consume(const Fed<KeySideParams>& h, Shared& shared) {
         if constexpr (kOnePass) {
           shared.query_pass.offer(n, score_grads);
           turn.take();
-          if (is_first) {
+          if (!steps) {
             start_totals();
           } else {
             shared.query_pass.start(n - 1, piece, shared.keys[0], turn.group);
@@ -156,7 +158,12 @@ INLINE void consume(const Fed<KeySideParams>& h, Shared& shared) {
         }
         await_products<1>(value_total);
         shared.out_grad_gates.release(n++);
-        step = next, is_first = false;
+        if (key_reserve.is_due(++steps)) {
+          await_products<0>(key_total);
+          key_reserve.take(key_total.at, steps), value_reserve.take(value_total.at, steps);
+          pin(key_total.at), pin(value_total.at);
+        }
+        step = next;
       } while (step);
       turn.pass();
 
@@ -166,6 +173,7 @@ INLINE void consume(const Fed<KeySideParams>& h, Shared& shared) {
       if constexpr (kOnePass) pin(piece.at), shared.query_pass.finish(n - 1, piece);
     }
 
+    key_reserve.give(key_total.at, steps), value_reserve.give(value_total.at, steps);
     key_total.scale(g.problem.scale);
     const KeyBlock again(g.problem, shared.agenda.item(round));
     const HeadRows rows = again.rows_to_write();

@@ -144,20 +144,13 @@ __device__ __forceinline__ void wgmma_wait() {
 
 // The compiler takes a wgmma to be over once issued. This keeps it from moving the other uses of
 // these registers across a neighbouring fence or wait.
-template <int kRows, int kColumns>
-__device__ __forceinline__ void pin(float (&x)[kRows][kColumns]) {
-#pragma unroll
-  for (int n = 0; n < kRows * kColumns; ++n) {
-    asm volatile("" : "+f"(x[n / kColumns][n % kColumns])::"memory");
-  }
-}
+__device__ __forceinline__ void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+__device__ __forceinline__ void pin(unsigned& x) { asm volatile("" : "+r"(x)::"memory"); }
 
-template <int kRows, int kColumns>
-__device__ __forceinline__ void pin(unsigned (&x)[kRows][kColumns]) {
+template <class T, int kRows, int kColumns>
+__device__ __forceinline__ void pin(T (&x)[kRows][kColumns]) {
 #pragma unroll
-  for (int n = 0; n < kRows * kColumns; ++n) {
-    asm volatile("" : "+r"(x[n / kColumns][n % kColumns])::"memory");
-  }
+  for (int n = 0; n < kRows * kColumns; ++n) pin(x[n / kColumns][n % kColumns]);
 }
 
 // Products of A (64 x 16) and B (16 x N) across a warpgroup. Each warp has 16 rows of the result,

@@ -51,6 +51,8 @@ INLINE void consume(const Fed<BackwardParams>& h, Shared& shared) {
     const RowRecords record_of(g, block);
     Collector<PeakFinder<Real>> peaks{g, true};
     Output<kKeyWidth> total;
+    OutputReserve<kKeyWidth> reserve;
+    unsigned steps = 0;
     Scores scores, grads;
     Weights score_grads;
     auto start_scores = [&](unsigned tile) VISIT {
@@ -97,6 +99,7 @@ INLINE void consume(const Fed<BackwardParams>& h, Shared& shared) {
         await_products<0>(total);
         shared.key_gates.release(n++);
         score_grads.round_from(grads);
+        reserve.take(total.at, ++steps);
       }
     }
     shared.query_gates.release(blocks), shared.out_grad_gates.release(blocks++);
@@ -107,6 +110,7 @@ INLINE void consume(const Fed<BackwardParams>& h, Shared& shared) {
     }
 
     peaks.finish();
+    reserve.give(total.at, steps);
     total.scale(g.problem.scale);
     const QueryBlock again(g.problem, shared.agenda.item(round));
     store_from_registers<kKeyWidth>(total, g.query_grad, again.rows, 0);

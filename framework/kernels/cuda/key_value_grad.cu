@@ -35,6 +35,9 @@ key_value_grad(const __grid_constant__ BackwardParams g) {
 
   Output<kKeySlab> key_total;
   Output<kValueSlab> value_total;
+  OutputReserve<kKeySlab> key_reserve;
+  OutputReserve<kValueSlab> value_reserve;
+  unsigned steps = 0;
 
   while (step) {
     await_loads();
@@ -52,8 +55,11 @@ key_value_grad(const __grid_constant__ BackwardParams g) {
     __syncthreads();
     if (step) queries.fetch(block.query_rows(step.tile));
     add_weighted_rows<kValueSlab>(value_total, scores, out_grads, work.slab);
+    ++steps;
+    key_reserve.take(key_total.at, steps), value_reserve.take(value_total.at, steps);
   }
 
+  key_reserve.give(key_total.at, steps), value_reserve.give(value_total.at, steps);
   key_total.scale(p.scale);
   const KeyBlock again(p, g.schedule);
   const HeadRows rows = again.rows_to_write();

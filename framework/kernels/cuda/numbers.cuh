@@ -30,6 +30,9 @@ INLINE constexpr T greater(T a, T b) { return a < b ? b : a; }
 template <class T>
 INLINE constexpr T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
 INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+INLINE constexpr int power_of_two_from(int n) {
+  return n > 1 ? 2 * power_of_two_from(ceil_div(n, 2)) : 1;
+}
 
 INLINE float infinite() { return __uint_as_float(0x7f800000u); }
 INLINE float not_a_number() { return __uint_as_float(0x7fc00000u); }

@@ -34,6 +34,8 @@ query_grad(const __grid_constant__ BackwardParams g) {
   const RowRecords record_of(g, block);
   Collector<PeakFinder<Real>> peaks{g, work.slab == 0};
   Output<kKeySlab> total;
+  OutputReserve<kKeySlab> reserve;
+  unsigned steps = 0;
 
   while (step) {
     await_loads();
@@ -45,10 +47,12 @@ query_grad(const __grid_constant__ BackwardParams g) {
     Scores scores = dot_rows(queries, keys);
     differentiate(scores, grads, visibility, block.pairs(step), step.is_full, record_of, peaks);
     add_weighted_rows<kKeySlab>(total, grads, keys, work.slab);
+    reserve.take(total.at, ++steps);
     step = next;
   }
 
   peaks.finish();
+  reserve.give(total.at, steps);
   total.scale(p.scale);
   const QueryBlock again(p, g.schedule);
   store<Element, kKeySlab>(total, g.query_grad, again.rows, again.work.slab);

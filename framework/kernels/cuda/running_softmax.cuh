@@ -15,6 +15,9 @@ INLINE bool leads_row(const Work& work) {
 struct RunningSoftmax {
   Softmax rows[kThreadRows];
   DropoutKey dropout_keys[kThreadRows];
+  unsigned steps = 0;
+
+  using Reserve = SoftmaxReserve<kThreadRows, kValueSlab / kLanesPerRow, kReservePeriod>;
 
   // When nothing is added to the scores, the scale rides along with the exponent's own factor.
   static INLINE Real unit(const Problem& p) { return kDefersScale ? p.scale : 1; }
@@ -44,8 +47,14 @@ struct RunningSoftmax {
     }
   }
 
+  // Once for each tile, when `out` is at rest and has been rescaled.
+  INLINE void secure(Output<kValueSlab>& out, Reserve& reserve, const Problem& p) {
+    reserve.take(rows, out.at, ++steps, unit(p));
+  }
+
   // After the last tile: each lane gets its rows' whole state, in true units.
-  INLINE void close(Output<kValueSlab>& out, const Problem& p) {
+  INLINE void close(Output<kValueSlab>& out, Reserve& reserve, const Problem& p) {
+    reserve.give(rows, out.at, steps, unit(p));
     if constexpr (kDropout) out.scale(p.dropout_gain);
     UNROLL for (int r = 0; r < kThreadRows; ++r) {
       rows[r].maximum = rounded_product(rows[r].maximum, unit(p));

@@ -1,5 +1,6 @@
 // Softmax as a state that is updated, merged and finished. Only this file knows of empty rows.
 #pragma once
+#include "reserve.cuh"
 #include "sequence.cuh"
 
 // Up to here, a row's maximum can be folded into one multiply-add with little loss.
@@ -30,6 +31,51 @@ struct alignas(2 * sizeof(Real)) Softmax {
     sum += other.sum * weight(other.maximum);
     return factor;
   }
+};
+
+// A `Reserve` for some rows' softmax and weighted sums, which follows their maxima.
+template <int kRowCount, int kCount, unsigned kPeriod>
+class SoftmaxReserve {
+ public:
+  using Rows = Softmax[kRowCount];
+  using Sums = Real[kRowCount][kCount];
+
+  INLINE void take(Rows& rows, Sums& sums, unsigned steps, Real unit = 1) {
+    if (!outputs.is_due(steps)) return;
+    catch_up(rows, unit, steps > kPeriod);
+    outputs.take(sums, steps);
+    with_totals(rows, [&](auto& totals) VISIT { weights.take(totals, steps); });
+  }
+
+  INLINE void give(Rows& rows, Sums& sums, unsigned steps, Real unit = 1) {
+    if (!outputs.is_used(steps)) return;
+    catch_up(rows, unit, true);
+    outputs.give(sums, steps);
+    with_totals(rows, [&](auto& totals) VISIT { weights.give(totals, steps); });
+  }
+
+ private:
+  INLINE void catch_up(const Rows& rows, Real unit, bool is_filled) {
+    UNROLL for (int r = 0; r < kRowCount; ++r) {
+      if (is_filled && maxima[r] != rows[r].maximum) {
+        const Real factor = rows[r].weight(maxima[r], unit);
+        outputs.scale_row(r, factor), weights.scale_row(r, factor);
+      }
+      maxima[r] = rows[r].maximum;
+    }
+  }
+
+  template <class Change>
+  static INLINE void with_totals(Rows& rows, Change change) {
+    Real totals[kRowCount][1];
+    UNROLL for (int r = 0; r < kRowCount; ++r) totals[r][0] = rows[r].sum;
+    change(totals);
+    UNROLL for (int r = 0; r < kRowCount; ++r) rows[r].sum = totals[r][0];
+  }
+
+  Reserve<kRowCount, kCount, kPeriod> outputs;
+  Reserve<kRowCount, 1, kPeriod> weights;
+  Real maxima[kRowCount];
 };
 
 // Counts the sink, writes the query's state and log-sum-exp if `writes`, and returns what its

@@ -84,18 +84,19 @@ extern "C" __global__ void sparse_forward(const SparseParams p) {
   if (t.b >= p.batch) return;
   const Entries entries(p, t);
   const Head values = {p.value, t.b, t.h / p.group, p.value_size};
-  Softmax softmax = Softmax::empty();
-  double total = entries.malformed ? not_a_number() : 0;
-  PanelSum::Carried carried;
-  PanelSum out(t.panel, carried);
+  Softmax rows[1] = {Softmax::empty()}, &softmax = rows[0];
+  if (entries.malformed) softmax.sum = not_a_number();
+  PanelSum out(t.panel);
+  SoftmaxReserve<1, 4 * PanelSum::kQuads, PanelSum::kPeriod> reserve;
+  unsigned steps = 0;
   each_score(p, t, entries, [&](const Picked& picked, Real score) {
-    const Real factor = softmax.raise(max_over_lanes(score));
-    out.scale(factor);
+    out.scale(softmax.raise(max_over_lanes(score)));
     const Real weight = softmax.weight(score);
-    total = total * factor + sum_over_lanes(weight);
+    softmax.sum += sum_over_lanes(weight);
     out.add(weight, values, picked);
+    reserve.take(rows, out.at, ++steps);
   });
-  softmax.sum = total;
+  reserve.give(rows, out.at, steps);
   out.scale(softmax.inverse_sum());
   out.store(StoredRow(p.out, p.value_size, t.b, t.h, t.row));
   if (p.states && t.panel == 0 && lane_index() == 0) p.states[p.flat(t.b, t.h, t.row)] = softmax;
@@ -159,12 +160,15 @@ extern "C" __global__ void sparse_query_grad(const SparseGradParams g) {
 
   const Real row_delta = __shfl_sync(kAllLanes, delta, 0);
   const Softmax softmax = p.states[flat];
-  PanelSum::Carried carried;
-  PanelSum query_grad(t.panel, carried);
+  PanelSum query_grad(t.panel);
+  PanelSum::Reserve reserve;
+  unsigned steps = 0;
   each_score(p, t, Entries(p, t), [&](const Picked& picked, Real score) {
     const Real weight_grad = picked.dot(out_grad, values);
     query_grad.add(softmax.weight(score) * (weight_grad - row_delta), keys, picked);
+    reserve.take(query_grad.at, ++steps);
   });
+  reserve.give(query_grad.at, steps);
   query_grad.scale(softmax.inverse_sum() * p.scale);
   query_grad.store(StoredRow(g.grads.query, p.size, t.b, t.h, t.row));
 }
@@ -176,8 +180,9 @@ extern "C" __global__ void sparse_key_grad(const SparseGradParams g) {
   if (t.b >= p.batch) return;
   const StoredRow key(p.key, p.size, t.b, t.h, t.row);
   const StoredRow value(p.value, p.value_size, t.b, t.h, t.row);
-  PanelSum::Carried carried[2];
-  PanelSum key_grad(t.panel, carried[0]), value_grad(t.panel, carried[1]);
+  PanelSum key_grad(t.panel), value_grad(t.panel);
+  PanelSum::Reserve key_reserve, value_reserve;
+  unsigned steps = 0;
   for (i64 h = t.h * p.group; h < (t.h + 1) * p.group; ++h) {
     const Head queries = {p.query, t.b, h, p.size}, out_grads = {g.grads.out, t.b, h, p.value_size};
     const i64 base = g.cell(t.b, h, t.row, 0), end = g.cells_below(base + p.rows);
@@ -191,8 +196,11 @@ extern "C" __global__ void sparse_key_grad(const SparseGradParams g) {
       const Real weight = p.states[flat].weight(score) * p.states[flat].inverse_sum();
       key_grad.add(weight * (picked.dot(value, out_grads) - g.deltas[flat]), queries, picked);
       value_grad.add(weight, out_grads, picked);
+      ++steps;
+      key_reserve.take(key_grad.at, steps), value_reserve.take(value_grad.at, steps);
     }
   }
+  key_reserve.give(key_grad.at, steps), value_reserve.give(value_grad.at, steps);
   key_grad.scale(p.scale);
   key_grad.store(StoredRow(g.grads.key, p.size, t.b, t.h, t.row));
   value_grad.store(StoredRow(g.grads.value, p.value_size, t.b, t.h, t.row));
