@@ -239,8 +239,9 @@ class Dense(Shaped):
                         unranked[f"{name}, not deterministic"] = peers.on_backend(
                             contender, backend, False
                         )
-            if self.dtype == "float64":
-                rivals["PyTorch math"] = calls["PyTorch"]
+            if self.against == "all" and not self.backward:
+                # Choosing a backend costs host time, and float64 has only PyTorch's own choice.
+                rivals |= calls
         elif (
             self.against == "all"
             and not (self.backward or self.dropout)

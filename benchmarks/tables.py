@@ -145,3 +145,4 @@ def cuda() -> Iterator[Row]:
     for layout in ("length first", "paged"):
         yield Row(f"decode, {layout}", dense(32, 1, 4096, 32, 8, 128, layout=layout), 1)
     yield Row("tiny call", dense(1, 8, 8, 2, 2, 16), 1)
+    yield Row("tiny call, PyTorch tensors", dense(1, 8, 8, 2, 2, 16, tensors=True), 1)

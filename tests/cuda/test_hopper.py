@@ -69,7 +69,7 @@ def test_windows(check, fields):
 )
 def test_head_sizes(check, dtype, sizes):
     problem = make(dtype, 1, 140, 270, (1, 1), sizes, right=0, offset=None)
-    check(problem, kernels=ONE_PASS if max(sizes) <= 128 else KERNELS)
+    check(problem, kernels=ONE_PASS if max(sizes) <= 128 else [*KERNELS, KERNELS[-1]])
 
 
 @pytest.mark.parametrize("heads", [(2, 2), (3, 1), (8, 2)], ids=str)

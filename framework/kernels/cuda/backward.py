@@ -10,7 +10,6 @@ from framework.dtypes import ACCUMULATOR, BYTE, DType
 from framework.kernels.cuda import hopper, params
 from framework.kernels.cuda.arguments import Temporaries, Words, strided
 from framework.kernels.cuda.exact_sum import NO_SUM, ExactSum
-from framework.kernels.cuda.hopper_tiling import ONE_PASS
 from framework.kernels.cuda.runtime import Unit, load, pack
 from framework.kernels.cuda.tiling import KEY_VALUE_GRAD, QUERY_GRAD, RECORD_BYTES
 from framework.kernels.cuda.variants import load_variant, variant_of
@@ -100,12 +99,7 @@ def run(problem: Problem, grads: Problem, tensor_cores: bool) -> None:
     on_hopper = tensor_cores and hopper.takes(
         device, QUERY_GRAD, problem, grads.out, grads.query, grads.key, grads.value
     )
-    if on_hopper and hopper.takes_one_pass(problem):
-        variant = variant_of(ONE_PASS, problem, tensor_cores)
-        hopper.launch_one_pass(variant, problem, grads, temporaries, layout, common, gradients)
-        return
-    passes = ((QUERY_GRAD, group_rows, key_length), (KEY_VALUE_GRAD, key_length, group_rows))
-    for name, rows, rows_read in passes:
+    for name in hopper.backward_kernels(problem) if on_hopper else (QUERY_GRAD, KEY_VALUE_GRAD):
         variant = variant_of(
             name,
             problem,
@@ -114,9 +108,9 @@ def run(problem: Problem, grads: Problem, tensor_cores: bool) -> None:
             hook_grads=sums.has_hook_grads,
         )
         if on_hopper:
-            no_sums = (0, 0) if name == KEY_VALUE_GRAD else ()
-            hopper.launch(variant, problem, temporaries, common, gradients + no_sums, grads.out)
+            hopper.launch_backward(variant, problem, grads, temporaries, layout, common, gradients)
             continue
+        rows, rows_read = (group_rows, key_length)[:: 1 if name == QUERY_GRAD else -1]
         kernel, tiling = load_variant(device, variant)
         tiles = -(-rows // tiling.rows) or 1
         slabs = tiling.slabs(name, problem.key.shape[3], problem.value.shape[3])

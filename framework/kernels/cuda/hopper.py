@@ -10,10 +10,10 @@ from framework.dtypes import BYTE, FLOAT32, Tensor
 from framework.kernels import tracing
 from framework.kernels.cuda import hopper_tiling, params, switches
 from framework.kernels.cuda.arguments import Temporaries, Words, real
-from framework.kernels.cuda.hopper_tiling import ONE_PASS, Shape
+from framework.kernels.cuda.hopper_tiling import KEY_GRAD, ONE_PASS, SHAPES, VALUE_GRAD, Shape
 from framework.kernels.cuda.runtime import Kernel, Unit, limits, load, pack
 from framework.kernels.cuda.tensor_maps import NO_MAP, can_map, tensor_map
-from framework.kernels.cuda.tiling import KEY_VALUE_GRAD, Tiling
+from framework.kernels.cuda.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD, Tiling
 from framework.kernels.cuda.variants import Variant
 from framework.kernels.problem import Problem
 
@@ -36,7 +36,7 @@ def takes(device: Device, kernel: str, problem: Problem, *others: Tensor) -> boo
     if not is_enabled() or device.capability != 90 or problem.block_table is not None:
         return False
     query, key, value = problem.query, problem.key, problem.value
-    widest = max(hopper_tiling.SHAPES[kernel]) if switches.runs_unproven() else _MOST_PROVEN_HEAD
+    widest = max(SHAPES[kernel]) if switches.runs_unproven() else _MOST_PROVEN_HEAD
     return (
         query.itemsize == 2
         and problem.sizes[1] * (query.shape[2] // key.shape[2]) > _MOST_ROWS_OF_DECODE
@@ -45,17 +45,23 @@ def takes(device: Device, kernel: str, problem: Problem, *others: Tensor) -> boo
     )
 
 
-def takes_one_pass(problem: Problem) -> bool:
-    """Whether a backward call that runs here can sum dQ in its dK and dV kernel.
+def _takes_one_pass(problem: Problem) -> bool:
+    """The order of dQ's sums must follow from the window, so nothing else may hide a tile."""
+    batch, _, key_length = problem.sizes
+    return (
+        problem.mask is None
+        and problem.hook is None
+        and key_length <= _MOST_KEYS_IN_ONE_PASS
+        # Each sequence's sums take whole tiles, which many short ones would mostly waste.
+        and batch * _LEAST_MEAN_LENGTH <= math.prod(problem.query.shape[:2])
+    )
 
-    The order of those sums must follow from the window, so nothing else may hide a tile.
-    """
-    widest = max(problem.key.shape[3], problem.value.shape[3])
-    if widest > max(hopper_tiling.SHAPES[ONE_PASS]) or problem.sizes[2] > _MOST_KEYS_IN_ONE_PASS:
-        return False
-    # Each sequence's sums take whole tiles, which many short ones would mostly waste.
-    batch, rows = problem.sizes[0], math.prod(problem.query.shape[:2])
-    return problem.mask is None and problem.hook is None and batch * _LEAST_MEAN_LENGTH <= rows
+
+def backward_kernels(problem: Problem) -> tuple[str, ...]:
+    """For a call that runs here."""
+    if max(problem.key.shape[3], problem.value.shape[3]) > max(SHAPES[KEY_VALUE_GRAD]):
+        return QUERY_GRAD, KEY_GRAD, VALUE_GRAD
+    return (ONE_PASS,) if _takes_one_pass(problem) else (QUERY_GRAD, KEY_VALUE_GRAD)
 
 
 def specialise(variant: Variant, shape: Shape | None = None) -> tuple[Unit, Shape, Tiling]:
@@ -64,36 +70,35 @@ def specialise(variant: Variant, shape: Shape | None = None) -> tuple[Unit, Shap
         next(width for width in hopper_tiling.WIDTHS if needed and width >= needed)
         for needed in variant.widths
     )
-    widest, is_one_pass = max(key_width, value_width), variant.kernel == ONE_PASS
-    shape = shape or hopper_tiling.SHAPES[variant.kernel][widest][variant.has_extras]
-    cuts = -(-value_width // hopper_tiling.MOST_OUTPUT_COLUMNS)
-    if variant.kernel == KEY_VALUE_GRAD and widest == 256:
-        # Two blocks share the columns, and each half must be whole panels.
-        cuts, key_width, value_width = 2, max(key_width, 128), max(value_width, 128)
-    if is_one_pass:
+    kernel, widest = variant.kernel, max(key_width, value_width)
+    shape = shape or SHAPES[kernel][widest][variant.has_extras]
+    if kernel == ONE_PASS:
         key_width = widest  # so that a tile of dQ is one piece for each group
+    cuts = -(-value_width // hopper_tiling.MOST_OUTPUT_COLUMNS)
     tiles = Tiling(4 * shape.groups, 16, shape.columns, key_width, value_width, cuts, False)
     portable = variant._replace(kernel=_source(variant)).unit(tiles)
     constants = dict(
         portable.constants,
         kStages=shape.stages,
-        kQueryStages=shape.query_stages,
-        kOnePass=is_one_pass,
+        kSideStages=shape.side_stages,
+        kFindsQueries=kernel == ONE_PASS,
+        kFindsKeys=kernel != VALUE_GRAD,
+        kFindsValues=kernel != KEY_GRAD,
         kProducerRegisters=shape.producer_registers,
-        kSharedBytes=shape.shared_bytes(variant.kernel, key_width, value_width),
+        kSharedBytes=shape.shared_bytes(kernel, key_width, value_width, variant.dropout),
     )
     unit = portable._replace(file=f"hopper_{portable.file}", constants=tuple(constants.items()))
     return unit, shape, tiles
 
 
 def _source(variant: Variant) -> str:
-    return KEY_VALUE_GRAD if variant.kernel == ONE_PASS else variant.kernel
+    return variant.kernel if variant.kernel in (FORWARD, QUERY_GRAD) else KEY_VALUE_GRAD
 
 
 @functools.cache
 def load_variant(device: Device, variant: Variant) -> tuple[Kernel, Tiling]:
     unit, shape, tiles = specialise(variant)
-    shared_bytes = shape.shared_bytes(variant.kernel, tiles.key_width, tiles.value_width)
+    shared_bytes = int(dict(unit.constants)["kSharedBytes"])
     return load(device, unit, f"hopper_{_source(variant)}", shape.threads, shared_bytes), tiles
 
 
@@ -102,7 +107,7 @@ def load_rounding(device: Device, variant: Variant) -> Kernel:
     return load(device, specialise(variant)[0], "round_query_sums", 256)
 
 
-def launch_one_pass(
+def launch_backward(
     variant: Variant,
     problem: Problem,
     grads: Problem,
@@ -111,7 +116,11 @@ def launch_one_pass(
     common: Words,
     outputs: Words,
 ) -> None:
-    """Launches the kernel that finds all three gradients, and then the rounding of dQ."""
+    """One of `backward_kernels`. A single pass is followed by the rounding of dQ."""
+    if variant.kernel != ONE_PASS:
+        no_sums = () if variant.kernel == QUERY_GRAD else (0, 0)
+        launch(variant, problem, temporaries, common, (*outputs, *no_sums), grads.out)
+        return
     device, (batch, query_length, _) = temporaries.device, problem.sizes
     entries, stored, heads, _ = problem.query.shape
     columns = load_variant(device, variant)[1].columns

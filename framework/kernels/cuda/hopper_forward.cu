@@ -13,10 +13,10 @@ INLINE void spoil_outputs(const ForwardParams& f, const QueryBlock& block) {
 }
 
 struct Shared {
-  SwizzledTile<kRows, kKeyWidth> queries[kQueryStages];
+  SwizzledTile<kRows, kKeyWidth> queries[kSideStages];
   SwizzledTile<kColumns, kKeyWidth> keys[kStages];
   SwizzledTile<kColumns, kValueSlab> values[kStages];
-  Gates<kQueryStages> query_gates;
+  Gates<kSideStages> query_gates;
   Gates<kStages> key_gates, value_gates;
   Turns turns;
   Agenda agenda;
@@ -81,7 +81,7 @@ INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
       start_dot_rows(scores, shared.queries[shared.query_gates.slot(blocks)], turn.group, keys);
     };
     auto start_out = [&]() VISIT {
-      start_weighted_rows<kValueSlab>(out, weights, shared.values[shared.value_gates.await(n)], 0);
+      start_weighted_rows(out, weights, shared.values[shared.value_gates.await(n)]);
     };
 
     Walk walk(block, own);

@@ -47,11 +47,11 @@ INLINE void start_dot_rows(Scores& scores, const SwizzledTile<kRows, kWidth>& a,
   wgmma_commit();
 }
 
-// out += weights B, for one slab of B's columns.
-template <int kSlab, int kWidth>
-INLINE void start_weighted_rows(Output<kSlab>& out, Weights& weights,
-                                const SwizzledTile<kColumns, kWidth>& b, int slab) {
-  const u64 right = advanced(b.descriptor(), kSlab == kWidth ? 0 : slab * b.step_to(0, kSlab));
+// out += weights B
+template <int kWidth>
+INLINE void start_weighted_rows(Output<kWidth>& out, Weights& weights,
+                                const SwizzledTile<kColumns, kWidth>& b) {
+  const u64 right = b.descriptor();
   pin(out.at), pin(weights.at);
   wgmma_fence();
   UNROLL for (int k = 0; k < kColumns; k += 16) {

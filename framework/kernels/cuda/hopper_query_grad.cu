@@ -2,15 +2,15 @@
 #include "hopper_products.cuh"
 #include "query_side.cuh"
 
-// A tile of keys serves two steps, so they get one more buffer.
+// A tile of keys serves two steps, so they need more buffers than the values.
 struct Shared {
   SwizzledTile<kRows, kKeyWidth> queries[1];
   SwizzledTile<kRows, kValueWidth> out_grads[1];
-  SwizzledTile<kColumns, kKeyWidth> keys[kStages + 1];
-  SwizzledTile<kColumns, kValueWidth> values[kStages];
+  SwizzledTile<kColumns, kKeyWidth> keys[kStages];
+  SwizzledTile<kColumns, kValueWidth> values[kSideStages];
   Gates<1> query_gates, out_grad_gates;
-  Gates<kStages + 1> key_gates;
-  Gates<kStages> value_gates;
+  Gates<kStages> key_gates;
+  Gates<kSideStages> value_gates;
   Turns turns;
   Agenda agenda;
 
@@ -67,7 +67,7 @@ INLINE void consume(const Fed<BackwardParams>& h, Shared& shared) {
       differentiate(scores, grads, block.visibility, pairs, step.is_full, record_of, peaks);
     };
     auto start_total = [&]() VISIT {
-      start_weighted_rows<kKeyWidth>(total, score_grads, shared.keys[shared.key_gates.slot(n)], 0);
+      start_weighted_rows(total, score_grads, shared.keys[shared.key_gates.slot(n)]);
     };
 
     Walk walk(block, block.key_tiles(1));

@@ -84,6 +84,37 @@ struct SumRelay {
   }
 };
 
+// dQ needs both groups' dS, so it is found a step late, when neither has to wait for the other.
+template <bool kWanted, int kWidth = kColumns>
+struct QueryPass {
+  static_assert(kConsumerGroups == 2 && kWidth * kKeyWidth == 2 * kPanelWidth * kPanelWidth);
+
+  SwizzledTile<kRows, kWidth> score_grads[2];
+  SumRelay relay;
+  Gates<2> gates;
+
+  INLINE void init() { relay.init(), gates.init(kWarps, kWarps); }
+
+  INLINE void offer(unsigned n, const Weights& grads) {
+    grads.store_to(score_grads[gates.reserve(n)]);
+    gates.publish(n);
+  }
+
+  INLINE void start(unsigned n, Piece& piece, const SwizzledTile<kRows, kKeyWidth>& keys,
+                    int group) {
+    group = afresh(group);
+    start_dot_columns(piece, score_grads[gates.await(n)], query_panel(group), keys,
+                      feature_panel(group));
+  }
+
+  INLINE void finish(unsigned n, Piece& piece) { gates.release(n), relay.put(n, piece); }
+};
+
+template <int kWidth>
+struct QueryPass<false, kWidth> {
+  INLINE void init() {}
+};
+
 struct RoundingParams {
   Layout layout;
   Matrix query_grad;
