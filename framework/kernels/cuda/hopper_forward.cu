@@ -36,12 +36,13 @@ INLINE void produce(const Fed<ForwardParams>& h, Shared& shared) {
   const Problem& p = h.own.problem;
   const int role = producer_index();
   unsigned n = 0;
-  shared.agenda.produce<QueryBlock>(h, role == 1, [&](const QueryBlock& block, unsigned) VISIT {
+  shared.agenda.produce<QueryBlock>(h, role == 1, [&](const QueryBlock& whole, unsigned round) VISIT {
     if (role == 0) {
-      deliver(shared.queries, shared.query_gates, n++, p, p.query, h.feeds.query, block.rows);
+      deliver(shared.queries, shared.query_gates, n++, p, p.query, h.feeds.query, whole.rows);
     } else if (role < 3) {
-      Walk walk(block, block.key_tiles(1));
+      Walk walk(whole, whole.key_tiles(1));
       while (const Step step = walk.next()) {
+        const QueryBlock block(p, shared.agenda.item(round));
         const KeyRows rows = block.key_rows(step);
         if (role == 1) deliver(shared.keys, shared.key_gates, n++, p, p.key, h.feeds.key, rows);
         else deliver(shared.values, shared.value_gates, n++, p, p.value, h.feeds.value, rows,

@@ -53,8 +53,8 @@ struct KeyBlock {
   }
 
   INLINE bool may_keep(int first_tile, int last_tile) const {
-    const int head = work.key_head * group().value, first = query_rows(first_tile).first;
-    const HeadRows last = query_rows(last_tile);
+    const int head = work.key_head * group().value, first = query_rows(last_tile).first;
+    const HeadRows last = query_rows(first_tile);
     const int end = lesser(last.first + kColumns, last.span.length);
     const Box box = {head, head + group().value - 1, first, end - 1, first_key, last_key};
     return visibility.kept(box).some;
