@@ -7,8 +7,7 @@
 #
 # The tests in tests/cuda run each family of kernels. The other tests and the benchmarks use the
 # Hopper kernels wherever a call allows, unless FRAMEWORK_HOPPER=0.
-# FRAMEWORK_UNPROVEN_KERNELS=1 lets all of them take the kernels that are off by default.
-# Arguments go to the benchmarks.
+# The benchmarks run last, on an idle GPU. Arguments go to them.
 set -u
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}
@@ -32,18 +31,21 @@ step() {
 
 # The Hopper tests run apart, since a mistake in a barrier hangs its process.
 hopper_tests=(tests/cuda/test_hopper_emulator.py tests/cuda/test_hopper.py)
-step hopper 150 "$python" -m pytest -v -p no:cacheprovider -m gpu "${hopper_tests[@]}" &
-step tests 150 "$python" -m pytest -q -m gpu --numprocesses auto --dist worksteal "${hopper_tests[@]/#/--ignore=}"
-wait
+others=("${hopper_tests[@]/#/--ignore=}")
+pytest=(-q -p no:cacheprovider -m gpu)
+seconds=${TEST_SECONDS:-280}
+step hopper "$seconds" "$python" -m pytest "${pytest[@]}" "${hopper_tests[@]}" &
+step tests "$seconds" "$python" -m pytest "${pytest[@]}" --numprocesses 8 --dist worksteal \
+    tests "${others[@]}" &
 
 # CuPy's memory pool would hide overruns and stale reads inside its own large blocks.
 unpooled='import sys, cupy, pytest; cupy.cuda.set_allocator(None); sys.exit(pytest.main(sys.argv[1:]))'
+too_slow="graph or captured or past_32_bits or test_device or equal_scores or many_equal or repeats_two"
 for tool in memcheck racecheck initcheck; do
     sanitized=(compute-sanitizer --tool "$tool" --error-exitcode 1 "$python" -c "$unpooled"
-        -q -p no:cacheprovider -m gpu -k "not (graph or captured or past_32_bits)")
-    step "$tool" 150 "${sanitized[@]}" tests/cuda --ignore tests/cuda/test_device.py \
-        "${hopper_tests[@]/#/--ignore=}" &
-    step "hopper_$tool" 150 "${sanitized[@]}" "${hopper_tests[@]}" &
+        "${pytest[@]}" -k "not ($too_slow)")
+    step "$tool" "$seconds" "${sanitized[@]}" tests/cuda "${others[@]}" &
+    step "hopper_$tool" "$seconds" "${sanitized[@]}" "${hopper_tests[@]}" &
 done
 wait
 

@@ -83,14 +83,29 @@ def nvrtc():
     return pytest.importorskip("cupy").cuda.nvrtc
 
 
+def unplanned_bytes(unit, log):
+    """What each thread keeps in local memory besides its reserves: spills, and indexed arrays."""
+    frame, spilled = (
+        max(int(count) for count in re.findall(rf"(\d+) bytes {kind}", log))
+        for kind in ("stack frame", "spill")
+    )
+    constants, reserves = dict(unit.constants), 0
+    if "kWarpRows" in constants:
+        has_keys = "forward" not in unit.file and constants.get("kFindsKeys", True)
+        has_values = "query_grad" not in unit.file and constants.get("kFindsValues", True)
+        # Forward also keeps a maximum and a total for each row, in each of up to 8 lanes.
+        columns = has_keys * constants["kKeySlab"] + has_values * constants["kValueSlab"] + 16
+        reserves = constants["kWarpRows"] * columns * constants["Real"].itemsize // 32
+    return max(spilled, frame - reserves)
+
+
 def local_bytes(nvrtc, unit, architecture):
-    """What each thread keeps in local memory: spills, and arrays indexed at run time."""
     if isinstance(unit, Variant):
         unit = unit.unit(unit.tiling(SHARED_LIMITS[architecture]))
     cubin, log = compile_unit(nvrtc, unit, architecture, "--ptxas-options=-v")
     assert cubin.startswith(b"\x7fELF")
     assert "warning" not in log, log
-    return max(int(count) for count in re.findall(r"(\d+) bytes (?:stack frame|spill)", log))
+    return unplanned_bytes(unit, log)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])

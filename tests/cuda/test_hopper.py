@@ -7,7 +7,7 @@ import framework
 from framework import registry, replay
 from framework.devices import device_of
 from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from framework.kernels.cuda import hopper, runtime, switches
+from framework.kernels.cuda import hopper, runtime
 from framework.kernels.hooks import BoundHook
 from framework.kernels.problem import Rows
 from tests.cuda import harness
@@ -214,15 +214,13 @@ def test_a_replay_obeys_the_switch(xp, launched, monkeypatch):
 
 
 @pytest.mark.parametrize("sizes", [(320, 392), (512, 64)])
-def test_forward_takes_wide_heads_only_when_asked(cuda, xp, launched, monkeypatch, sizes):
+def test_forward_takes_wide_heads(cuda, xp, launched, sizes):
     """The first sequence's last tile is gathered, and the second's is copied in bulk."""
     problem = make(BFLOAT16, 2, 70, 70, (1, 1), sizes, right=9)
     problem.keys = Rows(np.array([45, 70]), 70)
     problem.key[0, 45:] = problem.value[0, 45:] = np.nan
-    for choice, kernels in (("0", []), ("1", KERNELS[:1])):
-        monkeypatch.setenv(switches.UNPROVEN, choice)
-        harness.check(cuda, xp, "tiled", problem, None)
-        assert launched == kernels
+    harness.check(cuda, xp, "tiled", problem, None)
+    assert launched == KERNELS[:1]
 
 
 @pytest.mark.parametrize("sizes", [(64, 64), (40, 128)], ids=str)

@@ -6,16 +6,27 @@ import pytest
 
 from framework.dtypes import BFLOAT16, BOOL, FLOAT16
 from framework.kernels.cuda import hopper, hopper_tiling
-from framework.kernels.cuda.hopper_tiling import Shape
+from framework.kernels.cuda.hopper_tiling import KEY_GRAD, ONE_PASS, VALUE_GRAD, Shape
 from framework.kernels.cuda.runtime import compile_unit
-from framework.kernels.cuda.tiling import FORWARD
-from tests.cuda.test_compile import KERNELS, SHARED_LIMITS, SOFTCAP_AND_ALIBI, flash, label
+from framework.kernels.cuda.tiling import FORWARD, QUERY_GRAD
+from tests.cuda.test_compile import (
+    KERNELS,
+    SHARED_LIMITS,
+    SOFTCAP_AND_ALIBI,
+    flash,
+    label,
+    unplanned_bytes,
+)
 from tests.cuda.test_hopper_emulator import chain_unit
 
+WIDE = (FORWARD, QUERY_GRAD, KEY_GRAD, VALUE_GRAD)
 MAIN = [
-    *(flash(k, d, w) for k in KERNELS for d, w in ((FLOAT16, 64), (BFLOAT16, 128), (FLOAT16, 256))),
+    *(flash(k, d, w) for k in KERNELS for d, w in ((FLOAT16, 64), (BFLOAT16, 128))),
+    *(flash(kernel, FLOAT16, 256) for kernel in WIDE),
     *(flash(kernel, BFLOAT16, width, mask=BOOL) for kernel in KERNELS for width in (64, 128)),
     *(flash(kernel, FLOAT16, 64, dropout=True) for kernel in KERNELS),
+    flash(ONE_PASS, FLOAT16, 64),
+    flash(ONE_PASS, BFLOAT16, 128),
     flash(FORWARD, BFLOAT16, 512),
     flash(FORWARD, BFLOAT16, 128, hook=SOFTCAP_AND_ALIBI),
 ]
@@ -25,9 +36,8 @@ def report(unit):
     """Bytes of local memory, ptxas's remarks on wgmma and setmaxnreg, and registers at entry."""
     nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     _, log = compile_unit(nvrtc, unit, "sm_90a", "--ptxas-options=-v")
-    local = max(int(count) for count in re.findall(r"(\d+) bytes (?:stack frame|spill)", log))
     remarks = [line for line in log.splitlines() if re.search(r"C75\d\d|warning", line)]
-    return local, remarks, int(re.search(r"Used (\d+) registers", log)[1])
+    return unplanned_bytes(unit, log), remarks, max(map(int, re.findall(r"Used (\d+) reg", log)))
 
 
 @pytest.mark.parametrize("variant", MAIN, ids=label)
@@ -38,7 +48,7 @@ def test_no_spills_and_no_serialised_products(variant):
 
 
 def test_a_spill_is_noticed():
-    unit, _, _ = hopper.specialise(flash(FORWARD, FLOAT16, 64), Shape(2, 128, 2, 136))
+    unit, _, _ = hopper.specialise(flash(FORWARD, FLOAT16, 64), Shape(2, 128, 2, 2, 136))
     assert report(unit)[0] > 0
 
 
@@ -50,5 +60,5 @@ def test_serialised_products_are_noticed():
 def test_every_shape_fits_in_shared_memory():
     for kernel, by_width in hopper_tiling.SHAPES.items():
         for width, shapes in by_width.items():
-            for shape in shapes:
-                assert shape.shared_bytes(kernel, width, width) <= SHARED_LIMITS["sm_90a"]
+            for dropout, shape in enumerate(shapes):
+                assert shape.shared_bytes(kernel, width, width, dropout) <= SHARED_LIMITS["sm_90a"]

@@ -2,13 +2,14 @@
 
 import functools
 import math
+import os
 
 import numpy as np
 
 from framework.devices import Device
 from framework.dtypes import BYTE, FLOAT32, Tensor
 from framework.kernels import tracing
-from framework.kernels.cuda import hopper_tiling, params, switches
+from framework.kernels.cuda import hopper_tiling, params
 from framework.kernels.cuda.arguments import Temporaries, Words, real
 from framework.kernels.cuda.hopper_tiling import KEY_GRAD, ONE_PASS, SHAPES, VALUE_GRAD, Shape
 from framework.kernels.cuda.runtime import Kernel, Unit, limits, load, pack
@@ -20,7 +21,7 @@ from framework.kernels.problem import Problem
 SWITCH = "FRAMEWORK_HOPPER"  # 0 keeps every call on the portable kernels
 
 _MOST_ROWS_OF_DECODE = 64
-_MOST_NARROW_HEAD, _MOST_PROVEN_HEAD = 32, 256
+_MOST_NARROW_HEAD = 32
 _MOST_ITEMS = 2**31 - 1
 _LEAST_MEAN_LENGTH = 64
 _MOST_KEYS_IN_ONE_PASS = 2**22  # dQ is a plain sum over their blocks, whose error grows with them
@@ -28,7 +29,10 @@ _MOST_KEYS_IN_ONE_PASS = 2**22  # dQ is a plain sum over their blocks, whose err
 
 @tracing.setting
 def is_enabled() -> bool:
-    return switches.is_on(SWITCH, default=True)
+    choice = os.environ.get(SWITCH, "")
+    if choice not in ("", "0", "1"):
+        raise ValueError(f"{SWITCH} must be 0 or 1, got {choice!r}")
+    return choice != "0"
 
 
 def takes(device: Device, kernel: str, problem: Problem, *others: Tensor) -> bool:
@@ -36,11 +40,10 @@ def takes(device: Device, kernel: str, problem: Problem, *others: Tensor) -> boo
     if not is_enabled() or device.capability != 90 or problem.block_table is not None:
         return False
     query, key, value = problem.query, problem.key, problem.value
-    widest = max(SHAPES[kernel]) if switches.runs_unproven() else _MOST_PROVEN_HEAD
     return (
         query.itemsize == 2
         and problem.sizes[1] * (query.shape[2] // key.shape[2]) > _MOST_ROWS_OF_DECODE
-        and _MOST_NARROW_HEAD < max(key.shape[3], value.shape[3]) <= widest
+        and _MOST_NARROW_HEAD < max(key.shape[3], value.shape[3]) <= max(SHAPES[kernel])
         and all(can_map(tensor) for tensor in (query, key, value, *others))
     )
 

@@ -35,7 +35,10 @@ class Shape(NamedTuple):
         if kernel == FORWARD:
             key_rows, value_rows = self.side_stages * self.rows + walked, walked
         else:
-            key_rows, value_rows = self.rows + walked, side + (8 if kernel == VALUE_GRAD else self.rows)
+            key_rows, value_rows = (
+                self.rows + walked,
+                side + (8 if kernel == VALUE_GRAD else self.rows),
+            )
         total = 2 * (key_rows * key_width + value_rows * min(value_width, MOST_OUTPUT_COLUMNS))
         if kernel not in (FORWARD, QUERY_GRAD):
             total += 2 * self.columns * RECORD_BYTES // (1 if dropout else 2)

@@ -20,7 +20,7 @@ class Reserve {
   // After each step, counted from 1.
   INLINE void take(Sums& sums, unsigned steps) {
     if (!is_due(steps)) return;
-    for_each([&](Real& kept, int r, int c) VISIT {
+    for_each([&](volatile Real& kept, int r, int c) VISIT {
       const Real before = steps == kPeriod ? 0 : kept, after = before + sums[r][c];
       sums[r][c] = fabs(after) < infinite() ? sums[r][c] - (after - before) : 0;
       kept = after;
@@ -29,11 +29,11 @@ class Reserve {
 
   // After the last step.
   INLINE void give(Sums& sums, unsigned steps) {
-    if (is_used(steps)) for_each([&](Real& kept, int r, int c) VISIT { sums[r][c] += kept; });
+    if (is_used(steps)) for_each([&](volatile Real& kept, int r, int c) VISIT { sums[r][c] += kept; });
   }
 
   INLINE void scale_row(int r, Real factor) {
-    NO_UNROLL for (int c = 0; c < kCount; ++c) at[r][c] *= factor;
+    NO_UNROLL for (int c = 0; c < kCount; ++c) at[r][c] = at[r][c] * factor;
   }
 
  private:
@@ -45,5 +45,5 @@ class Reserve {
     }
   }
 
-  Sums at;
+  volatile Sums at;  // or its loads would be started together, each with a register
 };
