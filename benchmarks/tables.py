@@ -135,6 +135,7 @@ def cuda() -> Iterator[Row]:
     )
     case = dense(4, 4096, 4096, 16, 16, 128, pattern="documents", given_as="lowest")
     yield Row("documents mask of finfo.min", case, 2)
+    yield Row("documents, by FlashMask", replace(case, given_as="flashmask"), 2)
     for dtype in ("float32", "float64"):
         yield Row(dtype, dense(2, 2048, 2048, 16, 16, 64, dtype=dtype), 2)
     yield Row("head size 512", dense(2, 2048, 2048, 8, 8, 512), 2)

@@ -59,11 +59,17 @@ INLINE bool both(bool a, bool b) { return a & b; }
 INLINE bool either(bool a, bool b) { return a | b; }
 INLINE bool negate(bool a) { return !a; }
 
-// Long division, kept out of line: programs are unrolled over a tile, and seldom need it.
-__device__ __noinline__ i64 wide_floordiv(i64 a, i64 b) {
+// Bit by bit, as programs are unrolled over a tile and seldom need it. The compiler's own is a
+// call, and a kernel that makes calls loses its `setmaxnreg`.
+INLINE i64 wide_floordiv(i64 a, i64 b) {
   if (b == 0) return 0;
-  if (b == -1) return minus(0, a);
-  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+  const u64 divisor = b < 0 ? minus(0, b) : b;
+  u64 quotient = a < 0 ? minus(0, a) : a, rest = 0;
+  NO_UNROLL for (int bit = 0; bit < 64; ++bit) {
+    rest = rest << 1 | quotient >> 63, quotient <<= 1;
+    if (rest >= divisor) rest -= divisor, ++quotient;
+  }
+  return (a < 0) == (b < 0) ? quotient : minus(-(rest != 0), quotient);
 }
 
 INLINE i64 floordiv(i64 a, i64 b) {

@@ -23,6 +23,7 @@ SWITCH = "FRAMEWORK_HOPPER"  # 0 keeps every call on the portable kernels
 _MOST_ROWS_OF_DECODE = 64
 _MOST_NARROW_HEAD = 32
 _MOST_ITEMS = 2**31 - 1
+_REGISTERS_TO_JUDGE_TILES = 88  # by a hook, which the producer runs too
 _LEAST_MEAN_LENGTH = 64
 _MOST_KEYS_IN_ONE_PASS = 2**22  # dQ is a plain sum over their blocks, whose error grows with them
 
@@ -75,6 +76,8 @@ def specialise(variant: Variant, shape: Shape | None = None) -> tuple[Unit, Shap
     )
     kernel, widest = variant.kernel, max(key_width, value_width)
     shape = shape or SHAPES[kernel][widest][variant.has_extras]
+    if variant.hook is not None and variant.hook.keep is not None:
+        shape = shape._replace(producer_registers=_REGISTERS_TO_JUDGE_TILES)
     if kernel == ONE_PASS:
         key_width = widest  # so that a tile of dQ is one piece for each group
     cuts = -(-value_width // hopper_tiling.MOST_OUTPUT_COLUMNS)
