@@ -76,7 +76,7 @@ def specialise(variant: Variant, shape: Shape | None = None) -> tuple[Unit, Shap
     )
     kernel, widest = variant.kernel, max(key_width, value_width)
     shape = shape or SHAPES[kernel][widest][variant.has_extras]
-    if variant.hook is not None and variant.hook.keep is not None:
+    if variant.hook is not None and variant.hook.keep is not None and widest <= 128:
         shape = shape._replace(producer_registers=_REGISTERS_TO_JUDGE_TILES)
     if kernel == ONE_PASS:
         key_width = widest  # so that a tile of dQ is one piece for each group
