@@ -16,10 +16,12 @@ import framework
 from benchmarks import peers
 from benchmarks.arrays import Setting, normal
 from benchmarks.timing import Contender, Race
+from framework.kernels.cuda import switches
 
 _SMALL_ENOUGH_FOR_QUADRATIC_PEERS = 2**28  # scores
 _PAGE_SIZE = 16
 _REACH = 128
+_UNPROVEN = os.environ.get(switches.UNPROVEN, "0")
 _HOPPER = os.environ.get("FRAMEWORK_HOPPER", "1")
 
 
@@ -63,6 +65,7 @@ class Dense(Shaped):
     sharpness: float = 1  # multiplies the queries
     against: str = "all"  # or PyTorch, or flex: which peers are ranked
     portable: bool = False  # whether to turn the Hopper kernels off
+    unproven: bool = False  # whether to allow the GPU kernels that are off by default
     round_trip: bool = False  # whether PyTorch too starts and ends with NumPy arrays
 
     @functools.cached_property
@@ -213,6 +216,7 @@ class Dense(Shaped):
 
     def race(self) -> Race:
         os.environ["FRAMEWORK_HOPPER"] = "0" if self.portable else _HOPPER
+        os.environ[switches.UNPROVEN] = "1" if self.unproven else _UNPROVEN
         query_shape = (self.batch, self.heads, self.queries, self.size)
         key_shape = (self.batch, self.key_heads, self.keys, self.size)
         inputs = [

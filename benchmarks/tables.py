@@ -136,9 +136,12 @@ def cuda() -> Iterator[Row]:
     case = dense(4, 4096, 4096, 16, 16, 128, pattern="documents", given_as="lowest")
     yield Row("documents mask of finfo.min", case, 2)
     yield Row("documents, by FlashMask", replace(case, given_as="flashmask"), 2)
-    for dtype in ("float32", "float64"):
-        yield Row(dtype, dense(2, 2048, 2048, 16, 16, 64, dtype=dtype), 2)
-    yield Row("head size 512", dense(2, 2048, 2048, 8, 8, 512), 2)
+    weak = {
+        dtype: dense(2, 2048, 2048, 16, 16, 64, dtype=dtype) for dtype in ("float32", "float64")
+    }
+    for work, case in (weak | {"head size 512": dense(2, 2048, 2048, 8, 8, 512)}).items():
+        yield Row(work, case, 2)
+        yield Row(f"{work}, unproven kernel", replace(case, unproven=True), 2)
     yield Row("CSR, 64 keys a row", Sparse(4096, 64, 8, 64, device="cuda"), 2)
     for layout in ("length first", "paged"):
         yield Row(f"decode, {layout}", dense(32, 1, 4096, 32, 8, 128, layout=layout), 1)

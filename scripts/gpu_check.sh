@@ -7,6 +7,7 @@
 #
 # The tests in tests/cuda run each family of kernels. The other tests and the benchmarks use the
 # Hopper kernels wherever a call allows, unless FRAMEWORK_HOPPER=0.
+# FRAMEWORK_UNPROVEN_KERNELS=1 lets all of them take the kernels that are off by default.
 # The benchmarks run last, on an idle GPU. Arguments go to them.
 set -u
 cd "$(dirname "$0")/.." || exit

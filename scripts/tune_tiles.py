@@ -26,16 +26,17 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from framework.devices import Device, device_of
-from framework.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, DType
+from framework.dtypes import BFLOAT16, BOOL, FLOAT32, DType
 from framework.kernels.cuda import (
     attention,
     hopper,
     hopper_tiling,
     runtime,
+    switches,
     tiling,
     variants,
 )
-from framework.kernels.cuda.hopper_tiling import KEY_GRAD, VALUE_GRAD, Shape
+from framework.kernels.cuda.hopper_tiling import Shape
 from framework.kernels.cuda.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
 from framework.kernels.problem import Problem
 from framework.testing import GPU, Target, available_targets
@@ -77,10 +78,8 @@ _PORTABLE_TILES = {
 }
 _HOPPER_COLUMNS = {
     FORWARD: {64: (96, 128), 128: (64, 96, 128), 256: (48, 64, 80)},
-    QUERY_GRAD: {64: (64, 96, 128), 128: (48, 64, 96), 256: (32, 48)},
-    KEY_VALUE_GRAD: {64: (64, 80, 96), 128: (32, 48, 64)},
-    KEY_GRAD: {256: (32, 48)},
-    VALUE_GRAD: {256: (48, 64)},
+    QUERY_GRAD: {64: (64, 96, 128), 128: (48, 64, 96), 256: (32,)},
+    KEY_VALUE_GRAD: {64: (64, 80, 96), 128: (32, 48, 64), 256: (32, 48)},
 }
 
 
@@ -108,7 +107,7 @@ def entries(family: str) -> list[Entry]:
         for masked in (False, True)
         for k in table
         for w in table[k]
-        if family != "hopper" or w in _HOPPER_COLUMNS.get(k, ())  # elsewhere only one shape fits
+        if family != "hopper" or w in _HOPPER_COLUMNS[k]  # at the widest, only one shape fits
     ]
 
 
@@ -116,13 +115,12 @@ def candidates(entry: Entry, shared_limit: int) -> list[Tiles]:
     """The current tiles first."""
     if entry.family != "hopper":
         return list(dict.fromkeys([entry.current, *_PORTABLE_TILES[entry.family]]))
-    choices = itertools.product(_HOPPER_COLUMNS[entry.kernel][entry.width], (2, 3, 4))
-    side_stages, registers = entry.current[-2:]
-    shapes = [Shape(2, columns, stages, side_stages, registers) for columns, stages in choices]
+    choices = itertools.product(_HOPPER_COLUMNS[entry.kernel][entry.width], (2, 3))
+    shapes = [Shape(2, columns, stages, entry.current[-1]) for columns, stages in choices]
     if entry.width == 64 and entry.kernel != KEY_VALUE_GRAD:
-        shapes += [Shape(3, columns, 3, side_stages, 32) for columns in (64, 96, 128)]
+        shapes += [Shape(3, columns, 3, 32) for columns in (64, 96, 128)]
     widths = (entry.width, entry.width)
-    fitting = [s for s in shapes if s.shared_bytes(entry.kernel, *widths, False) <= shared_limit]
+    fitting = [s for s in shapes if s.shared_bytes(entry.kernel, *widths) <= shared_limit]
     return list(dict.fromkeys([entry.current, *fitting]))
 
 
@@ -132,21 +130,19 @@ def using(entry: Entry, tiles: Tiles) -> Iterator[None]:
     by_width = FAMILIES[entry.family].table[entry.kernel]
     pair = list(by_width[entry.width])
     pair[entry.masked] = tiles
+    switch = {
+        hopper.SWITCH: str(int(entry.family == "hopper")),
+        switches.UNPROVEN: str(int(entry.family in FLOAT_FAMILIES)),
+    }
     with (
         mock.patch.dict(by_width, {entry.width: tuple(pair)}),
-        mock.patch.dict(os.environ, {hopper.SWITCH: str(int(entry.family == "hopper"))}),
-        mock.patch.object(hopper, "_takes_one_pass", return_value=False),
-        _on_plain_cores() if entry.family == "plain_cores" else contextlib.nullcontext(),
+        mock.patch.dict(os.environ, switch),
     ):
         _forget_tiles()
         try:
             yield
         finally:
             _forget_tiles()
-
-
-def _on_plain_cores() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.dict(attention.FLOAT_CAPABILITIES, dict.fromkeys((FLOAT32, FLOAT64), ()))
 
 
 def _forget_tiles() -> None:
@@ -226,7 +222,7 @@ class Trial:
         return total
 
     def seconds_on_plain_cores(self, timer: Timer) -> float:
-        with _on_plain_cores():
+        with mock.patch.dict(os.environ, {switches.UNPROVEN: "0"}):
             return self.seconds(timer)
 
 

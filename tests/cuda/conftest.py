@@ -1,9 +1,9 @@
+import os
 import sys
 
 import pytest
 
-from framework.kernels.cuda import attention, hopper
-from framework.kernels.cuda.attention import FLOAT_CAPABILITIES
+from framework.kernels.cuda import hopper, switches
 from framework.testing import GPU, available_targets
 from tests.emulator import EMULATOR
 
@@ -12,10 +12,10 @@ from tests.emulator import EMULATOR
 def cuda(request, monkeypatch):
     """Each place that the CUDA kernels run, with its context entered.
 
-    These tests are of the portable kernels with floats on plain cores, as most GPUs run them,
-    unless one says otherwise. The tests outside this folder run an H100's defaults.
+    These tests are of the portable kernels, unless one turns the Hopper ones back on. Floats are
+    on plain cores, unless a test or the environment says otherwise.
     """
-    monkeypatch.setattr(attention, "FLOAT_CAPABILITIES", dict.fromkeys(FLOAT_CAPABILITIES, ()))
+    monkeypatch.setenv(switches.UNPROVEN, os.environ.get(switches.UNPROVEN, "0"))
     monkeypatch.setenv(hopper.SWITCH, "0")
     if request.param == "gpu" and GPU not in available_targets():
         pytest.skip("no GPU")

@@ -91,8 +91,8 @@ def unplanned_bytes(unit, log):
     )
     constants, reserves = dict(unit.constants), 0
     if "kWarpRows" in constants:
-        has_keys = "forward" not in unit.file and constants.get("kFindsKeys", True)
-        has_values = "query_grad" not in unit.file and constants.get("kFindsValues", True)
+        has_keys = "forward" not in unit.file
+        has_values = "query_grad" not in unit.file
         # Forward also keeps a maximum and a total for each row, in each of up to 8 lanes.
         columns = has_keys * constants["kKeySlab"] + has_values * constants["kValueSlab"] + 16
         reserves = constants["kWarpRows"] * columns * constants["Real"].itemsize // 32

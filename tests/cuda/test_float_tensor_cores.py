@@ -5,8 +5,7 @@ import pytest
 
 from framework.devices import Device, device_of
 from framework.dtypes import FLOAT32, FLOAT64
-from framework.kernels.cuda import attention, hopper
-from framework.kernels.cuda.attention import FLOAT_CAPABILITIES
+from framework.kernels.cuda import attention, hopper, switches
 from framework.kernels.cuda.runtime import Unit, load, pack
 from framework.testing import assert_close
 from tests.cuda.harness import check, dropout, expected, make, normal, run
@@ -21,10 +20,10 @@ def dtype():
 
 
 @pytest.fixture
-def tensor_cores(monkeypatch, xp, dtype):
-    if device_of(xp.zeros(1)).capability not in FLOAT_CAPABILITIES[dtype]:
+def switched_on(monkeypatch, xp, dtype):
+    if device_of(xp.zeros(1)).capability not in attention.FLOAT_CAPABILITIES[dtype]:
         pytest.skip(f"this GPU keeps {dtype} on plain cores")
-    monkeypatch.setattr(attention, "FLOAT_CAPABILITIES", FLOAT_CAPABILITIES)
+    monkeypatch.setenv(switches.UNPROVEN, "1")
     monkeypatch.setenv(hopper.SWITCH, "1")  # which must leave these calls alone
 
 
@@ -39,11 +38,11 @@ def tensor_cores(monkeypatch, xp, dtype):
     ],
     ids=str,
 )
-def test_head_sizes(cuda, xp, tensor_cores, dtype, sizes):
+def test_head_sizes(cuda, xp, switched_on, dtype, sizes):
     check(cuda, xp, "tiled", make(dtype, 1, 70, 70, (2, 1), sizes, right=0))
 
 
-def test_few_rows_with_a_mask_and_dropout(cuda, xp, tensor_cores, dtype):
+def test_few_rows_with_a_mask_and_dropout(cuda, xp, switched_on, dtype):
     mask = normal((1, 1, 7, 150), FLOAT32)
     mask[..., 32:70] = -np.inf
     problem = make(dtype, 1, 7, 150, (2, 1), mask=mask, dropout=dropout(0.3))
@@ -51,10 +50,10 @@ def test_few_rows_with_a_mask_and_dropout(cuda, xp, tensor_cores, dtype):
 
 
 @both_dtypes
-def test_plain_cores_differ_only_in_rounding(cuda, xp, tensor_cores, monkeypatch, dtype):
+def test_the_switch_changes_only_the_rounding(cuda, xp, switched_on, monkeypatch, dtype):
     problem = make(dtype, 1, 70, 40, sizes=(64, 40))
     on = check(cuda, xp, "tiled", problem, None)["out"]
-    monkeypatch.setattr(attention, "FLOAT_CAPABILITIES", {dtype: ()})
+    monkeypatch.setenv(switches.UNPROVEN, "0")
     assert not np.array_equal(check(cuda, xp, "tiled", problem, None)["out"], on)
 
 
@@ -62,12 +61,13 @@ def test_plain_cores_differ_only_in_rounding(cuda, xp, tensor_cores, monkeypatch
     ("capability", "dtypes"), [(75, []), (80, [FLOAT32]), (86, []), (90, [FLOAT32, FLOAT64])]
 )
 def test_only_fast_tensor_cores_are_used(emulated, monkeypatch, capability, dtypes):
+    monkeypatch.setenv(switches.UNPROVEN, "1")
     monkeypatch.setattr(Device, "capability", capability)
     problems = [make(dtype, 1, 1, 1) for dtype in (FLOAT32, FLOAT64)]
     assert [p.query.dtype for p in problems if attention._tiles_on_tensor_cores(p)] == dtypes
 
 
-def test_a_long_sum_is_not_biased(cuda, xp, tensor_cores):
+def test_a_long_sum_is_not_biased(cuda, xp, switched_on):
     """Terms of one sign show a bias best. It grows with length, hence a tenth of the tolerance."""
     problem = make(FLOAT32, 1, 7, 8192)
     problem.value += 4
@@ -75,14 +75,14 @@ def test_a_long_sum_is_not_biased(cuda, xp, tensor_cores):
     assert_close(found, expected(problem, None)["out"], 2e-6, "out")
 
 
-def test_backward_meets_the_same_scores_as_forward(cuda, xp, tensor_cores):
+def test_backward_meets_the_same_scores_as_forward(cuda, xp, switched_on):
     """These scores' last place is worth thousands, so any other rounding ruins a weight."""
     problem = make(FLOAT32, 1, 512, 8, sizes=(32, 8))
     problem.query, problem.key = problem.query * 1e5, problem.key * 1e5
     assert_close(run(cuda, xp, "tiled", problem)["value"], expected(problem)["value"], 4e-5, "dV")
 
 
-def test_infinities_nan_and_the_largest_floats(cuda, xp, tensor_cores):
+def test_infinities_nan_and_the_largest_floats(cuda, xp, switched_on):
     largest = np.finfo(FLOAT32).max
     problem = make(FLOAT32, 5, 70, 40)
     problem.query[..., 0] = 1  # whose low part is zero
@@ -123,7 +123,7 @@ def multiply(target, dtype, *matrices):
 
 
 @both_dtypes
-def test_one_product(cuda, tensor_cores, dtype):
+def test_one_product(cuda, switched_on, dtype):
     """On a GPU, this is where a misread layout shows first."""
     a, b, c = (np.random.default_rng(n).integers(-9, 9, (r, 8)) for n, r in enumerate((16, 8, 16)))
     assert np.array_equal(multiply(cuda, dtype, a, b, c), a @ b + c)

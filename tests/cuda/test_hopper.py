@@ -7,7 +7,7 @@ import framework
 from framework import registry, replay
 from framework.devices import device_of
 from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from framework.kernels.cuda import hopper, runtime
+from framework.kernels.cuda import hopper, runtime, switches
 from framework.kernels.hooks import BoundHook
 from framework.kernels.problem import Rows
 from tests.cuda import harness
@@ -15,7 +15,6 @@ from tests.cuda.harness import dropout, make, normal, page
 from tests.cuda.test_hooks import DOCUMENTS
 
 KERNELS = ["hopper_forward", "hopper_query_grad", "hopper_key_value_grad"]
-ONE_PASS = ["hopper_forward", "hopper_key_value_grad", "round_query_sums"]
 SIZES = (64, 40)
 
 
@@ -27,7 +26,7 @@ def launched(monkeypatch, xp):
     names, launch = [], runtime.Kernel.launch
 
     def recording(kernel, *arguments):
-        if kernel.name in KERNELS + ONE_PASS:
+        if kernel.name in KERNELS:
             names.append(kernel.name)
         launch(kernel, *arguments)
 
@@ -42,7 +41,7 @@ def check(cuda, xp, launched):
     def checked(problem, gradients=(), to_device=None, kernels=None):
         launched.clear()
         found = harness.check(cuda, xp, "flash", problem, gradients, to_device)
-        expected = KERNELS[:1] if gradients is None else ONE_PASS
+        expected = KERNELS[: 1 if gradients is None else 3]
         assert launched == (expected if kernels is None else kernels)
         return found
 
@@ -68,8 +67,7 @@ def test_windows(check, fields):
     ("dtype", "sizes"), [(BFLOAT16, (128, 128)), (FLOAT16, (256, 136))], ids=["128", "256"]
 )
 def test_head_sizes(check, dtype, sizes):
-    problem = make(dtype, 1, 140, 270, (1, 1), sizes, right=0, offset=None)
-    check(problem, kernels=ONE_PASS if max(sizes) <= 128 else [*KERNELS, KERNELS[-1]])
+    check(make(dtype, 1, 140, 270, (1, 1), sizes, right=0, offset=None))
 
 
 @pytest.mark.parametrize("heads", [(2, 2), (3, 1), (8, 2)], ids=str)
@@ -109,7 +107,7 @@ def test_a_bad_length_gives_nan_in_its_own_sequence(cuda, xp, launched):
     problem.keys = Rows(np.array([70, 71, 9]), 70)
     for name, result in harness.run(cuda, xp, "flash", problem).items():
         assert np.isnan(result[1]).all() and np.isfinite(result[::2]).all(), name
-    assert launched == ONE_PASS
+    assert launched == KERNELS
 
 
 def test_key_padding_mask_over_nan(check):
@@ -117,14 +115,14 @@ def test_key_padding_mask_over_nan(check):
     mask[0, ..., 250:], mask[1, ..., :100], mask[1, ..., 301] = False, False, False
     problem = make(FLOAT16, 2, 130, 400, (1, 1), SIZES, mask=mask)
     problem.key[~mask[:, 0, 0]] = problem.value[~mask[:, 0, 0]] = np.nan
-    check(problem, kernels=KERNELS)
+    check(problem)
 
 
 def test_a_mask_that_hides_whole_tiles_and_rows(check):
     documents = np.arange(400) // 150
     mask = (documents[:, None] == documents)[None, None]
     mask[..., 128:256, :] = False
-    check(make(FLOAT16, 1, 400, 400, (1, 1), SIZES, mask=mask), kernels=KERNELS)
+    check(make(FLOAT16, 1, 400, 400, (1, 1), SIZES, mask=mask))
 
 
 def test_hooks_a_float_mask_and_dropout_repeat_exactly(check):
@@ -135,7 +133,7 @@ def test_hooks_a_float_mask_and_dropout_repeat_exactly(check):
     mask[..., 7] = -np.inf
     problem = make(FLOAT16, 2, 70, 200, (2, 1), SIZES, hook=hook, mask=mask, right=0, offset=None)
     problem.dropout = dropout(0.2)
-    first, again = (check(problem, ["mask", "alibi_slopes"], kernels=KERNELS) for _ in range(2))
+    first, again = (check(problem, ["mask", "alibi_slopes"]) for _ in range(2))
     assert all(first[name].tobytes() == again[name].tobytes() for name in first)
 
 
@@ -214,33 +212,12 @@ def test_a_replay_obeys_the_switch(xp, launched, monkeypatch):
 
 
 @pytest.mark.parametrize("sizes", [(320, 392), (512, 64)])
-def test_forward_takes_wide_heads(cuda, xp, launched, sizes):
+def test_forward_takes_wide_heads_only_when_asked(cuda, xp, launched, monkeypatch, sizes):
     """The first sequence's last tile is gathered, and the second's is copied in bulk."""
     problem = make(BFLOAT16, 2, 70, 70, (1, 1), sizes, right=9)
     problem.keys = Rows(np.array([45, 70]), 70)
     problem.key[0, 45:] = problem.value[0, 45:] = np.nan
-    harness.check(cuda, xp, "tiled", problem, None)
-    assert launched == KERNELS[:1]
-
-
-@pytest.mark.parametrize("sizes", [(64, 64), (40, 128)], ids=str)
-@pytest.mark.parametrize(
-    "window", [{}, {"right": 0, "offset": -70}, {"left": 150, "right": 20}], ids=str
-)
-def test_one_pass_repeats_exactly(check, sizes, window):
-    """Several blocks of keys add to each tile of dQ, and none to some."""
-    problem = make(BFLOAT16, 1, 270, 400, (2, 1), sizes, **window)
-    first, again = check(problem), check(problem)
-    assert all(first[name].tobytes() == again[name].tobytes() for name in first)
-
-
-def test_one_pass_with_dropout(check):
-    check(make(FLOAT16, 1, 140, 270, (1, 1), SIZES, right=0, dropout=dropout(0.2)))
-
-
-def test_scores_too_large_to_fold_into_one_number(cuda, xp, launched):
-    """Only some rows are, so that tiles hold both kinds."""
-    problem = make(BFLOAT16, 1, 256, 128, (1, 1), (64, 64), scale=0.3)
-    problem.query[:, ::7] *= 1e9
-    found, wanted = harness.run(cuda, xp, "flash", problem), harness.expected(problem)
-    harness.compare({name: found[name] for name in ("out", "value")}, wanted, BFLOAT16)
+    for choice, kernels in (("0", []), ("1", KERNELS[:1])):
+        monkeypatch.setenv(switches.UNPROVEN, choice)
+        harness.check(cuda, xp, "tiled", problem, None)
+        assert launched == kernels

@@ -7,9 +7,9 @@ import pytest
 from framework import registry
 from framework.dtypes import BFLOAT16, BOOL, FLOAT16
 from framework.kernels.cuda import hopper, hopper_tiling
-from framework.kernels.cuda.hopper_tiling import KEY_GRAD, ONE_PASS, VALUE_GRAD, Shape
+from framework.kernels.cuda.hopper_tiling import Shape
 from framework.kernels.cuda.runtime import compile_unit
-from framework.kernels.cuda.tiling import FORWARD, QUERY_GRAD
+from framework.kernels.cuda.tiling import FORWARD
 from tests.cuda.test_compile import (
     KERNELS,
     SHARED_LIMITS,
@@ -21,10 +21,8 @@ from tests.cuda.test_compile import (
 from tests.cuda.test_hopper_emulator import chain_unit
 
 FLASHMASK = dict(registry.lookup("flashmask_attention").variant.hooks)["ranges",]
-WIDE = (FORWARD, QUERY_GRAD, KEY_GRAD, VALUE_GRAD)
 MAIN = [
-    *(flash(k, d, w) for k in KERNELS for d, w in ((FLOAT16, 64), (BFLOAT16, 128))),
-    *(flash(kernel, FLOAT16, 256) for kernel in WIDE),
+    *(flash(k, d, w) for k in KERNELS for d, w in ((FLOAT16, 64), (BFLOAT16, 128), (FLOAT16, 256))),
     *(flash(kernel, BFLOAT16, width, mask=BOOL) for kernel in KERNELS for width in (64, 128)),
     *(flash(kernel, FLOAT16, 64, dropout=True) for kernel in KERNELS),
     flash(FORWARD, BFLOAT16, 512),
@@ -38,7 +36,7 @@ def report(unit):
     nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     _, log = compile_unit(nvrtc, unit, "sm_90a", "--ptxas-options=-v")
     remarks = [line for line in log.splitlines() if re.search(r"C75\d\d|warning", line)]
-    return unplanned_bytes(unit, log), remarks, max(map(int, re.findall(r"Used (\d+) reg", log)))
+    return unplanned_bytes(unit, log), remarks, int(re.search(r"Used (\d+) registers", log)[1])
 
 
 @pytest.mark.parametrize("variant", MAIN, ids=label)
@@ -48,15 +46,8 @@ def test_no_spills_and_no_serialised_products(variant):
     assert report(unit) == (0, [], 65536 // shape.threads // 8 * 8)
 
 
-@pytest.mark.parametrize("width", [64, 128])
-def test_one_pass_spills_little_and_serialises_nothing(width):
-    """At 128 the consumers need all but 24 registers, and the producer spills a few."""
-    local, *others = report(hopper.specialise(flash(ONE_PASS, BFLOAT16, width))[0])
-    assert local <= 128 and others == [[], 168]
-
-
 def test_a_spill_is_noticed():
-    unit, _, _ = hopper.specialise(flash(FORWARD, FLOAT16, 128), Shape(2, 128, 2, 2, 136))
+    unit, _, _ = hopper.specialise(flash(FORWARD, FLOAT16, 64), Shape(2, 128, 2, 136))
     assert report(unit)[0] > 0
 
 
@@ -68,5 +59,5 @@ def test_serialised_products_are_noticed():
 def test_every_shape_fits_in_shared_memory():
     for kernel, by_width in hopper_tiling.SHAPES.items():
         for width, shapes in by_width.items():
-            for dropout, shape in enumerate(shapes):
-                assert shape.shared_bytes(kernel, width, width, dropout) <= SHARED_LIMITS["sm_90a"]
+            for shape in shapes:
+                assert shape.shared_bytes(kernel, width, width) <= SHARED_LIMITS["sm_90a"]

@@ -73,7 +73,7 @@ def short_periods(monkeypatch):
         cache.cache_clear()
 
 
-@pytest.mark.parametrize("mask", [None, np.ones((1, 1, 1, 700), bool)], ids=["one", "two passes"])
+@pytest.mark.parametrize("mask", [None, np.ones((1, 1, 1, 700), bool)], ids=["plain", "masked"])
 def test_reserves_follow_a_growing_maximum(cuda, xp, short_periods, mask):
     problem = make(FLOAT16, 1, 600, 700, sizes=(64, 40), mask=mask)
     problem.query[..., 0] = 4

@@ -6,8 +6,7 @@ import sys
 import pytest
 
 from framework.devices import device_of
-from framework.dtypes import FLOAT64
-from framework.kernels.cuda import attention, hopper, runtime, variants
+from framework.kernels.cuda import hopper, runtime, switches, variants
 from framework.kernels.cuda.hopper_tiling import Shape
 from framework.kernels.cuda.tiling import FORWARD, QUERY_GRAD
 from scripts import tune_tiles
@@ -30,7 +29,7 @@ def tune(plan, times, deadline=math.inf):
 @pytest.mark.parametrize(
     ("entry", "other", "threads"),
     [
-        (Entry("hopper", FORWARD, 64, False), Shape(3, 64, 3, 2, 32), 512),
+        (Entry("hopper", FORWARD, 64, False), Shape(3, 64, 3, 32), 512),
         (Entry("tensor_cores", QUERY_GRAD, 64, False), (16, 32), 128),
     ],
     ids=["hopper", "tensor_cores"],
@@ -59,7 +58,7 @@ def test_floats_on_tensor_cores_are_timed_beside_plain_cores(emulated, capsys):
 
     def timer(call):
         call()
-        return 1.0 if attention.FLOAT_CAPABILITIES[FLOAT64] else 3.0
+        return 1.0 if switches.runs_unproven() else 3.0
 
     winners = tune_tiles.tune(EMULATOR, {entry: [entry.current]}, WORKLOAD, timer, math.inf)
     assert winners == {entry: entry.current}
@@ -68,7 +67,7 @@ def test_floats_on_tensor_cores_are_timed_beside_plain_cores(emulated, capsys):
 
 def test_a_candidate_that_fails_its_check_cannot_win(emulated, capsys):
     entry = Entry("hopper", FORWARD, 64, False)
-    too_large = Shape(2, 128, 8, 2, 40)
+    too_large = Shape(2, 128, 8, 40)
     times = {entry.current: 1.0, too_large: 0.1}
     assert tune({entry: [too_large, entry.current]}, times) == {entry: entry.current}
     assert f"{too_large}: FAILED" in capsys.readouterr().out

@@ -37,8 +37,6 @@ BINARY(fmax) BINARY(fmin)
 #undef UNARY
 #undef BINARY
 
-inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
-inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline float rsqrt(float x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return 1 / sqrt(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }

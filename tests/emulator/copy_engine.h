@@ -1,4 +1,4 @@
-// Tensor maps and cp.async.bulk.tensor, for rank-4 tensors of 16-bit elements, and bulk stores.
+// Tensor maps and cp.async.bulk.tensor, for rank-4 tensors of 16-bit elements.
 #pragma once
 #include <cstring>
 
@@ -81,70 +81,6 @@ void copy_box(void* to, const void* encoded, const int* corner, void* barrier_ad
   unfenced_bytes[current].resize(unfenced_bytes[current].size() - 128 * rows);
   barrier.bytes -= 128 * rows;
   end_phase_if_complete(barrier);
-}
-
-// Floats on their way out. They leave, and arrive, as late as the waits allow.
-struct Parcel {
-  float* to;
-  size_t offset;  // in shared memory
-  std::vector<float> floats;
-  bool adds, has_left;
-};
-
-inline std::vector<Parcel> parcels[kMostThreads];
-
-void send_floats(float* to, const void* from, int bytes, bool adds) {
-  check_alignment(to, 16), check_alignment(from, 16);
-  if (bytes % 16) fail("a bulk store of %d bytes", bytes);
-  check_global(to, bytes, true);
-  check_shared(from, bytes, false, current);
-  check_crosses_proxies(from, bytes);
-  const size_t offset = static_cast<const char*>(from) - shared;
-  for (int byte = 0; byte < bytes; byte += 16) ++chunks[(offset + byte) / 16].products;
-  const float* floats = static_cast<const float*>(from);
-  parcels[current].push_back({to, offset, {floats, floats + bytes / 4}, adds, false});
-}
-
-inline void let_leave(int thread) {
-  for (Parcel& parcel : parcels[thread]) {
-    for (size_t n = 0; !parcel.has_left && n < parcel.floats.size() / 4; ++n) {
-      Chunk& chunk = chunks[parcel.offset / 16 + n];
-      --chunk.products, chunk.read_at[thread / 32] = clock.now;
-    }
-    parcel.has_left = true;
-  }
-}
-
-void await_departure() { let_leave(current); }
-
-void count_arrival(unsigned* counter) {
-  let_leave(current);
-  for (const Parcel& parcel : parcels[current]) {
-    for (size_t n = 0; n < parcel.floats.size(); ++n) {
-      parcel.to[n] = parcel.adds ? parcel.to[n] + parcel.floats[n] : parcel.floats[n];
-    }
-  }
-  parcels[current].clear();
-  ++*static_cast<unsigned*>(atomic(counter, 4));
-  wake_waiting_threads();
-}
-
-// Blocks run one after another, so waiting for a later block is a deadlock, as it can be on a GPU.
-// A count that is already too high means that another sender might have come first.
-void await_count(const unsigned* counter, unsigned count) {
-  check_global(counter, 4, false);
-  while (*counter < count) wait(Status::kAtPhase);
-  if (*counter > count) fail("a counter is at %u, past the %u that is awaited", *counter, count);
-}
-
-// Whether something that was sent had not arrived.
-inline bool abandon_parcels() {
-  bool found = false;
-  for (int thread = 0; thread < thread_count; ++thread) {
-    found |= !parcels[thread].empty();
-    let_leave(thread), parcels[thread].clear();
-  }
-  return found;
 }
 
 }  // namespace emulator

@@ -10,23 +10,13 @@ struct alignas(64) TensorMap {
 };
 
 using emulator::arrive_expecting;
-using emulator::await_count;
-using emulator::await_departure;
 using emulator::await_phase;
-using emulator::count_arrival;
 using emulator::fence_async_proxy;
 using emulator::init_barrier;
-using emulator::send_floats;
 using emulator::wgmma_commit;
 using emulator::wgmma_fence;
 
 inline void arrive(Barrier* barrier) { arrive_expecting(barrier, 0); }
-
-inline void arrive_after_copies(Barrier* barrier) { wait_for_copies(), arrive(barrier); }
-
-inline void store_matrices(void* row, const unsigned (&m)[4]) {
-  emulator::store_matrices(row, emulator::Registers{m[0], m[1], m[2], m[3]});
-}
 
 inline void copy_box(void* shared, const TensorMap* map, int x, int y, int z, int w,
                      Barrier* barrier) {
@@ -46,13 +36,12 @@ void wgmma_wait() { emulator::wgmma_wait(kPending); }
 template <class Registers>
 void pin(Registers&) {}
 
-template <bool kAdds, bool kTransposed = false, int kCount, class Element>
+template <bool kAdds, int kCount, class Element>
 void wgmma_dots(float (&d)[2][kCount], unsigned long long a, unsigned long long b, Element type) {
-  emulator::wgmma(
-      {4 * kCount, d[0], nullptr, a, b, kAdds, kTransposed, kTransposed, is_bfloat16(type)});
+  emulator::wgmma({4 * kCount, d[0], nullptr, a, b, kAdds, false, is_bfloat16(type)});
 }
 
 template <int kCount, class Element>
 void wgmma_sums(float (&d)[2][kCount], const unsigned (&a)[4], unsigned long long b, Element type) {
-  emulator::wgmma({4 * kCount, d[0], a, 0, b, true, false, true, is_bfloat16(type)});
+  emulator::wgmma({4 * kCount, d[0], a, 0, b, true, true, is_bfloat16(type)});
 }

@@ -152,19 +152,6 @@ Registers load_matrices(const void* row, bool transposed) {
   return warp_step(~0u, run_load_matrices).loaded;
 }
 
-// Each lane writes the row that it points at, with what the warp's lanes hold of it.
-void store_matrices(void* row, Registers matrices) {
-  lanes[current].a = matrices;
-  const Registers gathered = warp_step(~0u, [](Lane* warp) {
-    for (int lane = 0; lane < 32; ++lane) {
-      for (int n = 0; n < 4; ++n) warp[lane].loaded[n] = warp[lane % 8 * 4 + n].a[lane / 8];
-    }
-  }).loaded;
-  check_alignment(row, 16);
-  check_shared(row, 16, true, current);
-  memcpy(row, &gathered, 16);
-}
-
 Accumulators mma(Accumulators c, Registers a, unsigned b0, unsigned b1, bool bfloat16) {
   Lane& lane = lanes[current];
   lane.c = c, lane.a = a, lane.b[0] = b0, lane.b[1] = b1, lane.flag = bfloat16;
@@ -229,7 +216,6 @@ extern "C" const char* emulator_launch(const Entry* kernel, const dim3* grid, co
     std::fill_n(arriving_at, thread_count, nullptr);
     reset_registers(), abandon_products();
     run_block();
-    if (abandon_parcels() && !fault[0]) strcpy(fault, "the block ends while it is still sending");
     if (abandon_products() && !fault[0]) strcpy(fault, "missing wgmma wait before the block ends");
   }
   return fault;

@@ -32,7 +32,6 @@ void wait_for_copies();
 using Registers = unsigned __attribute__((vector_size(16)));
 using Accumulators = float __attribute__((vector_size(16)));
 Registers load_matrices(const void* row, bool transposed);
-void store_matrices(void* row, Registers matrices);
 Accumulators mma(Accumulators c, Registers a, unsigned b0, unsigned b1, bool bfloat16);
 
 // A lane's operands of an mma.m16n8k8. Floats travel as doubles, which hold them exactly.
@@ -47,10 +46,6 @@ void arrive_expecting(void* barrier, int bytes);
 void await_phase(void* barrier, unsigned parity);
 void fence_async_proxy();
 void copy_box(void* shared, const void* map, const int* corner, void* barrier);
-void send_floats(float* global, const void* shared, int bytes, bool adds);
-void await_departure();
-void count_arrival(unsigned* counter);
-void await_count(const unsigned* counter, unsigned count);
 void set_registers(int count, bool grows);
 
 // One thread's operands of a wgmma.
@@ -59,7 +54,7 @@ struct Product {
   float* sums;
   const unsigned* a_registers;  // null if A is in shared memory
   unsigned long long a, b;
-  bool adds, transposes_a, transposes_b, bfloat16;
+  bool adds, transposes_b, bfloat16;
 };
 
 void wgmma(const Product& product);

@@ -30,7 +30,7 @@ struct History {
 // Who has read 16 bytes. Kept only in blocks with mbarriers, where warps synchronise in pairs.
 struct Chunk {
   unsigned read_at[kMostWarps];
-  int products;  // wgmmas and bulk stores in flight
+  int products;  // wgmmas in flight
 };
 
 // One word of a thread's stack, which is where its registers are.

@@ -80,10 +80,9 @@ inline void run_wgmma(Lane*) {
       }
     } else {
       check_descriptor(p.a);
-      const bool flips = p.transposes_a;
-      const int row = flips ? lane % 2 * 8 : lane / 2, k = flips ? lane / 2 : lane % 2 * 8;
-      const uint16_t* run = read_chunk(operand_address(p.a, flips, top + row, k), group);
-      for (int i = 0; i < 8; ++i) (flips ? a[row + i][k] : a[row][k + i]) = widen(run[i]);
+      const int row = lane / 2, k = lane % 2 * 8;
+      const uint16_t* run = read_chunk(operand_address(p.a, false, top + row, k), group);
+      for (int i = 0; i < 8; ++i) a[row][k + i] = widen(run[i]);
     }
   }
 

@@ -2,7 +2,7 @@
 
 from framework.devices import device_of
 from framework.dtypes import FLOAT32, FLOAT64
-from framework.kernels.cuda import backward, exact_deltas, forward
+from framework.kernels.cuda import backward, exact_deltas, forward, switches
 from framework.kernels.cuda.arguments import Temporaries
 from framework.kernels.guards import guarded
 from framework.kernels.problem import Problem
@@ -35,7 +35,7 @@ def _tiles_on_tensor_cores(problem: Problem) -> bool:
     query = problem.query
     capability = device_of(query).capability
     if query.itemsize > 2:
-        return capability in FLOAT_CAPABILITIES[query.dtype]
+        return switches.runs_unproven() and capability in FLOAT_CAPABILITIES[query.dtype]
     is_wide = max(query.shape[3], problem.value.shape[3]) > _MOST_FLASH_HEAD
     return is_wide and capability >= 80
 

@@ -99,7 +99,8 @@ def run(problem: Problem, grads: Problem, tensor_cores: bool) -> None:
     on_hopper = tensor_cores and hopper.takes(
         device, QUERY_GRAD, problem, grads.out, grads.query, grads.key, grads.value
     )
-    for name in hopper.backward_kernels(problem) if on_hopper else (QUERY_GRAD, KEY_VALUE_GRAD):
+    passes = ((QUERY_GRAD, group_rows, key_length), (KEY_VALUE_GRAD, key_length, group_rows))
+    for name, rows, rows_read in passes:
         variant = variant_of(
             name,
             problem,
@@ -108,9 +109,8 @@ def run(problem: Problem, grads: Problem, tensor_cores: bool) -> None:
             hook_grads=sums.has_hook_grads,
         )
         if on_hopper:
-            hopper.launch_backward(variant, problem, grads, temporaries, layout, common, gradients)
+            hopper.launch(variant, problem, temporaries, common, gradients, grads.out)
             continue
-        rows, rows_read = (group_rows, key_length)[:: 1 if name == QUERY_GRAD else -1]
         kernel, tiling = load_variant(device, variant)
         tiles = -(-rows // tiling.rows) or 1
         slabs = tiling.slabs(name, problem.key.shape[3], problem.value.shape[3])

@@ -13,10 +13,10 @@ INLINE void spoil_outputs(const ForwardParams& f, const QueryBlock& block) {
 }
 
 struct Shared {
-  SwizzledTile<kRows, kKeyWidth> queries[kSideStages];
+  SwizzledTile<kRows, kKeyWidth> queries[1];
   SwizzledTile<kColumns, kKeyWidth> keys[kStages];
   SwizzledTile<kColumns, kValueSlab> values[kStages];
-  Gates<kSideStages> query_gates;
+  Gates<1> query_gates;
   Gates<kStages> key_gates, value_gates;
   Turns turns;
   Agenda agenda;
@@ -36,13 +36,12 @@ INLINE void produce(const Fed<ForwardParams>& h, Shared& shared) {
   const Problem& p = h.own.problem;
   const int role = producer_index();
   unsigned n = 0;
-  shared.agenda.produce<QueryBlock>(h, role == 1, [&](const QueryBlock& whole, unsigned round) VISIT {
+  shared.agenda.for_each<QueryBlock>(h, role == 0, [&](const QueryBlock& block, unsigned) VISIT {
     if (role == 0) {
-      deliver(shared.queries, shared.query_gates, n++, p, p.query, h.feeds.query, whole.rows);
+      deliver(shared.queries, shared.query_gates, n++, p, p.query, h.feeds.query, block.rows);
     } else if (role < 3) {
-      Walk walk(whole, whole.key_tiles(1));
+      Walk walk(block, block.key_tiles(1));
       while (const Step step = walk.next()) {
-        const QueryBlock block(p, shared.agenda.item(round));
         const KeyRows rows = block.key_rows(step);
         if (role == 1) deliver(shared.keys, shared.key_gates, n++, p, p.key, h.feeds.key, rows);
         else deliver(shared.values, shared.value_gates, n++, p, p.value, h.feeds.value, rows,
@@ -56,21 +55,7 @@ INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
   const ForwardParams& f = h.own;
   Turn turn{shared.turns};
   unsigned blocks = 0, n = 0;  // how many tiles of queries, and of keys, are done
-  shared.agenda.consume<QueryBlock>(h, [&](const QueryBlock& whole, unsigned round) VISIT {
-    // A group sits out the tiles that only other groups' rows see, unless tiles are judged by data.
-    const QueryBlock block = kJudgesTiles ? whole : whole.narrowed(64 * turn.group, 64);
-    const Range all = whole.key_tiles(1), own = block.key_tiles(1);
-    const int earlier = greater(own.begin - all.begin, 0);
-    const int later = all.end - all.begin - earlier - (own.end - own.begin);
-    auto sit_out = [&](int tiles) VISIT {
-      NO_UNROLL for (; !kJudgesTiles && tiles > 0; --tiles, ++n) {
-        turn.take(), turn.pass();
-        shared.key_gates.await(n), shared.key_gates.release(n);
-        shared.value_gates.await(n), shared.value_gates.release(n);
-      }
-    };
-    sit_out(earlier);
-
+  shared.agenda.for_each<QueryBlock>(h, false, [&](const QueryBlock& block, unsigned item) VISIT {
     RunningSoftmax softmax(block);
     RunningSoftmax::Reserve reserve;
     Output<kValueSlab> out;
@@ -79,13 +64,13 @@ INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
     auto start_scores = [&](unsigned tile) VISIT {
       const auto& keys = shared.keys[shared.key_gates.slot(tile)];
       turn.take();
-      start_dot_rows(scores, shared.queries[shared.query_gates.slot(blocks)], turn.group, keys);
+      start_dot_rows(scores, shared.queries[0], turn.group, keys);
     };
     auto start_out = [&]() VISIT {
-      start_weighted_rows(out, weights, shared.values[shared.value_gates.await(n)]);
+      start_weighted_rows<kValueSlab>(out, weights, shared.values[shared.value_gates.await(n)], 0);
     };
 
-    Walk walk(block, own);
+    Walk walk(block, block.key_tiles(1));
     auto await_step = [&](unsigned tile) VISIT {
       const Step step = walk.next();
       if (step) shared.key_gates.await(tile);
@@ -113,7 +98,7 @@ INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
         softmax.weigh(scores, factors, block, step);
         // The pin and this wait's branch keep the compiler from putting the weights off until after
         // `out` is done, which would undo the overlap.
-        pin(scores.at), pin(softmax.rows[0].sum), pin(softmax.rows[1].sum);
+        pin(scores.at);
         step = await_step(n + 2);
         await_products<0>(out);
         shared.value_gates.release(n++);
@@ -130,10 +115,9 @@ INLINE void consume(const Fed<ForwardParams>& h, Shared& shared) {
       await_products<0>(out);
       shared.value_gates.release(n++);
     }
-    sit_out(later);
 
     softmax.close(out, reserve, f.problem);
-    const QueryBlock again(f.problem, shared.agenda.item(round));
+    const QueryBlock again(f.problem, f.schedule, item);
     softmax.normalise(out, f.results, again);
     store_from_registers<kValueSlab>(out, f.results.out, again.rows, slab_of(again));
   });

@@ -5,7 +5,6 @@
 #pragma once
 #include "fragment.cuh"
 #include "hopper_ptx.cuh"
-#include "schedule.cuh"
 
 constexpr int kConsumerGroups = kWarps / 4, kAllWarps = kWarps + 4, kAllThreads = 32 * kAllWarps;
 constexpr int kEntryRegisters = 65536 / kAllThreads / 8 * 8;
@@ -22,7 +21,7 @@ INLINE void arrive_as_warp(Barrier* barrier) {
   if (lane_index() == 0) arrive(barrier);
 }
 
-// Guards a ring of kDepth buffers, through which warps pass deliveries 0, 1, 2... to others.
+// Guards a ring of kDepth buffers, through which one warp passes deliveries 0, 1, 2... to others.
 //
 // With kEveryLane, each lane arrives for itself. That is for buffers which ordinary loads read:
 // racecheck watches those, and may not follow one lane that arrives for its warp.
@@ -32,11 +31,10 @@ struct Gates {
 
   static INLINE int slot(unsigned n) { return n % kDepth; }
 
-  INLINE void init(int reading_warps, int writing_warps = 1) {
+  INLINE void init(int reading_warps) {
     constexpr int kPerWarp = kEveryLane ? 32 : 1;
     UNROLL for (int n = 0; n < kDepth; ++n) {
-      init_barrier(&filled[n], kPerWarp * writing_warps);
-      init_barrier(&freed[n], kPerWarp * reading_warps);
+      init_barrier(&filled[n], kPerWarp), init_barrier(&freed[n], kPerWarp * reading_warps);
     }
   }
 
@@ -80,17 +78,16 @@ struct Turn {
   INLINE void pass() { arrive_as_warp(&turns.open[group + 1 < kConsumerGroups ? group + 1 : 0]); }
 };
 
-// Items are numbered as `Work` numbers blocks, so the longest are drawn first. Only a running block
-// draws, so an item may wait for an earlier one.
+// Items are numbered as `Work` numbers blocks, so the longest are drawn first.
 struct Queue {
   unsigned* drawn;  // zero before and after a launch
   alignas(8) unsigned items;
 
-  // `items` or more once they have run out.
+  // A block draws once for each item that it takes.
   INLINE unsigned draw() const {
-    const unsigned number = atomicAdd(drawn, 1u);
-    if (number == items + gridDim.x - 1) *drawn = 0;
-    return number;
+    const unsigned ticket = atomicAdd(drawn, 1u);
+    if (ticket == items - 1) *drawn = 0;
+    return gridDim.x + ticket;
   }
 };
 
@@ -106,53 +103,32 @@ struct Fed {
   Own own;
 };
 
-// Tells all the warps of a block what their work is.
+// Tells all the warps of a block which item is next.
 struct Agenda {
-  Gates<2, true> gates;
-  struct alignas(16) Entry {
-    Item item;
-    unsigned number;
-  } entries[2];
+  Gates<1> gates;
+  unsigned next;
 
   INLINE void init() { gates.init(kAllWarps); }
 
-  // Every warp goes through the same items, and `visit` gets each one's block and round. The warp
-  // that `draws` them should be one that ends an item late: an item that is drawn early is kept
-  // from idle blocks.
+  // Every warp goes through the same tiles, and one of them `draws` the items. For a sequence
+  // with a bad index, the kernel's `spoil_outputs` runs in place of `visit`.
   template <class Block, class Own, class Visit>
-  INLINE void produce(const Fed<Own>& params, bool draws, Visit visit) {
-    for_each<Block, false>(params, draws, visit);
-  }
-
-  // For a sequence with a bad index, the kernel's `spoil_outputs` runs in place of `visit`.
-  template <class Block, class Own, class Visit>
-  INLINE void consume(const Fed<Own>& params, Visit visit) {
-    for_each<Block, true>(params, false, visit);
-  }
-
-  // Reading it again spares the registers that would hold it meanwhile.
-  INLINE const Item& item(unsigned round) const { return entries[gates.slot(afresh(round))].item; }
-
- private:
-  template <class Block, bool kSpoils, class Own, class Visit>
   INLINE void for_each(const Fed<Own>& params, bool draws, Visit visit) {
-    const Problem& p = params.own.problem;
     const Queue& queue = params.feeds.queue;
-    NO_UNROLL for (unsigned round = 0;; ++round) {
+    NO_UNROLL for (unsigned round = 0, item = blockIdx.x; item < queue.items; ++round) {
+      const Block block(params.own.problem, params.own.schedule, item);
+      if (block.visibility.sequence.is_bad()) {
+        if (block.work.is_first()) spoil_outputs(params.own, block);
+      } else if (!block.is_past_the_end()) {
+        visit(block, item);
+      }
       if (draws) {
-        Entry& next = entries[gates.reserve(round)];
-        if (lane_index() == 0 && (next.number = queue.draw()) < queue.items) {
-          next.item = Item(p, params.own.schedule, next.number);
-        }
+        gates.reserve(round);
+        if (lane_index() == 0) next = queue.draw();
         gates.publish(round);
       }
-      if (entries[gates.await(round)].number >= queue.items) return;
-      const Block block(p, item(round));
-      if (!block.visibility.sequence.is_bad()) {
-        if (!block.is_past_the_end()) visit(block, round);
-      } else if (kSpoils && block.work.is_first()) {
-        spoil_outputs(params.own, block);
-      }
+      gates.await(round);
+      item = uniform(next);
       gates.release(round);
     }
   }

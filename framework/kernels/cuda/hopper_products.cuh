@@ -1,4 +1,4 @@
-// The tile products on wgmma. Each is started, and runs until `await_products` covers it.
+// The two tile products on wgmma. Each is started, and runs until `await_products` covers it.
 #pragma once
 #include "hopper_tiles.cuh"
 
@@ -13,16 +13,6 @@ struct Weights {
         at[k][n] = pack_pair(pair[0], pair[1], Element{});
       }
     }
-  }
-
-  // Writes this warp's rows of a tile, for a product that takes it from shared memory.
-  template <class Tile>
-  INLINE void store_to(Tile& tile) const {
-    const unsigned thread = afresh(threadIdx.x), row = thread / 32 * 16 + thread % 16;
-    UNROLL for (int k = 0; k < kColumns / 16; ++k) {
-      store_matrices(tile.chunk(k / 4, row, k % 4 * 2 + thread / 16 % 2), at[k]);
-    }
-    fence_async_proxy();
   }
 };
 
@@ -47,30 +37,15 @@ INLINE void start_dot_rows(Scores& scores, const SwizzledTile<kRows, kWidth>& a,
   wgmma_commit();
 }
 
-// out += weights B
-template <int kWidth>
-INLINE void start_weighted_rows(Output<kWidth>& out, Weights& weights,
-                                const SwizzledTile<kColumns, kWidth>& b) {
-  const u64 right = b.descriptor();
+// out += weights B, for one slab of B's columns.
+template <int kSlab, int kWidth>
+INLINE void start_weighted_rows(Output<kSlab>& out, Weights& weights,
+                                const SwizzledTile<kColumns, kWidth>& b, int slab) {
+  const u64 right = advanced(b.descriptor(), kSlab == kWidth ? 0 : slab * b.step_to(0, kSlab));
   pin(out.at), pin(weights.at);
   wgmma_fence();
   UNROLL for (int k = 0; k < kColumns; k += 16) {
     wgmma_sums(out.at, weights.at[k / 16], advanced(right, b.step_to(k, 0)), Element{});
-  }
-  wgmma_commit();
-}
-
-// out = A^T B, for one panel of each.
-template <int kLeftWidth, int kRightWidth>
-INLINE void start_dot_columns(Output<kPanelWidth>& out, const SwizzledTile<kRows, kLeftWidth>& a,
-                              int a_panel, const SwizzledTile<kRows, kRightWidth>& b, int b_panel) {
-  const u64 left = advanced(a.descriptor(), a_panel * a.step_to(0, kPanelWidth));
-  const u64 right = advanced(b.descriptor(), b_panel * b.step_to(0, kPanelWidth));
-  wgmma_fence();
-  wgmma_dots<false, true>(out.at, left, right, Element{});
-  UNROLL for (int k = 16; k < kRows; k += 16) {
-    wgmma_dots<true, true>(out.at, advanced(left, a.step_to(k, 0)),
-                           advanced(right, b.step_to(k, 0)), Element{});
   }
   wgmma_commit();
 }

@@ -34,14 +34,6 @@ __device__ __forceinline__ void arrive_expecting(Barrier* barrier, int bytes) {
                : "memory");
 }
 
-// An arrival that happens once this thread's `copy_async`s are done.
-__device__ __forceinline__ void arrive_after_copies(Barrier* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
-               :
-               : "r"(shared_address(barrier))
-               : "memory");
-}
-
 // Waits while the current phase has this parity. A new barrier is in phase 0.
 __device__ __forceinline__ void await_phase(Barrier* barrier, unsigned parity) {
   asm volatile(
@@ -68,51 +60,6 @@ __device__ __forceinline__ void copy_box(void* shared, const TensorMap* map, int
       : "r"(shared_address(shared)), "l"(map), "r"(x), "r"(y), "r"(z), "r"(w),
         "r"(shared_address(barrier))
       : "memory");
-}
-
-// Has the copy engine store floats from shared memory, or add them to those that are there.
-__device__ __forceinline__ void send_floats(float* global, const void* shared, int bytes,
-                                            bool adds) {
-  asm volatile(
-      "{\n.reg .pred adds;\nsetp.ne.b32 adds, %3, 0;\n"
-      "@adds cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
-      "@!adds cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
-      "cp.async.bulk.commit_group;\n}"
-      :
-      : "l"(global), "r"(shared_address(shared)), "r"(bytes), "r"(int(adds))
-      : "memory");
-}
-
-// Waits until all that this thread has sent has left shared memory.
-__device__ __forceinline__ void await_departure() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
-// Waits until it has arrived too, and then adds 1 to a counter in global memory.
-__device__ __forceinline__ void count_arrival(unsigned* counter) {
-  asm volatile("cp.async.bulk.wait_group 0;\nfence.proxy.async.global;\n"
-               "red.release.gpu.global.add.u32 [%0], 1;"
-               :
-               : "l"(counter)
-               : "memory");
-}
-
-// Waits for `count` such arrivals. What this thread sends next comes after them.
-__device__ __forceinline__ void await_count(const unsigned* counter, unsigned count) {
-  asm volatile(
-      "{\n.reg .pred early;\n.reg .b32 seen;\nAGAIN:\nld.acquire.gpu.global.u32 seen, [%0];\n"
-      "setp.lt.u32 early, seen, %1;\n@early bra AGAIN;\nfence.proxy.async.global;\n}"
-      :
-      : "l"(counter), "r"(count)
-      : "memory");
-}
-
-// The reverse of `load_matrices<false>`.
-__device__ __forceinline__ void store_matrices(void* row, const unsigned (&m)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               :
-               : "r"(shared_address(row)), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
-               : "memory");
 }
 
 // A warpgroup gives registers back to its block, or waits to be given more.
@@ -144,20 +91,26 @@ __device__ __forceinline__ void wgmma_wait() {
 
 // The compiler takes a wgmma to be over once issued. This keeps it from moving the other uses of
 // these registers across a neighbouring fence or wait.
-__device__ __forceinline__ void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-__device__ __forceinline__ void pin(unsigned& x) { asm volatile("" : "+r"(x)::"memory"); }
-
-template <class T, int kRows, int kColumns>
-__device__ __forceinline__ void pin(T (&x)[kRows][kColumns]) {
+template <int kRows, int kColumns>
+__device__ __forceinline__ void pin(float (&x)[kRows][kColumns]) {
 #pragma unroll
-  for (int n = 0; n < kRows * kColumns; ++n) pin(x[n / kColumns][n % kColumns]);
+  for (int n = 0; n < kRows * kColumns; ++n) {
+    asm volatile("" : "+f"(x[n / kColumns][n % kColumns])::"memory");
+  }
+}
+
+template <int kRows, int kColumns>
+__device__ __forceinline__ void pin(unsigned (&x)[kRows][kColumns]) {
+#pragma unroll
+  for (int n = 0; n < kRows * kColumns; ++n) {
+    asm volatile("" : "+r"(x[n / kColumns][n % kColumns])::"memory");
+  }
 }
 
 // Products of A (64 x 16) and B (16 x N) across a warpgroup. Each warp has 16 rows of the result,
 // and of an A in registers, laid out as for `mma`. Other operands are descriptors of shared memory.
 //
 //   wgmma_dots<kAdds>(d, a, b, type)   d = A B, or d += A B; both are contiguous along the 16
-//   wgmma_dots<kAdds, true>(...)       the same, for operands that are contiguous along 64 and N
 //   wgmma_sums(d, a, b, type)          d += A B; A is in registers, and B is contiguous along N
 //
 // An asm statement names each register, so the preprocessor spells out every N.
@@ -193,15 +146,15 @@ __device__ __forceinline__ void pin(T (&x)[kRows][kColumns]) {
 
 // After the operands come: whether to add to d, the signs of A and B, and which are transposed.
 #define PRODUCTS(Type, type, N, p, q, r, s, t)                                                    \
-  template <bool kAdds, bool kTransposed = false>                                                 \
+  template <bool kAdds>                                                                           \
   __device__ __forceinline__ void wgmma_dots(float (&d)[2][N / 4], unsigned long long a,          \
                                              unsigned long long b, Type) {                        \
     if constexpr (kAdds) {                                                                        \
-      asm volatile(WGMMA(N, type) "%" #p ", %" #q ", 1, 1, 1, %" #r ", %" #r ";"                  \
-                   : SUMS_##N("+f", 0) : "l"(a), "l"(b), "n"(int(kTransposed)));                  \
+      asm volatile(WGMMA(N, type) "%" #p ", %" #q ", 1, 1, 1, 0, 0;"                              \
+                   : SUMS_##N("+f", 0) : "l"(a), "l"(b));                                         \
     } else {                                                                                      \
-      asm volatile(WGMMA(N, type) "%" #p ", %" #q ", 0, 1, 1, %" #r ", %" #r ";"                  \
-                   : SUMS_##N("=f", 0) : "l"(a), "l"(b), "n"(int(kTransposed)));                  \
+      asm volatile(WGMMA(N, type) "%" #p ", %" #q ", 0, 1, 1, 0, 0;"                              \
+                   : SUMS_##N("=f", 0) : "l"(a), "l"(b));                                         \
     }                                                                                             \
   }                                                                                               \
   __device__ __forceinline__ void wgmma_sums(float (&d)[2][N / 4], const unsigned (&a)[4],        \

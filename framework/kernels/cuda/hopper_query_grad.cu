@@ -2,15 +2,15 @@
 #include "hopper_products.cuh"
 #include "query_side.cuh"
 
-// A tile of keys serves two steps, so they need more buffers than the values.
+// A tile of keys serves two steps, so they get one more buffer.
 struct Shared {
   SwizzledTile<kRows, kKeyWidth> queries[1];
   SwizzledTile<kRows, kValueWidth> out_grads[1];
-  SwizzledTile<kColumns, kKeyWidth> keys[kStages];
-  SwizzledTile<kColumns, kValueWidth> values[kSideStages];
+  SwizzledTile<kColumns, kKeyWidth> keys[kStages + 1];
+  SwizzledTile<kColumns, kValueWidth> values[kStages];
   Gates<1> query_gates, out_grad_gates;
-  Gates<kStages> key_gates;
-  Gates<kSideStages> value_gates;
+  Gates<kStages + 1> key_gates;
+  Gates<kStages> value_gates;
   Turns turns;
   Agenda agenda;
 
@@ -26,7 +26,7 @@ INLINE void produce(const Fed<BackwardParams>& h, Shared& shared) {
   const Feeds& feeds = h.feeds;
   const int role = producer_index();
   unsigned n = 0;
-  shared.agenda.produce<QueryBlock>(h, role == 3, [&](const QueryBlock& block, unsigned) VISIT {
+  shared.agenda.for_each<QueryBlock>(h, role == 0, [&](const QueryBlock& block, unsigned) VISIT {
     if (role == 0) {
       deliver(shared.queries, shared.query_gates, n++, p, p.query, feeds.query, block.rows);
     } else if (role == 1) {
@@ -47,7 +47,7 @@ INLINE void consume(const Fed<BackwardParams>& h, Shared& shared) {
   const BackwardParams& g = h.own;
   Turn turn{shared.turns};
   unsigned blocks = 0, n = 0;  // how many tiles of queries, and of keys, are done
-  shared.agenda.consume<QueryBlock>(h, [&](const QueryBlock& block, unsigned round) VISIT {
+  shared.agenda.for_each<QueryBlock>(h, false, [&](const QueryBlock& block, unsigned item) VISIT {
     const RowRecords record_of(g, block);
     Collector<PeakFinder<Real>> peaks{g, true};
     Output<kKeyWidth> total;
@@ -67,7 +67,7 @@ INLINE void consume(const Fed<BackwardParams>& h, Shared& shared) {
       differentiate(scores, grads, block.visibility, pairs, step.is_full, record_of, peaks);
     };
     auto start_total = [&]() VISIT {
-      start_weighted_rows(total, score_grads, shared.keys[shared.key_gates.slot(n)]);
+      start_weighted_rows<kKeyWidth>(total, score_grads, shared.keys[shared.key_gates.slot(n)], 0);
     };
 
     Walk walk(block, block.key_tiles(1));
@@ -112,7 +112,7 @@ INLINE void consume(const Fed<BackwardParams>& h, Shared& shared) {
     peaks.finish();
     reserve.give(total.at, steps);
     total.scale(g.problem.scale);
-    const QueryBlock again(g.problem, shared.agenda.item(round));
+    const QueryBlock again(g.problem, g.schedule, item);
     store_from_registers<kKeyWidth>(total, g.query_grad, again.rows, 0);
   });
 }

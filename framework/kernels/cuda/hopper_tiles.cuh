@@ -42,10 +42,6 @@ struct alignas(1024) SwizzledTile {
 
   Element panels[kWidth / kPanelWidth][kHeight][kPanelWidth];
 
-  INLINE Element* chunk(int panel, unsigned row, unsigned number) {
-    return &panels[panel][row][8 * (number ^ row % 8)];
-  }
-
   // One warp calls this. The phase of `filled` ends once the tile is there.
   template <class Rows>
   INLINE void load(Barrier* filled, const Problem& p, const Matrix& matrix, const TensorMap& map,
@@ -78,12 +74,12 @@ struct alignas(1024) SwizzledTile {
  private:
   template <class Rows>
   INLINE void gather(const Matrix& matrix, const Rows& rows, int first_column) {
-    const int lane = afresh(threadIdx.x) % 32;
+    const int lane = afresh(threadIdx.x) % 32, chunk = lane % 8;
     NO_UNROLL for (int r = lane / 8; r < kHeight; r += 4) {
       const Row row = rows(matrix.array, r);
       UNROLL for (int n = 0; n < kWidth / kPanelWidth; ++n) {
-        const int column = first_column + n * kPanelWidth + lane % 8 * 8;
-        copy_async(chunk(n, r, lane % 8), row.address + column * sizeof(Element),
+        const int column = first_column + n * kPanelWidth + 8 * chunk;
+        copy_async(&panels[n][r][8 * (chunk ^ r % 8)], row.address + column * sizeof(Element),
                    row.exists && column < matrix.width);
       }
     }

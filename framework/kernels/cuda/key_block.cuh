@@ -10,12 +10,10 @@ struct KeyBlock {
   int first_key, last_key;
 
   // Under a causal mask the first tile is seen by the most queries, so it gets rank 0.
-  INLINE KeyBlock(const Problem& p, const Item& item)
-      : work(item.work), visibility(p, item.placement), first_key(work.rank * kRows) {
+  INLINE KeyBlock(const Problem& p, const Schedule& schedule, unsigned item = blockIdx.x)
+      : work(p.layout, schedule, item), visibility(p, work.b), first_key(work.rank * kRows) {
     last_key = lesser(first_key + kRows, visibility.sequence.keys.length) - 1;
   }
-
-  INLINE KeyBlock(const Problem& p, const Schedule& schedule) : KeyBlock(p, Item(p, schedule)) {}
 
   INLINE bool is_past_the_end() const { return last_key < first_key; }
   INLINE const Divisor& group() const { return visibility.p.layout.group; }
@@ -24,24 +22,17 @@ struct KeyBlock {
     return {visibility.sequence.keys, work.key_head, first_key};
   }
 
-  // Numbered from the last queries back, with the head varying fastest. Under a causal mask, all
-  // blocks then start on the same tile.
+  // Numbered with the head varying fastest.
   INLINE Range query_tiles() const {
     const Range queries = visibility.queries_seeing(first_key, last_key);
     if (queries.begin >= queries.end) return {0, 0};
-    const int heads = group().value, count = tiles_in_head();
-    return {(count - ceil_div(queries.end, kColumns)) * heads,
-            (count - queries.begin / kColumns) * heads};
-  }
-
-  INLINE int tiles_in_head() const {
-    return unsigned(visibility.sequence.queries.length + kColumns - 1) / kColumns;
+    const int heads = group().value;
+    return {queries.begin / kColumns * heads, ceil_div(queries.end, kColumns) * heads};
   }
 
   INLINE HeadRows query_rows(int tile) const {
     const int head = work.key_head * group().value + group().remainder(tile);
-    const int first = (tiles_in_head() - 1 - group().quotient(tile)) * kColumns;
-    return {visibility.sequence.queries, head, first};
+    return {visibility.sequence.queries, head, group().quotient(tile) * kColumns};
   }
 
   INLINE Cover cover(int tile) const {
@@ -53,8 +44,8 @@ struct KeyBlock {
   }
 
   INLINE bool may_keep(int first_tile, int last_tile) const {
-    const int head = work.key_head * group().value, first = query_rows(last_tile).first;
-    const HeadRows last = query_rows(first_tile);
+    const int head = work.key_head * group().value, first = query_rows(first_tile).first;
+    const HeadRows last = query_rows(last_tile);
     const int end = lesser(last.first + kColumns, last.span.length);
     const Box box = {head, head + group().value - 1, first, end - 1, first_key, last_key};
     return visibility.kept(box).some;
@@ -65,12 +56,6 @@ struct KeyBlock {
 
     INLINE Query query(int, int c) const { return {head, first_query + Scores::column(c)}; }
     INLINE int key(int r, int) const { return first_key + fragment_row(r); }
-
-    INLINE Range window(const Visibility& visibility, int r) const {
-      const Range queries = visibility.queries_seeing(key(r, 0), key(r, 0));
-      const bool exists = key(r, 0) < visibility.sequence.keys.length;
-      return {queries.begin - first_query, exists ? queries.end - first_query : 0};
-    }
   };
 
   INLINE Pairs pairs(Step step) const {

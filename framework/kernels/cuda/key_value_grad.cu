@@ -33,6 +33,9 @@ key_value_grad(const __grid_constant__ BackwardParams g) {
   Step step = walk.next();
   if (step) queries.fetch(block.query_rows(step.tile));
 
+  auto record_of = [&](int, int c) VISIT -> const QueryRecord& {
+    return shared.records[Scores::column(c)];
+  };
   Output<kKeySlab> key_total;
   Output<kValueSlab> value_total;
   OutputReserve<kKeySlab> key_reserve;
@@ -46,7 +49,6 @@ key_value_grad(const __grid_constant__ BackwardParams g) {
     Scores scores = dot_rows(keys, queries);
     await_loads();
     Scores grads = dot_rows(values, out_grads);
-    const ColumnRecords record_of(shared.records);
     Collector<Adder<Real>> adders{g, work.slab == 0};
     differentiate(scores, grads, visibility, block.pairs(step), step.is_full, record_of, adders);
     adders.finish();

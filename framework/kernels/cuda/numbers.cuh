@@ -58,15 +58,9 @@ INLINE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 INLINE float rounded_sum(float a, float b) { return __fadd_rn(a, b); }
 INLINE double rounded_sum(double a, double b) { return __dadd_rn(a, b); }
 
-// e^x is power(x kLogUnit<T>).
-template <class T>
-constexpr T kLogUnit = kSame<T, float> ? 1.44269504f : 1;
-INLINE float power(float x) { return fast_exp2(x); }
-INLINE double power(double x) { return exp(x); }
-
 // e^(x unit), for a positive unit.
-template <class T>
-INLINE T exponential(T x, T unit = 1) { return power(x * (unit * kLogUnit<T>)); }
+INLINE float exponential(float x, float unit = 1) { return fast_exp2(x * (unit * 1.44269504f)); }
+INLINE double exponential(double x, double unit = 1) { return exp(x * unit); }
 
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int warp_index() { return threadIdx.x / 32; }

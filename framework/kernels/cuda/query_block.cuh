@@ -11,9 +11,9 @@ struct QueryBlock {
   int first_query, last_query;
 
   // Under a causal mask the last tile sees the most keys, so it gets rank 0.
-  INLINE QueryBlock(const Problem& p, const Item& item)
-      : work(item.work),
-        visibility(p, item.placement),
+  INLINE QueryBlock(const Problem& p, const Schedule& schedule, unsigned item = blockIdx.x)
+      : work(p.layout, schedule, item),
+        visibility(p, work.b),
         rows{&p.layout.group, visibility.sequence.queries, 0, 0} {
     const Divisor& group = *rows.group;
     const int count = rows.span.length * group.value;
@@ -23,16 +23,6 @@ struct QueryBlock {
     last_query = group.quotient(lesser(rows.first + kRows, count) - 1);
   }
 
-  INLINE QueryBlock(const Problem& p, const Schedule& schedule) : QueryBlock(p, Item(p, schedule)) {}
-
-  // The block as `count` of its rows see it.
-  INLINE QueryBlock narrowed(int first, int count) const {
-    QueryBlock part = *this;
-    part.first_query = rows.group->quotient(rows.first + first);
-    part.last_query = lesser(last_query, rows.group->quotient(rows.first + first + count - 1));
-    return part;
-  }
-
   INLINE bool is_past_the_end() const { return rows.first < 0; }
   INLINE Query query(int r) const { return rows.query(fragment_row(r)); }
   INLINE bool has(Query query) const { return query.index < rows.span.length; }
@@ -40,7 +30,7 @@ struct QueryBlock {
   // This block's share of the key tiles in the window.
   INLINE Range key_tiles(int splits) const {
     const Range keys = visibility.keys_seen_by(first_query, last_query);
-    if (keys.begin >= keys.end || last_query < first_query) return {0, 0};
+    if (keys.begin >= keys.end) return {0, 0};
     const int begin = keys.begin / kColumns, end = ceil_div(keys.end, kColumns);
     const int share = ceil_div(end - begin, splits);
     return {begin + work.split * share, lesser(begin + (work.split + 1) * share, end)};
@@ -72,12 +62,6 @@ struct QueryBlock {
 
     INLINE Query query(int r, int) const { return rows.query(fragment_row(r)); }
     INLINE int key(int, int c) const { return first_key + Scores::column(c); }
-
-    INLINE Range window(const Visibility& visibility, int r) const {
-      const int index = query(r, 0).index;
-      const Range keys = visibility.keys_seen_by(index, index);
-      return {keys.begin - first_key, index < rows.span.length ? keys.end - first_key : 0};
-    }
   };
 
   INLINE Pairs pairs(Step step) const {

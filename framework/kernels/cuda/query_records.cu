@@ -21,7 +21,7 @@ INLINE Real partial_dot(const Matrix& a, const char* a_row, const Matrix& b, con
   if (a.in_chunks && b.in_chunks) {
     constexpr int kChunk = 16 / sizeof(Element);
     using Chunk = Vector<Element, kChunk>;
-    _Pragma("unroll 4") for (int n = lane; n < a.width / kChunk; n += kLanesPerQuery) {
+    for (int n = lane; n < a.width / kChunk; n += kLanesPerQuery) {
       const Chunk x = reinterpret_cast<const Chunk*>(a_row)[n];
       const Chunk y = reinterpret_cast<const Chunk*>(b_row)[n];
       UNROLL for (int m = 0; m < kChunk; ++m) total += widen(x.at[m]) * widen(y.at[m]);
@@ -44,8 +44,6 @@ extern "C" __global__ void make_query_records(const __grid_constant__ QueryRecor
   const Query query = {int(n % heads), int(n / heads)};
   const bool exists = query.index < sequence.queries.length;
 
-  // Read first, so that its wait overlaps the rows'.
-  const Softmax softmax = exists ? saved_softmax(p.results, sequence, query) : Softmax::empty();
   const Matrix& out = p.results.out;
   Real delta = !exists ? 0
                        : partial_dot(out, sequence.row_of<char>(out.array, query), p.out_grad,
@@ -53,15 +51,13 @@ extern "C" __global__ void make_query_records(const __grid_constant__ QueryRecor
   delta = sum_over_lanes<kLanesPerQuery>(delta);
   if (!exists || threadIdx.x % kLanesPerQuery != 0) return;
 
+  const Softmax softmax = saved_softmax(p.results, sequence, query);
   if (p.lse_grad.data && !softmax.is_empty()) delta -= *sequence.row_of<Real>(p.lse_grad, query);
-  Record<Real> record = {};
-  record.delta = delta, record.shift = fabs(softmax.shift()) > kMostFolded ? softmax.shift() : 0;
-  const Real rest = softmax.shift() - record.shift + log(softmax.sum);
-  record.level = softmax.is_empty() ? infinite() : rest * kLogUnit<Real>;
+  QueryRecord record = {softmax.shift(), softmax.inverse_sum(), delta};
   if (p.dropout.seed_offset) record.dropout = p.dropout.key(sequence.b, query.head, query.index);
-  *sequence.row_of<Record<Real>>(p.records, query) = record;
+  *sequence.row_of<QueryRecord>(p.records, query) = record;
   if (p.sink_shares.data) {
-    const Real weight = softmax.weight(p.results.sinks.read<Real>(query.head));
-    *sequence.row_of<Real>(p.sink_shares, query) = -weight * softmax.inverse_sum() * delta;
+    const Real weight = softmax.weight(p.results.sinks.read<Real>(query.head)) * record.inverse_sum;
+    *sequence.row_of<Real>(p.sink_shares, query) = -weight * delta;
   }
 }

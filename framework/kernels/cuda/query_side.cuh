@@ -6,16 +6,13 @@
 // The records of a thread's rows.
 struct RowRecords {
   QueryRecord records[kThreadRows] = {};
-  bool has_shifts = false;
 
   INLINE RowRecords(const BackwardParams& g, const QueryBlock& block) {
     const Sequence& sequence = block.visibility.sequence;
     UNROLL for (int r = 0; r < kThreadRows; ++r) {
       const Query query = block.query(r);
       if (block.has(query)) records[r] = *sequence.row_of<QueryRecord>(g.records, query);
-      has_shifts |= records[r].shift != 0;
     }
-    has_shifts = __any_sync(kAllLanes, has_shifts);
   }
 
   INLINE const QueryRecord& operator()(int r, int) const { return records[r]; }

@@ -1,13 +1,11 @@
 // Which piece of the problem a block takes.
 #pragma once
-#include "visibility.cuh"
+#include "params.cuh"
 
 // Blocks start roughly in order. Within a section of key heads that fit in the L2 cache, all tiles
 // of rank 0 come first, and a kernel gives that rank to its longest tile.
 struct Work {
   int b, key_head, rank, slab, split;
-
-  Work() = default;
 
   INLINE Work(const Layout& layout, const Schedule& schedule, unsigned item) {
     // A kernel finds its work again after its loop, so that what only the stores need takes no
@@ -25,15 +23,4 @@ struct Work {
 
   // True in exactly one block for each sequence and key head.
   INLINE bool is_first() const { return rank == 0 && slab == 0 && split == 0; }
-};
-
-// All that a block needs to know to start.
-struct Item {
-  Work work;
-  Placement placement;
-
-  Item() = default;
-
-  INLINE Item(const Problem& p, const Schedule& schedule, unsigned number = blockIdx.x)
-      : work(p.layout, schedule, number), placement(p, work.b) {}
 };

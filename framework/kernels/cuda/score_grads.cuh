@@ -4,15 +4,6 @@
 #include "query_record.cuh"
 #include "scores.cuh"
 
-using QueryRecord = Record<Real, kDropout>;
-
-// What dropout multiplies a weight by.
-template <class AnyRecord>
-INLINE Real gain_of(const Problem& p, const AnyRecord& record, int key) {
-  if constexpr (kDropout) return p.dropout.keeps(record.dropout, key) ? p.dropout_gain : 0;
-  else return 1;
-}
-
 struct BackwardParams {
   Problem problem;
   Schedule schedule;
@@ -60,22 +51,15 @@ INLINE void differentiate(Scores& scores, Scores& grads, const Visibility& visib
                           Collector<Part>& collector) {
   const Problem& p = visibility.p;
   const int b = visibility.sequence.b;
-  Scores before_hook;
-  Real unit = p.scale * kLogUnit<Real>;
-  if (hook::kRescores || !is_full || record_of.has_shifts || !(fabs(unit) < infinite())) {
-    apply_scale(scores, p.scale), unit = kLogUnit<Real>;
-    before_hook = scores;
-    apply_hook_and_mask(scores, visibility, pairs, is_full);
-    if (record_of.has_shifts) {
-      Scores::for_each([&](int r, int c) VISIT { scores.at[r][c] -= record_of(r, c).shift; });
-    }
-  }
+  apply_scale(scores, p.scale);
+  const Scores before_hook = scores;
+  apply_hook_and_mask(scores, visibility, pairs, is_full);
   Scores::for_each([&](int r, int c) VISIT {
-    const QueryRecord record = record_of(r, c);
+    const QueryRecord& record = record_of(r, c);
     const Query query = pairs.query(r, c);
     const int key = pairs.key(r, c);
-    const Real weight = power(fma(scores.at[r][c], unit, -record.level));
-    const Real gain = gain_of(p, record, key);
+    const Real weight = exponential(scores.at[r][c] - record.shift) * record.inverse_sum;
+    const Real gain = !kDropout ? 1 : p.dropout.keeps(record.dropout, key) ? p.dropout_gain : 0;
     Real grad = weight * (grads.at[r][c] * gain - record.delta);
     // A hidden score has no gradient, even where the hook's slope is not finite.
     const bool counts = grad != 0 && visibility.exists(query, key);

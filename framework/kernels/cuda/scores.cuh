@@ -1,7 +1,6 @@
 // From a tile of dot products to its scores: scale, hook, bias, then hiding.
 //
-// `pairs.query(r, c)` and `pairs.key(r, c)` say what a fragment's element stands for, and
-// `pairs.window(visibility, r)` which columns of a row lie in the window and within the lengths.
+// `pairs.query(r, c)` and `pairs.key(r, c)` say what a fragment's element stands for.
 #pragma once
 #include "fragment.cuh"
 #include "visibility.cuh"
@@ -23,12 +22,7 @@ INLINE void apply_hook_and_mask(Scores& scores, const Visibility& visibility, co
     });
   }
   if (is_full) return;
-  UNROLL for (int r = 0; r < kThreadRows; ++r) {
-    const Range window = pairs.window(visibility, r);
-    const unsigned seen = Scores::columns_before(window.end) & ~Scores::columns_before(window.begin);
-    UNROLL for (int c = 0; c < Scores::kThreadColumns; ++c) {
-      const Real score = visibility.masked(scores.at[r][c], pairs.query(r, c), pairs.key(r, c));
-      scores.at[r][c] = seen >> c & 1 ? score : -infinite();
-    }
-  }
+  Scores::for_each([&](int r, int c) VISIT {
+    scores.at[r][c] = visibility.masked(scores.at[r][c], pairs.query(r, c), pairs.key(r, c));
+  });
 }

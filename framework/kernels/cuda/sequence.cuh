@@ -3,18 +3,17 @@
 #include "params.cuh"
 
 struct Span {
-  i64 first;
   int entry;  // along the tensor's first axis
-  int length;  // negative if an index is bad
-
-  Span() = default;
+  i64 first;
+  int length;
+  bool is_bad;
 
   INLINE Span(const Side& side, int b) {
     const i64 rows = side.lengths.given() ? side.lengths(b) : side.longest;
     entry = side.starts.given() ? 0 : b;
     first = side.starts.given() ? side.starts(b) : 0;
-    const bool is_bad = rows < 0 || rows > side.longest || first < 0 || first > side.stored - rows;
-    length = is_bad ? -1 : int(rows);
+    is_bad = rows < 0 || rows > side.longest || first < 0 || first > side.stored - rows;
+    length = is_bad ? 0 : int(rows);
   }
 };
 
@@ -23,16 +22,13 @@ struct Query {
 };
 
 struct Sequence {
-  Span queries, keys;
   int b;
-  int gap;  // a member, so that a copy in shared memory is written whole
-
-  Sequence() = default;
+  Span queries, keys;
 
   INLINE Sequence(const Layout& layout, int b)
-      : queries(layout.queries, b), keys(layout.keys, b), b(b), gap(0) {}
+      : b(b), queries(layout.queries, b), keys(layout.keys, b) {}
 
-  INLINE bool is_bad() const { return queries.length < 0 || keys.length < 0; }
+  INLINE bool is_bad() const { return queries.is_bad || keys.is_bad; }
 
   template <class T, int kRank>
   INLINE T* row_of(const Strided<kRank>& array, Query query) const {
@@ -40,18 +36,18 @@ struct Sequence {
   }
 };
 
-// The block's first warp writes NaN to every row that bad sequence `b` could have had, in some heads.
+// The whole block writes NaN to every row that bad sequence `b` could have had, in some heads.
 template <class T>
 INLINE void spoil(const Strided<4>& array, int width, const Side& side, int b, int batch,
                   int first_head, int heads) {
-  if (!array.data || warp_index() != 0) return;
+  if (!array.data) return;
   i64 entry = b, begin = 0, end = side.longest;
   if (side.starts.given()) {
     entry = 0;
     begin = clamp<i64>(side.starts(b), 0, side.stored);
     end = b + 1 < batch ? clamp<i64>(side.starts(b + 1), 0, side.stored) : side.stored;
   }
-  NO_UNROLL for (i64 row = begin + lane_index(); row < end; row += 32) {
+  NO_UNROLL for (i64 row = begin + threadIdx.x; row < end; row += blockDim.x) {
     NO_UNROLL for (int head = first_head; head < first_head + heads; ++head) {
       NO_UNROLL for (int feature = 0; feature < width; ++feature) {
         *array.at<T>(entry, row, head, feature) = narrow<T>(not_a_number());

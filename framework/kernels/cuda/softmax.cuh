@@ -3,9 +3,6 @@
 #include "reserve.cuh"
 #include "sequence.cuh"
 
-// Up to here, a row's maximum can be folded into one multiply-add with little loss.
-constexpr Real kMostFolded = 32;
-
 // A weight is exp(score - maximum) / sum. Where a `unit` is given, scores are multiples of it.
 struct alignas(2 * sizeof(Real)) Softmax {
   Real maximum, sum;
@@ -107,26 +104,22 @@ INLINE Softmax saved_softmax(const Results& results, const Sequence& sequence, Q
 template <int kLanes, int kRows, int kScores, int kOutputs>
 INLINE void update(Softmax (&softmax)[kRows], Real (&scores)[kRows][kScores],
                    Real (&out)[kRows][kOutputs], Real unit, Real slack) {
-  Real peaks[kRows], origins[kRows];
-  bool moves = false;
+  Real peaks[kRows];
+  bool grows = false;
   UNROLL for (int r = 0; r < kRows; ++r) {
-    peaks[r] = scores[r][0], origins[r] = softmax[r].shift();
+    peaks[r] = scores[r][0];
     UNROLL for (int c = 1; c < kScores; ++c) peaks[r] = fmax(peaks[r], scores[r][c]);
-    moves |= (peaks[r] - softmax[r].maximum) * unit > slack;
-    moves |= fabs(origins[r]) * unit > kMostFolded;
+    grows |= (peaks[r] - softmax[r].maximum) * unit > slack;
   }
-  if (__any_sync(kAllLanes, moves)) {
+  if (__any_sync(kAllLanes, grows)) {
     UNROLL for (int r = 0; r < kRows; ++r) {
       const Real factor = softmax[r].raise(max_over_lanes<kLanes>(peaks[r]), unit);
       UNROLL for (int c = 0; c < kOutputs; ++c) out[r][c] *= factor;
-      UNROLL for (int c = 0; c < kScores; ++c) scores[r][c] -= softmax[r].shift();
-      origins[r] = 0;
     }
   }
   UNROLL for (int r = 0; r < kRows; ++r) {
-    const Real factor = unit * kLogUnit<Real>, level = rounded_product(origins[r], factor);
     UNROLL for (int c = 0; c < kScores; ++c) {
-      scores[r][c] = power(fma(scores[r][c], factor, -level));
+      scores[r][c] = softmax[r].weight(scores[r][c], unit);
       softmax[r].sum += scores[r][c];
     }
   }

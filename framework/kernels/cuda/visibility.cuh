@@ -9,15 +9,13 @@ struct Range {
   int begin, end;
 };
 
-// A sequence, and where the window lies on it.
-struct Placement {
+struct Visibility {
+  const Problem& p;
   Sequence sequence;
   i64 offset;
   int first_step, last_step;  // query i sees no key outside [i + first_step, i + last_step]
 
-  Placement() = default;
-
-  INLINE Placement(const Problem& p, int b) : sequence(p.layout, b) {
+  INLINE Visibility(const Problem& p, int b) : p(p), sequence(p.layout, b) {
     const Window& window = p.window;
     const int queries = sequence.queries.length, keys = sequence.keys.length;
     offset = window.aligns_ends ? keys - queries : window.offset;
@@ -25,12 +23,6 @@ struct Placement {
     first_step = clamp<i64>(offset - window.left, -queries, keys);
     last_step = clamp<i64>(offset + window.right, -queries, keys);
   }
-};
-
-struct Visibility : Placement {
-  const Problem& p;
-
-  INLINE Visibility(const Problem& p, const Placement& placement) : Placement(placement), p(p) {}
 
   INLINE i64 position(Query query) const { return query.index + offset; }
 
@@ -60,9 +52,10 @@ struct Visibility : Placement {
     return is_live && u64(number) < u64(p.paging.pages) ? number : -1;
   }
 
-  // A score with the mask added, or -inf if the mask or the hook hides the pair.
+  // A score with the mask added, or -inf if the pair is hidden or lies past a length.
   INLINE Real masked(Real score, Query query, int key) const {
-    bool visible = true;
+    const Range seen = keys_seen_by(query.index, query.index);
+    bool visible = (query.index < sequence.queries.length) & (seen.begin <= key) & (key < seen.end);
     // Clamped rather than guarded, so that the loads of a whole tile can overlap.
     query.index = lesser(query.index, sequence.queries.length - 1);
     key = lesser(key, sequence.keys.length - 1);
@@ -128,9 +121,6 @@ struct Step {
   INLINE explicit operator bool() const { return tile >= 0; }
 };
 
-// Whether it takes loads to judge a tile.
-constexpr bool kJudgesTiles = kMasked || kPaged || hook::kHides;
-
 // Goes through a range of tiles, leaving out the empty ones. `tiles.cover(n)` judges tile n.
 // Where that takes loads, each lane judges one of the next 32 tiles. `tiles.may_keep(m, n)` asks
 // the hook alone about all of tiles m to n.
@@ -156,7 +146,7 @@ struct Walk {
   }
 
   INLINE Step next() {
-    if constexpr (kJudgesTiles) {
+    if constexpr (kMasked || kPaged || hook::kHides) {
       for (; !waiting && unjudged < end; unjudged += 32) {
         const int tile = unjudged + lane_index();
         const Cover cover = tile < end ? tiles.cover(tile) : Cover{false, false};
