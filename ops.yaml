@@ -11,16 +11,16 @@
     func : paddle.sdpa
     param : [query, key, value, attn_mask, dropout_p, training, scale, enable_gqa]
   kernel :
-    lower : lowering.sdpa
+    lower : lowering.attention.sdpa
     param : [query, key, value, attn_mask, dropout_p, is_causal, scale]
     data_type : query
     head_size : query, value
     func : &attention
-      - {device : cpu, backend : flash, run : cpu.attention.forward, max_head_size : 256}
-      - {device : cpu, backend : mem_efficient, run : cpu.attention.forward}
-      - {device : cuda, backend : flash, run : cuda.attention.flash_forward,
+      - {device : cpu, backend : flash, run : cpu.attention.launch.forward, max_head_size : 256}
+      - {device : cpu, backend : mem_efficient, run : cpu.attention.launch.forward}
+      - {device : cuda, backend : flash, run : cuda.attention.launch.flash_forward,
          dtypes : [float16, bfloat16], max_head_size : 256, min_capability : 80}
-      - {device : cuda, backend : mem_efficient, run : cuda.attention.tiled_forward}
+      - {device : cuda, backend : mem_efficient, run : cuda.attention.launch.tiled_forward}
       - {device : [cpu, cuda], backend : math, run : math.attention.forward}
   backward : scaled_dot_product_attention_grad
   doc : |
@@ -82,9 +82,9 @@
   infer_meta : {func : gradient.like_inputs}
   kernel : &attention_grad
     func :
-      - {device : cpu, backend : [flash, mem_efficient], run : cpu.attention.backward}
-      - {device : cuda, backend : flash, run : cuda.attention.flash_backward}
-      - {device : cuda, backend : mem_efficient, run : cuda.attention.tiled_backward}
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.attention.launch.backward}
+      - {device : cuda, backend : flash, run : cuda.attention.launch.flash_backward}
+      - {device : cuda, backend : mem_efficient, run : cuda.attention.launch.tiled_backward}
       - {device : [cpu, cuda], backend : math, run : math.attention.backward}
 
 - op : flash_attention
@@ -98,7 +98,7 @@
     param : [query, key, value, dropout, return_softmax, fixed_seed_offset, rng_name, training,
              softmax_scale]
   kernel :
-    lower : lowering.flash
+    lower : lowering.attention.flash
     param : [query, key, value, dropout, causal, softmax_scale]
     head_size : query, value
     math_only : softmax
@@ -142,7 +142,7 @@
     func : paddle.qkvpacked
     param : [qkv, dropout, return_softmax, fixed_seed_offset, rng_name, training]
   kernel :
-    lower : lowering.qkvpacked
+    lower : lowering.attention.qkvpacked
     param : [qkv, dropout, causal]
     head_size : qkv
     math_only : softmax
@@ -180,7 +180,7 @@
     param : [query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale,
              dropout, return_softmax, fixed_seed_offset, rng_name, training]
   kernel :
-    lower : lowering.unpadded
+    lower : lowering.attention.unpadded
     param : [query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale,
              dropout, causal]
     head_size : query, value
@@ -234,7 +234,7 @@
     param : [qkv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, dropout,
              return_softmax, fixed_seed_offset, rng_name, training]
   kernel :
-    lower : lowering.varlen_qkvpacked
+    lower : lowering.attention.varlen_qkvpacked
     param : [qkv, varlen_padded, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale,
              dropout, causal]
     head_size : qkv
@@ -281,7 +281,7 @@
     param : [query, key, value, attn_bias, p, scale, training, q_bounds, k_bounds, k_lengths,
              causal_diagonal]
   kernel :
-    lower : lowering.memory_efficient
+    lower : lowering.attention.memory_efficient
     param : [query, key, value, attn_bias, p, causal, scale, q_bounds, k_bounds, k_lengths,
              causal_diagonal]
     head_size : query, value
@@ -323,7 +323,7 @@
     func : paddle.variable_length
     param : [query, key, value, seq_lens, kv_seq_lens, mask, scale, pre_cache_length]
   kernel :
-    lower : lowering.variable_length
+    lower : lowering.attention.variable_length
     head_size : query, value
     func : *attention
   backward : variable_length_memory_efficient_attention_grad
@@ -380,7 +380,7 @@
     - score - alibi_slopes[h] * abs(i - j)
   infer_meta : {func : attention.attention}
   kernel :
-    lower : lowering.variant
+    lower : lowering.attention.variant
     head_size : query, value
     func : *attention
   backward : attention_grad
@@ -443,7 +443,7 @@
   infer_meta : {func : attention.merge}
   kernel :
     func :
-      - {device : cpu, backend : [flash, mem_efficient], run : cpu.merge.forward}
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.merge_launch.forward}
       - {device : [cpu, cuda], run : math.merge.forward}
   backward : merge_attention_grad
   doc : |
@@ -466,7 +466,7 @@
   infer_meta : {func : gradient.like_inputs}
   kernel :
     func :
-      - {device : cpu, backend : [flash, mem_efficient], run : cpu.merge.backward}
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.merge_launch.backward}
       - {device : [cpu, cuda], run : math.merge.backward}
 
 - op : write_kv_cache
@@ -476,11 +476,11 @@
   inplace : (key_cache -> key_cache_out), (value_cache -> value_cache_out)
   infer_meta : {func : attention.write_cache}
   kernel :
-    lower : lowering.write_cache
+    lower : lowering.attention.write_cache
     func :
-      - {device : cpu, backend : [flash, mem_efficient], run : cpu.paged.write}
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.paged_launch.write}
       - {device : cpu, backend : math, run : math.paged.write}
-      - {device : cuda, run : cuda.paged.write}
+      - {device : cuda, run : cuda.rowwise.paged.write}
   doc : |
     Write each sequence's newest keys and values into a paged cache, in place.
 
@@ -521,7 +521,7 @@
     - block_mask[b, h // block_group, i // block, j // block] != 0
   infer_meta : {func : attention.flashmask}
   kernel :
-    lower : lowering.flashmask
+    lower : lowering.attention.flashmask
     head_size : query, value
     func : *attention
   backward : flashmask_attention_grad
@@ -566,10 +566,10 @@
   intermediate : softmax_state
   infer_meta : {func : sparse.attention}
   kernel :
-    lower : sparse.lower
+    lower : lowering.sparse.lower
     func :
-      - {device : cpu, backend : [flash, mem_efficient], run : cpu.sparse.forward}
-      - {device : cuda, backend : [flash, mem_efficient], run : cuda.sparse.forward}
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.sparse.launch.forward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.sparse.launch.forward}
       - {device : [cpu, cuda], backend : math, run : math.sparse.forward}
   backward : sparse_attention_grad
   doc : |
@@ -631,8 +631,8 @@
   infer_meta : {func : gradient.like_inputs}
   kernel :
     func :
-      - {device : cpu, backend : [flash, mem_efficient], run : cpu.sparse.backward}
-      - {device : cuda, backend : [flash, mem_efficient], run : cuda.sparse.backward}
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.sparse.launch.backward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.sparse.launch.backward}
       - {device : [cpu, cuda], backend : math, run : math.sparse.backward}
 
 - op : fused_bias_dropout_residual_layer_norm
@@ -643,10 +643,10 @@
   intermediate : seed_offset
   infer_meta : {func : fused.bias_dropout_residual_layer_norm}
   kernel :
-    lower : fused.lowering.bias_dropout_residual_layer_norm
+    lower : lowering.fused.bias_dropout_residual_layer_norm
     func :
-      - {device : cpu, backend : [flash, mem_efficient], run : cpu.step.forward}
-      - {device : cuda, backend : [flash, mem_efficient], run : cuda.step.forward}
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.step_launch.forward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.rowwise.step.forward}
       - {device : [cpu, cuda], backend : math, run : math.step.forward}
   backward : fused_bias_dropout_residual_layer_norm_grad
   doc : |
@@ -678,8 +678,8 @@
   infer_meta : {func : gradient.like_inputs}
   kernel :
     func :
-      - {device : cpu, backend : [flash, mem_efficient], run : cpu.step.backward}
-      - {device : cuda, backend : [flash, mem_efficient], run : cuda.step.backward}
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.step_launch.backward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.rowwise.step.backward}
       - {device : [cpu, cuda], backend : math, run : math.step.backward}
 
 - op : fused_feedforward
@@ -694,10 +694,10 @@
   intermediate : hidden, projected, seed_offset
   infer_meta : {func : fused.feedforward}
   kernel :
-    lower : fused.lowering.feedforward
+    lower : lowering.fused.feedforward
     func :
-      - {device : cpu, backend : [flash, mem_efficient], run : cpu.block.forward}
-      - {device : cuda, backend : [flash, mem_efficient], run : cuda.block.forward}
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.block_launch.forward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.rowwise.block.forward}
       - {device : [cpu, cuda], backend : math, run : math.block.forward}
   backward : fused_feedforward_grad
   doc : |
@@ -745,8 +745,8 @@
   infer_meta : {func : gradient.like_inputs}
   kernel :
     func : &block_grad
-      - {device : cpu, backend : [flash, mem_efficient], run : cpu.block.backward}
-      - {device : cuda, backend : [flash, mem_efficient], run : cuda.block.backward}
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.block_launch.backward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.rowwise.block.backward}
       - {device : [cpu, cuda], backend : math, run : math.block.backward}
 
 - op : fused_multi_head_attention
@@ -764,15 +764,15 @@
   returned_when : {cache_kv_out : cache_kv}
   infer_meta : {func : fused.multi_head_attention}
   kernel :
-    lower : fused.lowering.multi_head_attention
+    lower : lowering.fused.multi_head_attention
     head_size : qkv
     calls_ops : true
     func :
-      - {device : cpu, backend : flash, run : cpu.block.forward, max_head_size : 256}
-      - {device : cpu, backend : mem_efficient, run : cpu.block.forward}
-      - {device : cuda, backend : flash, run : cuda.block.forward, dtypes : [float16, bfloat16],
+      - {device : cpu, backend : flash, run : cpu.rowwise.block_launch.forward, max_head_size : 256}
+      - {device : cpu, backend : mem_efficient, run : cpu.rowwise.block_launch.forward}
+      - {device : cuda, backend : flash, run : cuda.rowwise.block.forward, dtypes : [float16, bfloat16],
          max_head_size : 256, min_capability : 80}
-      - {device : cuda, backend : mem_efficient, run : cuda.block.forward}
+      - {device : cuda, backend : mem_efficient, run : cuda.rowwise.block.forward}
       - {device : [cpu, cuda], backend : math, run : math.block.forward}
   backward : fused_multi_head_attention_grad
   doc : |

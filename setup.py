@@ -16,6 +16,6 @@ class BuildWithSpec(build_py):
 setup(
     packages=[*find_packages(include=["framework", "framework.*"]), "framework.codegen"],
     package_dir={"framework.codegen": "codegen", "framework": "framework"},
-    package_data={"": ["py.typed", "*.cu", "*.cuh", "*/*.cu", "*/*.cuh"]},
+    package_data={"": ["py.typed", "*.cu", "*.cuh", "common/*.cuh"]},
     cmdclass={"build_py": BuildWithSpec},
 )

@@ -10,7 +10,7 @@ import torch
 
 import framework
 from benchmarks.timing import Contender, Race
-from framework.dtypes import BFLOAT16, FLOAT32, FLOATS
+from framework.base.dtypes import BFLOAT16, FLOAT32, FLOATS
 
 _POOL = 2**22 + 15  # odd, so that rows of a larger array do not repeat
 

@@ -16,7 +16,7 @@ import framework
 from benchmarks import peers
 from benchmarks.arrays import Setting, normal
 from benchmarks.timing import Contender, Race
-from framework.kernels.cuda import switches
+from framework.kernels.cuda.host import switches
 
 _SMALL_ENOUGH_FOR_QUADRATIC_PEERS = 2**28  # scores
 _PAGE_SIZE = 16

@@ -14,9 +14,9 @@ import torch
 
 import framework
 from benchmarks.timing import turn
-from framework.dtypes import BFLOAT16, FLOAT32, FLOAT64
-from framework.kernels.cpu import compiler, pool
-from framework.kernels.cpu.records import Array
+from framework.base.dtypes import BFLOAT16, FLOAT32, FLOAT64
+from framework.kernels.cpu.host import compiler, pool
+from framework.kernels.cpu.host.records import Array
 
 _STEPS, _STREAM_BYTES = 200_000, 1 << 29
 _FIRST_CALL = """

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from framework.kernels.cpu.native import build
-from framework.kernels.cpu.native.language import native, primitive
-from framework.kernels.cpu.native.matmul import summed
-from framework.kernels.cpu.native.memory import load, load_vector, reals_at, store
-from framework.kernels.cpu.native.simd import real
+from framework.kernels.cpu.matmul.register_tiles import summed
+from framework.kernels.cpu.simd import build
+from framework.kernels.cpu.simd.language import native, primitive
+from framework.kernels.cpu.simd.memory import load, load_vector, reals_at, store
+from framework.kernels.cpu.simd.vectors import real
 
 CHAINS, PAGE = 12, 4096
 

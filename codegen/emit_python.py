@@ -99,10 +99,10 @@ def emit_module(ops: Sequence[Op], spec_name: str) -> str:
     header = (
         f"# Generated from {spec_name!r}. Edit the spec, not this file.\n"
         "from __future__ import annotations\n\n"
-        "from framework import registry as _registry\n"
-        "from framework.dispatch import call as _call\n"
-        "from framework.dtypes import Tensor\n"
-        + ("from framework.kernels import hooks as _hooks\n" if uses_hooks else "")
+        "from framework.base import registry as _registry\n"
+        "from framework.runtime.dispatch import call as _call\n"
+        "from framework.base.dtypes import Tensor\n"
+        + ("from framework.base import hooks as _hooks\n" if uses_hooks else "")
         + "\n__all__ = [\n"
         + "".join(f"    {name!r},\n" for name in sorted(op.name for op in ops))
         + "]\n"

@@ -1,6 +1,6 @@
 """A checked spec, as frozen records.
 
-Records with a twin of the same name in `framework.registry` or `framework.kernels.hooks` are
+Records with a twin of the same name in `framework.base.registry` or `framework.base.hooks` are
 printed as that twin's constructor call. Importing the twins would need the generated code itself.
 """
 

@@ -64,7 +64,7 @@ def expand(name: str, args: tuple[Arg, ...], variant: Variant, fields: Mapping[s
         args,
         outputs,
         Function("framework.infermeta.attention:variant", names),
-        Kernels("attention", names, lower="framework.kernels.lowering:variant"),
+        Kernels("attention", names, lower="framework.kernels.lowering.attention:variant"),
         data_type="query",
         head_size=("query", "value"),
         backward=backward,

@@ -4,19 +4,19 @@ import importlib
 from typing import Any
 
 from framework import attn_bias as attn_bias
-from framework.autodiff import vjp as vjp
 from framework.infermeta.meta_tensor import MetaTensor as MetaTensor
 from framework.interop.import_hook import when_imported as _when_imported
 from framework.interop.saved_programs import register_with_torch as _register_with_torch
-from framework.introspection import explain as explain
-from framework.introspection import infer_meta as infer_meta
-from framework.kernels.cpu.limits import get_num_threads as get_num_threads
-from framework.kernels.cpu.limits import set_num_threads as set_num_threads
+from framework.kernels.cpu.host.limits import get_num_threads as get_num_threads
+from framework.kernels.cpu.host.limits import set_num_threads as set_num_threads
 from framework.ops import *  # noqa: F403
-from framework.random import seed as seed
-from framework.selection import SDPBackend as SDPBackend
-from framework.selection import sdp_kernel as sdp_kernel
-from framework.selection import sdpa_kernel as sdpa_kernel
+from framework.runtime.autodiff import vjp as vjp
+from framework.runtime.introspection import explain as explain
+from framework.runtime.introspection import infer_meta as infer_meta
+from framework.runtime.random import seed as seed
+from framework.runtime.selection import SDPBackend as SDPBackend
+from framework.runtime.selection import sdp_kernel as sdp_kernel
+from framework.runtime.selection import sdpa_kernel as sdpa_kernel
 
 __version__ = "0.2.0"
 _LAZY_MODULES = ("distributed", "nn", "patterns", "testing")

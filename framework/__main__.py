@@ -3,10 +3,10 @@
 import importlib
 
 import framework
-from framework import registry
+from framework.base import registry
 from framework.kernels import cache
-from framework.kernels.cpu.compiler import processor
-from framework.selection import BACKENDS
+from framework.kernels.cpu.host.compiler import processor
+from framework.runtime.selection import BACKENDS
 
 
 def _gpus() -> list[str]:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from framework.devices import device_of
-from framework.dtypes import Tensor, as_dtype
+from framework.base.devices import device_of
+from framework.base.dtypes import Tensor, as_dtype
 from framework.interop import library_of
 
 

@@ -1,10 +1,10 @@
 # Generated from 'ops.yaml'. Edit the spec, not this file.
 from __future__ import annotations
 
-from framework import registry as _registry
-from framework.dispatch import call as _call
-from framework.dtypes import Tensor
-from framework.kernels import hooks as _hooks
+from framework.base import registry as _registry
+from framework.runtime.dispatch import call as _call
+from framework.base.dtypes import Tensor
+from framework.base import hooks as _hooks
 
 __all__ = [
     'attention',
@@ -52,18 +52,18 @@ _op_scaled_dot_product_attention = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('flash',),
                 max_head_size=256,
             ),
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('mem_efficient',),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:flash_forward',
+                run='framework.kernels.cuda.attention.launch:flash_forward',
                 devices=('cuda',),
                 backends=('flash',),
                 dtypes=('float16', 'bfloat16'),
@@ -71,7 +71,7 @@ _op_scaled_dot_product_attention = _registry.Op(
                 min_capability=80,
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:tiled_forward',
+                run='framework.kernels.cuda.attention.launch:tiled_forward',
                 devices=('cuda',),
                 backends=('mem_efficient',),
             ),
@@ -82,7 +82,7 @@ _op_scaled_dot_product_attention = _registry.Op(
             ),
         ),
         params=('query', 'key', 'value', 'attn_mask', 'dropout_p', 'is_causal', 'scale'),
-        lower='framework.kernels.lowering:sdpa',
+        lower='framework.kernels.lowering.attention:sdpa',
     ),
     data_type='query',
     head_size=('query', 'value'),
@@ -102,17 +102,17 @@ _op_scaled_dot_product_attention = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.attention:backward',
+                    run='framework.kernels.cpu.attention.launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:flash_backward',
+                    run='framework.kernels.cuda.attention.launch:flash_backward',
                     devices=('cuda',),
                     backends=('flash',),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:tiled_backward',
+                    run='framework.kernels.cuda.attention.launch:tiled_backward',
                     devices=('cuda',),
                     backends=('mem_efficient',),
                 ),
@@ -211,18 +211,18 @@ _op_flash_attention = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('flash',),
                 max_head_size=256,
             ),
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('mem_efficient',),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:flash_forward',
+                run='framework.kernels.cuda.attention.launch:flash_forward',
                 devices=('cuda',),
                 backends=('flash',),
                 dtypes=('float16', 'bfloat16'),
@@ -230,7 +230,7 @@ _op_flash_attention = _registry.Op(
                 min_capability=80,
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:tiled_forward',
+                run='framework.kernels.cuda.attention.launch:tiled_forward',
                 devices=('cuda',),
                 backends=('mem_efficient',),
             ),
@@ -241,7 +241,7 @@ _op_flash_attention = _registry.Op(
             ),
         ),
         params=('query', 'key', 'value', 'dropout', 'causal', 'softmax_scale'),
-        lower='framework.kernels.lowering:flash',
+        lower='framework.kernels.lowering.attention:flash',
     ),
     data_type='query',
     head_size=('query', 'value'),
@@ -261,17 +261,17 @@ _op_flash_attention = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.attention:backward',
+                    run='framework.kernels.cpu.attention.launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:flash_backward',
+                    run='framework.kernels.cuda.attention.launch:flash_backward',
                     devices=('cuda',),
                     backends=('flash',),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:tiled_backward',
+                    run='framework.kernels.cuda.attention.launch:tiled_backward',
                     devices=('cuda',),
                     backends=('mem_efficient',),
                 ),
@@ -348,18 +348,18 @@ _op_flash_attn_qkvpacked = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('flash',),
                 max_head_size=256,
             ),
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('mem_efficient',),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:flash_forward',
+                run='framework.kernels.cuda.attention.launch:flash_forward',
                 devices=('cuda',),
                 backends=('flash',),
                 dtypes=('float16', 'bfloat16'),
@@ -367,7 +367,7 @@ _op_flash_attn_qkvpacked = _registry.Op(
                 min_capability=80,
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:tiled_forward',
+                run='framework.kernels.cuda.attention.launch:tiled_forward',
                 devices=('cuda',),
                 backends=('mem_efficient',),
             ),
@@ -378,7 +378,7 @@ _op_flash_attn_qkvpacked = _registry.Op(
             ),
         ),
         params=('qkv', 'dropout', 'causal'),
-        lower='framework.kernels.lowering:qkvpacked',
+        lower='framework.kernels.lowering.attention:qkvpacked',
     ),
     data_type='qkv',
     head_size=('qkv',),
@@ -391,17 +391,17 @@ _op_flash_attn_qkvpacked = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.attention:backward',
+                    run='framework.kernels.cpu.attention.launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:flash_backward',
+                    run='framework.kernels.cuda.attention.launch:flash_backward',
                     devices=('cuda',),
                     backends=('flash',),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:tiled_backward',
+                    run='framework.kernels.cuda.attention.launch:tiled_backward',
                     devices=('cuda',),
                     backends=('mem_efficient',),
                 ),
@@ -477,18 +477,18 @@ _op_flash_attn_unpadded = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('flash',),
                 max_head_size=256,
             ),
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('mem_efficient',),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:flash_forward',
+                run='framework.kernels.cuda.attention.launch:flash_forward',
                 devices=('cuda',),
                 backends=('flash',),
                 dtypes=('float16', 'bfloat16'),
@@ -496,7 +496,7 @@ _op_flash_attn_unpadded = _registry.Op(
                 min_capability=80,
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:tiled_forward',
+                run='framework.kernels.cuda.attention.launch:tiled_forward',
                 devices=('cuda',),
                 backends=('mem_efficient',),
             ),
@@ -507,7 +507,7 @@ _op_flash_attn_unpadded = _registry.Op(
             ),
         ),
         params=('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal'),
-        lower='framework.kernels.lowering:unpadded',
+        lower='framework.kernels.lowering.attention:unpadded',
     ),
     data_type='query',
     head_size=('query', 'value'),
@@ -527,17 +527,17 @@ _op_flash_attn_unpadded = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.attention:backward',
+                    run='framework.kernels.cpu.attention.launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:flash_backward',
+                    run='framework.kernels.cuda.attention.launch:flash_backward',
                     devices=('cuda',),
                     backends=('flash',),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:tiled_backward',
+                    run='framework.kernels.cuda.attention.launch:tiled_backward',
                     devices=('cuda',),
                     backends=('mem_efficient',),
                 ),
@@ -622,18 +622,18 @@ _op_flash_attn_varlen_qkvpacked = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('flash',),
                 max_head_size=256,
             ),
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('mem_efficient',),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:flash_forward',
+                run='framework.kernels.cuda.attention.launch:flash_forward',
                 devices=('cuda',),
                 backends=('flash',),
                 dtypes=('float16', 'bfloat16'),
@@ -641,7 +641,7 @@ _op_flash_attn_varlen_qkvpacked = _registry.Op(
                 min_capability=80,
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:tiled_forward',
+                run='framework.kernels.cuda.attention.launch:tiled_forward',
                 devices=('cuda',),
                 backends=('mem_efficient',),
             ),
@@ -652,7 +652,7 @@ _op_flash_attn_varlen_qkvpacked = _registry.Op(
             ),
         ),
         params=('qkv', 'varlen_padded', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal'),
-        lower='framework.kernels.lowering:varlen_qkvpacked',
+        lower='framework.kernels.lowering.attention:varlen_qkvpacked',
     ),
     data_type='qkv',
     head_size=('qkv',),
@@ -665,17 +665,17 @@ _op_flash_attn_varlen_qkvpacked = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.attention:backward',
+                    run='framework.kernels.cpu.attention.launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:flash_backward',
+                    run='framework.kernels.cuda.attention.launch:flash_backward',
                     devices=('cuda',),
                     backends=('flash',),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:tiled_backward',
+                    run='framework.kernels.cuda.attention.launch:tiled_backward',
                     devices=('cuda',),
                     backends=('mem_efficient',),
                 ),
@@ -752,18 +752,18 @@ _op_memory_efficient_attention = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('flash',),
                 max_head_size=256,
             ),
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('mem_efficient',),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:flash_forward',
+                run='framework.kernels.cuda.attention.launch:flash_forward',
                 devices=('cuda',),
                 backends=('flash',),
                 dtypes=('float16', 'bfloat16'),
@@ -771,7 +771,7 @@ _op_memory_efficient_attention = _registry.Op(
                 min_capability=80,
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:tiled_forward',
+                run='framework.kernels.cuda.attention.launch:tiled_forward',
                 devices=('cuda',),
                 backends=('mem_efficient',),
             ),
@@ -782,7 +782,7 @@ _op_memory_efficient_attention = _registry.Op(
             ),
         ),
         params=('query', 'key', 'value', 'attn_bias', 'p', 'causal', 'scale', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal'),
-        lower='framework.kernels.lowering:memory_efficient',
+        lower='framework.kernels.lowering.attention:memory_efficient',
     ),
     data_type='query',
     head_size=('query', 'value'),
@@ -802,17 +802,17 @@ _op_memory_efficient_attention = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.attention:backward',
+                    run='framework.kernels.cpu.attention.launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:flash_backward',
+                    run='framework.kernels.cuda.attention.launch:flash_backward',
                     devices=('cuda',),
                     backends=('flash',),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:tiled_backward',
+                    run='framework.kernels.cuda.attention.launch:tiled_backward',
                     devices=('cuda',),
                     backends=('mem_efficient',),
                 ),
@@ -882,18 +882,18 @@ _op_variable_length_memory_efficient_attention = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('flash',),
                 max_head_size=256,
             ),
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('mem_efficient',),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:flash_forward',
+                run='framework.kernels.cuda.attention.launch:flash_forward',
                 devices=('cuda',),
                 backends=('flash',),
                 dtypes=('float16', 'bfloat16'),
@@ -901,7 +901,7 @@ _op_variable_length_memory_efficient_attention = _registry.Op(
                 min_capability=80,
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:tiled_forward',
+                run='framework.kernels.cuda.attention.launch:tiled_forward',
                 devices=('cuda',),
                 backends=('mem_efficient',),
             ),
@@ -912,7 +912,7 @@ _op_variable_length_memory_efficient_attention = _registry.Op(
             ),
         ),
         params=('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'causal', 'pre_cache_length'),
-        lower='framework.kernels.lowering:variable_length',
+        lower='framework.kernels.lowering.attention:variable_length',
     ),
     data_type='query',
     head_size=('query', 'value'),
@@ -932,17 +932,17 @@ _op_variable_length_memory_efficient_attention = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.attention:backward',
+                    run='framework.kernels.cpu.attention.launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:flash_backward',
+                    run='framework.kernels.cuda.attention.launch:flash_backward',
                     devices=('cuda',),
                     backends=('flash',),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:tiled_backward',
+                    run='framework.kernels.cuda.attention.launch:tiled_backward',
                     devices=('cuda',),
                     backends=('mem_efficient',),
                 ),
@@ -1026,18 +1026,18 @@ _op_attention = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('flash',),
                 max_head_size=256,
             ),
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('mem_efficient',),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:flash_forward',
+                run='framework.kernels.cuda.attention.launch:flash_forward',
                 devices=('cuda',),
                 backends=('flash',),
                 dtypes=('float16', 'bfloat16'),
@@ -1045,7 +1045,7 @@ _op_attention = _registry.Op(
                 min_capability=80,
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:tiled_forward',
+                run='framework.kernels.cuda.attention.launch:tiled_forward',
                 devices=('cuda',),
                 backends=('mem_efficient',),
             ),
@@ -1056,7 +1056,7 @@ _op_attention = _registry.Op(
             ),
         ),
         params=('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse'),
-        lower='framework.kernels.lowering:variant',
+        lower='framework.kernels.lowering.attention:variant',
     ),
     data_type='query',
     head_size=('query', 'value'),
@@ -1078,17 +1078,17 @@ _op_attention = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.attention:backward',
+                    run='framework.kernels.cpu.attention.launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:flash_backward',
+                    run='framework.kernels.cuda.attention.launch:flash_backward',
                     devices=('cuda',),
                     backends=('flash',),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:tiled_backward',
+                    run='framework.kernels.cuda.attention.launch:tiled_backward',
                     devices=('cuda',),
                     backends=('mem_efficient',),
                 ),
@@ -1234,7 +1234,7 @@ _op_merge_attention = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.merge:forward',
+                run='framework.kernels.cpu.rowwise.merge_launch:forward',
                 devices=('cpu',),
                 backends=('flash', 'mem_efficient'),
             ),
@@ -1263,7 +1263,7 @@ _op_merge_attention = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.merge:backward',
+                    run='framework.kernels.cpu.rowwise.merge_launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
@@ -1320,7 +1320,7 @@ _op_write_kv_cache = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.paged:write',
+                run='framework.kernels.cpu.rowwise.paged_launch:write',
                 devices=('cpu',),
                 backends=('flash', 'mem_efficient'),
             ),
@@ -1330,13 +1330,13 @@ _op_write_kv_cache = _registry.Op(
                 backends=('math',),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.paged:write',
+                run='framework.kernels.cuda.rowwise.paged:write',
                 devices=('cuda',),
                 backends=('flash', 'mem_efficient', 'math'),
             ),
         ),
         params=('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens'),
-        lower='framework.kernels.lowering:write_cache',
+        lower='framework.kernels.lowering.attention:write_cache',
     ),
     data_type='key_cache',
     samples=(
@@ -1403,18 +1403,18 @@ _op_flashmask_attention = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('flash',),
                 max_head_size=256,
             ),
             _registry.Kernel(
-                run='framework.kernels.cpu.attention:forward',
+                run='framework.kernels.cpu.attention.launch:forward',
                 devices=('cpu',),
                 backends=('mem_efficient',),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:flash_forward',
+                run='framework.kernels.cuda.attention.launch:flash_forward',
                 devices=('cuda',),
                 backends=('flash',),
                 dtypes=('float16', 'bfloat16'),
@@ -1422,7 +1422,7 @@ _op_flashmask_attention = _registry.Op(
                 min_capability=80,
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.attention:tiled_forward',
+                run='framework.kernels.cuda.attention.launch:tiled_forward',
                 devices=('cuda',),
                 backends=('mem_efficient',),
             ),
@@ -1433,7 +1433,7 @@ _op_flashmask_attention = _registry.Op(
             ),
         ),
         params=('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale', 'block_mask'),
-        lower='framework.kernels.lowering:flashmask',
+        lower='framework.kernels.lowering.attention:flashmask',
     ),
     data_type='query',
     head_size=('query', 'value'),
@@ -1452,17 +1452,17 @@ _op_flashmask_attention = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.attention:backward',
+                    run='framework.kernels.cpu.attention.launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:flash_backward',
+                    run='framework.kernels.cuda.attention.launch:flash_backward',
                     devices=('cuda',),
                     backends=('flash',),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.attention:tiled_backward',
+                    run='framework.kernels.cuda.attention.launch:tiled_backward',
                     devices=('cuda',),
                     backends=('mem_efficient',),
                 ),
@@ -1947,12 +1947,12 @@ _op_sparse_attention = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.sparse:forward',
+                run='framework.kernels.cpu.sparse.launch:forward',
                 devices=('cpu',),
                 backends=('flash', 'mem_efficient'),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.sparse:forward',
+                run='framework.kernels.cuda.sparse.launch:forward',
                 devices=('cuda',),
                 backends=('flash', 'mem_efficient'),
             ),
@@ -1963,7 +1963,7 @@ _op_sparse_attention = _registry.Op(
             ),
         ),
         params=('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask'),
-        lower='framework.kernels.sparse:lower',
+        lower='framework.kernels.lowering.sparse:lower',
     ),
     data_type='query',
     backward=_registry.Backward(
@@ -1981,12 +1981,12 @@ _op_sparse_attention = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.sparse:backward',
+                    run='framework.kernels.cpu.sparse.launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.sparse:backward',
+                    run='framework.kernels.cuda.sparse.launch:backward',
                     devices=('cuda',),
                     backends=('flash', 'mem_efficient'),
                 ),
@@ -2069,12 +2069,12 @@ _op_fused_bias_dropout_residual_layer_norm = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.step:forward',
+                run='framework.kernels.cpu.rowwise.step_launch:forward',
                 devices=('cpu',),
                 backends=('flash', 'mem_efficient'),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.step:forward',
+                run='framework.kernels.cuda.rowwise.step:forward',
                 devices=('cuda',),
                 backends=('flash', 'mem_efficient'),
             ),
@@ -2085,7 +2085,7 @@ _op_fused_bias_dropout_residual_layer_norm = _registry.Op(
             ),
         ),
         params=('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode'),
-        lower='framework.kernels.fused.lowering:bias_dropout_residual_layer_norm',
+        lower='framework.kernels.lowering.fused:bias_dropout_residual_layer_norm',
     ),
     data_type='x',
     backward=_registry.Backward(
@@ -2105,12 +2105,12 @@ _op_fused_bias_dropout_residual_layer_norm = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.step:backward',
+                    run='framework.kernels.cpu.rowwise.step_launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.step:backward',
+                    run='framework.kernels.cuda.rowwise.step:backward',
                     devices=('cuda',),
                     backends=('flash', 'mem_efficient'),
                 ),
@@ -2198,12 +2198,12 @@ _op_fused_feedforward = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.block:forward',
+                run='framework.kernels.cpu.rowwise.block_launch:forward',
                 devices=('cpu',),
                 backends=('flash', 'mem_efficient'),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.block:forward',
+                run='framework.kernels.cuda.rowwise.block:forward',
                 devices=('cuda',),
                 backends=('flash', 'mem_efficient'),
             ),
@@ -2214,7 +2214,7 @@ _op_fused_feedforward = _registry.Op(
             ),
         ),
         params=('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual'),
-        lower='framework.kernels.fused.lowering:feedforward',
+        lower='framework.kernels.lowering.fused:feedforward',
     ),
     data_type='x',
     backward=_registry.Backward(
@@ -2238,12 +2238,12 @@ _op_fused_feedforward = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.block:backward',
+                    run='framework.kernels.cpu.rowwise.block_launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.block:backward',
+                    run='framework.kernels.cuda.rowwise.block:backward',
                     devices=('cuda',),
                     backends=('flash', 'mem_efficient'),
                 ),
@@ -2352,18 +2352,18 @@ _op_fused_multi_head_attention = _registry.Op(
     kernels=_registry.Kernels(
         choices=(
             _registry.Kernel(
-                run='framework.kernels.cpu.block:forward',
+                run='framework.kernels.cpu.rowwise.block_launch:forward',
                 devices=('cpu',),
                 backends=('flash',),
                 max_head_size=256,
             ),
             _registry.Kernel(
-                run='framework.kernels.cpu.block:forward',
+                run='framework.kernels.cpu.rowwise.block_launch:forward',
                 devices=('cpu',),
                 backends=('mem_efficient',),
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.block:forward',
+                run='framework.kernels.cuda.rowwise.block:forward',
                 devices=('cuda',),
                 backends=('flash',),
                 dtypes=('float16', 'bfloat16'),
@@ -2371,7 +2371,7 @@ _op_fused_multi_head_attention = _registry.Op(
                 min_capability=80,
             ),
             _registry.Kernel(
-                run='framework.kernels.cuda.block:forward',
+                run='framework.kernels.cuda.rowwise.block:forward',
                 devices=('cuda',),
                 backends=('mem_efficient',),
             ),
@@ -2382,7 +2382,7 @@ _op_fused_multi_head_attention = _registry.Op(
             ),
         ),
         params=('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb'),
-        lower='framework.kernels.fused.lowering:multi_head_attention',
+        lower='framework.kernels.lowering.fused:multi_head_attention',
         calls_ops=True,
     ),
     data_type='x',
@@ -2410,12 +2410,12 @@ _op_fused_multi_head_attention = _registry.Op(
         kernels=_registry.Kernels(
             choices=(
                 _registry.Kernel(
-                    run='framework.kernels.cpu.block:backward',
+                    run='framework.kernels.cpu.rowwise.block_launch:backward',
                     devices=('cpu',),
                     backends=('flash', 'mem_efficient'),
                 ),
                 _registry.Kernel(
-                    run='framework.kernels.cuda.block:backward',
+                    run='framework.kernels.cuda.rowwise.block:backward',
                     devices=('cuda',),
                     backends=('flash', 'mem_efficient'),
                 ),

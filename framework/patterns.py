@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.arguments import admit_attribute
-from framework.dtypes import BOOL, Tensor
-from framework.registry import Arg
+from framework.base.dtypes import BOOL, Tensor
+from framework.base.registry import Arg
+from framework.runtime.arguments import admit_attribute
 
 __all__ = ["Pattern", "from_mask", "from_parts", "from_scipy"]
 

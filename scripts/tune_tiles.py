@@ -25,20 +25,16 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from framework.devices import Device, device_of
-from framework.dtypes import BFLOAT16, BOOL, FLOAT32, DType
-from framework.kernels.cuda import (
-    attention,
-    hopper,
-    hopper_tiling,
-    runtime,
-    switches,
-    tiling,
-    variants,
-)
-from framework.kernels.cuda.hopper_tiling import Shape
-from framework.kernels.cuda.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
-from framework.kernels.problem import Problem
+from framework.base.devices import Device, device_of
+from framework.base.dtypes import BFLOAT16, BOOL, FLOAT32, DType
+from framework.kernels.cuda.attention import launch as attention
+from framework.kernels.cuda.attention.hopper import launch as hopper
+from framework.kernels.cuda.attention.hopper import tiling as hopper_tiling
+from framework.kernels.cuda.attention.hopper.tiling import Shape
+from framework.kernels.cuda.attention.shared import tiling, variants
+from framework.kernels.cuda.attention.shared.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
+from framework.kernels.cuda.host import runtime, switches
+from framework.kernels.lowering.problem import Problem
 from framework.testing import GPU, Target, available_targets
 from tests.cuda import harness
 

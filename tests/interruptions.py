@@ -11,8 +11,8 @@ import time
 import numpy as np
 
 import framework
-from framework import replay
-from framework.kernels.cpu import pool
+from framework.kernels.cpu.host import pool
+from framework.runtime import replay
 from framework.testing import assert_close
 from tests.support import normal, qkv
 

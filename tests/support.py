@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import framework
-from framework.dtypes import FLOATS
+from framework.base.dtypes import FLOATS
 from framework.testing import TOLERANCE, assert_close
 
 ROOT = Path(__file__).parents[1]

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import framework
-from framework import MetaTensor, SDPBackend, dispatch, explain, infer_meta, registry, vjp
+from framework import MetaTensor, SDPBackend, explain, infer_meta, vjp
 from framework import scaled_dot_product_attention as sdpa
-from framework.kernels.cpu import attention as cpu
+from framework.base import registry
+from framework.kernels.cpu.attention import launch as cpu
+from framework.runtime import dispatch
 from framework.testing import CPU, opcheck
 from tests.support import normal, python, qkv
 
@@ -206,9 +208,9 @@ def test_opcheck_finds_planted_faults(monkeypatch, kernel, fault, complaint):
         fault(*args)
 
     monkeypatch.setattr(dispatch, "_plans", {})
-    monkeypatch.setattr("framework.replay._scripts", {})
+    monkeypatch.setattr("framework.runtime.replay._scripts", {})
     monkeypatch.setattr(
-        "framework.planning.resolve",
+        "framework.runtime.planning.resolve",
         lambda path: faulty if path.endswith(kernel) else registry.resolve(path),
     )
     with pytest.raises(AssertionError, match=complaint):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework.dtypes import BFLOAT16, FLOAT16
+from framework.base.dtypes import BFLOAT16, FLOAT16
 from framework.testing import TOLERANCE, assert_close
 from tests.support import normal, qkv, reference, run
 

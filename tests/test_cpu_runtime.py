@@ -10,7 +10,7 @@ import pytest
 import framework
 from framework import scaled_dot_product_attention as sdpa
 from framework.kernels import cache
-from framework.kernels.cpu import compiler, limits, pool
+from framework.kernels.cpu.host import compiler, limits, pool
 from framework.testing import assert_close
 from tests.support import ROOT, normal, python, qkv
 
@@ -67,7 +67,7 @@ stop.set()
 def test_ctrl_c_ends_a_call_that_would_take_hours(direction):
     body = f"""
 from framework.kernels.cpu import attention
-from framework.kernels.problem import Problem
+from framework.kernels.lowering.problem import Problem
 expected, pullback = framework.vjp(sdpa, **inputs)
 pullback(expected)
 row = np.ones((1, 1, 1, 16), np.float32)
@@ -144,7 +144,7 @@ def test_code_for_one_processor_is_never_loaded_on_another(monkeypatch):
 @pytest.mark.skipif(not compiler.processor().has("avx2"), reason="needs AVX2")
 def test_an_avx2_build_is_right():
     body = """
-from framework.kernels.cpu.compiler import processor
+from framework.kernels.cpu.host.compiler import processor
 from framework.testing import CPU, opcheck
 from tests.support import check
 print(processor().vector_bytes, opcheck(sdpa, [CPU], ['float32']) > 0)

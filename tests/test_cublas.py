@@ -4,8 +4,8 @@ import sys
 import numpy as np
 import pytest
 
-from framework.dtypes import FLOATS
-from framework.kernels.cuda import blas
+from framework.base.dtypes import FLOATS
+from framework.kernels.cuda.host import blas
 from framework.testing import TOLERANCE, assert_close
 
 # Each gives a view with the shape of `x`, of twice as much memory or less.

@@ -6,7 +6,7 @@ import pytest
 import framework
 from framework import attention
 from framework import scaled_dot_product_attention as sdpa
-from framework.dtypes import FLOAT16, FLOAT32
+from framework.base.dtypes import FLOAT16, FLOAT32
 from framework.testing import CPU, assert_close
 from tests.support import assert_results_close, check, normal, qkv, reference, run
 

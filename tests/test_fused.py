@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import framework
 from framework import fused_bias_dropout_residual_layer_norm as fused_norm
 from framework import fused_feedforward, fused_multi_head_attention
-from framework.dtypes import ACCUMULATOR, FLOAT32, FLOAT64, FLOATS
+from framework.base.dtypes import ACCUMULATOR, FLOAT32, FLOAT64, FLOATS
 from framework.kernels import collective
 from framework.testing import CPU, TOLERANCE, assert_close
 

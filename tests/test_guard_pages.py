@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import framework
-from framework.dtypes import FLOATS
-from framework.kernels.cpu.compiler import processor
+from framework.base.dtypes import FLOATS
+from framework.kernels.cpu.host.compiler import processor
 from framework.testing import CPU
 from tests.support import assert_results_close, python, reference, run
 

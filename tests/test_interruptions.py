@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import framework
-from framework import dispatch, replay
+from framework.runtime import dispatch, replay
 from tests.support import python, qkv
 
 PRELUDE = """

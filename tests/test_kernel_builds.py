@@ -5,7 +5,7 @@ import os
 import pytest
 
 from framework.kernels import cache
-from framework.kernels.cpu import compiler
+from framework.kernels.cpu.host import compiler
 from tests.support import python
 
 
@@ -13,7 +13,7 @@ from tests.support import python
 def test_float16_without_f16c():
     code = """
 import numpy as np, framework
-from framework.kernels.cpu.compiler import processor
+from framework.kernels.cpu.host.compiler import processor
 from framework.testing import CPU
 from tests.support import check, normal, qkv
 assert not processor().has('f16c')

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from framework.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from framework.kernels import collective
 from framework.nn import FusedFeedForward, FusedMultiHeadAttention
 from framework.testing import TOLERANCE, assert_close

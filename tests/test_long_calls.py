@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework.kernels.cuda import hooks as cuda_hooks
+from framework.kernels.cuda.attention.shared import hooks as cuda_hooks
 from framework.testing import CPU, assert_close
 from tests.support import assert_results_close, check, normal, qkv, reference, run
 

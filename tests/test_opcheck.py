@@ -5,8 +5,8 @@ from collections import OrderedDict
 import pytest
 
 import framework
-from framework import replay
-from framework.script import Script
+from framework.runtime import replay
+from framework.runtime.script import Script
 from framework.testing import CPU, opcheck
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from framework import registry
-from framework.dtypes import FLOATS
+from framework.base import registry
+from framework.base.dtypes import FLOATS
 from framework.testing import opcheck
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import framework as F
-from framework.dtypes import FLOAT16, FLOAT32, FLOAT64
+from framework.base.dtypes import FLOAT16, FLOAT32, FLOAT64
 from framework.testing import TOLERANCE, assert_close
 
 

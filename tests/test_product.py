@@ -5,8 +5,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from framework.dtypes import FLOATS
-from framework.kernels.cpu.product import matmul
+from framework.base.dtypes import FLOATS
+from framework.kernels.cpu.matmul.launch import matmul
 from framework.testing import TOLERANCE, assert_close
 from tests.support import normal
 from tests.test_stray_writes import Fences

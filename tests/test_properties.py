@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import framework
-from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS
-from framework.registry import lookup
+from framework.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS
+from framework.base.registry import lookup
 from framework.testing import CPU, Case
 from framework.testing.checks import check_forward, check_gradients
 

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import framework
-from framework import dispatch, registry, replay
 from framework import scaled_dot_product_attention as sdpa
-from framework.dtypes import FLOAT16, FLOAT32
-from framework.kernels.cpu import pool, workspace
-from framework.kernels.phantom import NeedsDataError, Phantom
+from framework.base import registry
+from framework.base.dtypes import FLOAT16, FLOAT32
+from framework.base.view import NeedsDataError, Phantom
+from framework.kernels.cpu.host import pool, workspace
+from framework.runtime import dispatch, replay
 from framework.testing import CPU, samples
 from tests.support import assert_results_close, normal, qkv, reference, run
 

@@ -7,7 +7,8 @@ import pytest
 
 import framework
 from codegen.__main__ import main
-from framework import nn, registry
+from framework import nn
+from framework.base import registry
 from framework.testing import assert_close
 from tests.support import ROOT
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import framework
 from framework import patterns, sparse_attention
-from framework.dtypes import BFLOAT16, FLOAT32, FLOAT64, FLOATS
-from framework.kernels.cpu.limits import get_num_threads, set_num_threads
+from framework.base.dtypes import BFLOAT16, FLOAT32, FLOAT64, FLOATS
+from framework.kernels.cpu.host.limits import get_num_threads, set_num_threads
 from framework.testing import TOLERANCE, assert_close
 
 NAMES = ("query", "key", "value")

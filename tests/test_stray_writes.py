@@ -7,8 +7,9 @@ import mmap
 import numpy as np
 import pytest
 
-from framework import registry, replay
-from framework.dtypes import FLOAT16, FLOAT32, FLOATS
+from framework.base import registry
+from framework.base.dtypes import FLOAT16, FLOAT32, FLOATS
+from framework.runtime import replay
 from framework.testing import CPU, Case
 from framework.testing.checks import check_forward, check_gradients
 from tests.support import python

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.kernels.host import aligned_bytes
+from framework.base.addresses import aligned_bytes
 
 
 class NoKernelError(NotImplementedError):

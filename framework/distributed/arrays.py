@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from framework.devices import CPU, device_of, is_native
-from framework.dtypes import Tensor
+from framework.base.devices import CPU, device_of, is_native
+from framework.base.dtypes import Tensor
 from framework.interop.torch.cuda import torch_follows_cupy
 from framework.interop.torch.views import to_array, to_tensor
 

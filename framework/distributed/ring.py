@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 
-from framework import ops, registry
-from framework.autodiff import by_output
+from framework import ops
+from framework.base import registry
+from framework.base.dtypes import Tensor
 from framework.distributed.arrays import check_tensors, on_tensors
 from framework.distributed.link import Link
 from framework.distributed.sharding import TIMEOUT, check_layout, front_length
-from framework.dtypes import Tensor
 from framework.interop.torch.autograd import Gradients, final
 from framework.interop.torch.library import TORCH
-from framework.introspection import explain
-from framework.planning import infer
+from framework.runtime.autodiff import by_output
+from framework.runtime.introspection import explain
+from framework.runtime.planning import infer
 
 _ATTENTION, _MERGE = registry.lookup(ops.attention), registry.lookup(ops.merge_attention)
 _ALL = slice(None)

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from framework.base.dtypes import Tensor
 from framework.distributed.arrays import check_tensors, on_tensors
 from framework.distributed.groups import membership
 from framework.distributed.link import Link
-from framework.dtypes import Tensor
 
 LAYOUTS = ("zigzag", "contiguous")
 TIMEOUT = 600.0

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from framework.dtypes import ACCUMULATOR, BOOL
+from framework.base.dtypes import ACCUMULATOR, BOOL
+from framework.base.hooks import HookTensor, Variant
 from framework.infermeta import checks
 from framework.infermeta.heads import BSHD, POOL, Heads, attention_heads
 from framework.infermeta.meta_tensor import MetaTensor, Size
 from framework.infermeta.paddle import dropout_state
-from framework.kernels.hooks import HookTensor, Variant
 
 Named = dict[str, MetaTensor | None]
 FLASHMASK_BLOCK = 128

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from framework.dtypes import BOOL, INT64, DType, is_float
+from framework.base.dtypes import BOOL, INT64, DType, is_float
 from framework.infermeta.meta_tensor import MetaTensor, Size
 
 MAX_LENGTH = 2**30  # kernels count a sequence's rows in 32 bits

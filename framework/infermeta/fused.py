@@ -1,6 +1,6 @@
 """Infermeta for the fused transformer blocks."""
 
-from framework.dtypes import ACCUMULATOR
+from framework.base.dtypes import ACCUMULATOR
 from framework.infermeta import checks
 from framework.infermeta.meta_tensor import MetaTensor, Size
 

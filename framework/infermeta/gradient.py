@@ -1,6 +1,6 @@
 """Infermeta for backward ops."""
 
-from framework.dtypes import is_float
+from framework.base.dtypes import is_float
 from framework.infermeta.meta_tensor import MetaTensor
 
 

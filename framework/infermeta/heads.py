@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from framework.dtypes import ACCUMULATOR, DType
+from framework.base.dtypes import ACCUMULATOR, DType
 from framework.infermeta import checks
 from framework.infermeta.meta_tensor import MetaTensor, Size
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from framework.dtypes import DType, Tensor, as_dtype
+from framework.base.dtypes import DType, Tensor, as_dtype
 
 Size = int | None
 

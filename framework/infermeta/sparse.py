@@ -1,6 +1,6 @@
 """Infermeta for attention over a CSR pattern."""
 
-from framework.dtypes import BOOL, is_float
+from framework.base.dtypes import BOOL, is_float
 from framework.infermeta import checks
 from framework.infermeta.heads import BHSD, attention_heads
 from framework.infermeta.meta_tensor import MetaTensor, Size

@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING
 
-from framework.devices import is_native
+from framework.base.devices import is_native
 
 if TYPE_CHECKING:
     from framework.interop.library import Library

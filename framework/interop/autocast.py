@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from framework.dtypes import FLOAT64, FLOATS, DType, Tensor
+from framework.base.dtypes import FLOAT64, FLOATS, DType, Tensor
+from framework.base.registry import Op
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.interop.library import Library
-from framework.planning import infer
-from framework.registry import Op
+from framework.runtime.planning import infer
 
 _tied: dict[tuple[Any, ...], list[int]] = {}
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from framework import random
-from framework.dtypes import BFLOAT16, Tensor
+from framework.base.dtypes import BFLOAT16, Tensor
 from framework.interop.library import Library
-from framework.kernels.cuda.context import OnDevice
-from framework.kernels.cuda.graphs import is_capturing
+from framework.kernels.cuda.host.context import OnDevice
+from framework.kernels.cuda.host.graphs import is_capturing
+from framework.runtime import random
 
 _HOST_DEVICES = (1, 3)  # DLPack's codes: CPU, pinned
 _CUDA_DEVICES = (2, 13)  # CUDA, managed

@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from framework import dispatch, replay
-from framework.arguments import mixed_kinds, named
-from framework.autodiff import pull
-from framework.dtypes import Tensor
+from framework.base.dtypes import Tensor
+from framework.base.registry import FIXED_SEED_ARG, Op
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.kernels import tracing
 from framework.kernels.tracing import Allocation
-from framework.planning import Plan
-from framework.registry import FIXED_SEED_ARG, Op
-from framework.selection import enabled
+from framework.runtime import dispatch, replay
+from framework.runtime.arguments import mixed_kinds, named
+from framework.runtime.autodiff import pull
+from framework.runtime.planning import Plan
+from framework.runtime.selection import enabled
 
 Result = TypeVar("Result")
 

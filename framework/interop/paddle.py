@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import paddle
 
-from framework import replay
-from framework.devices import Device
-from framework.dtypes import BFLOAT16, FLOAT16, Tensor
+from framework.base.devices import Device
+from framework.base.dtypes import BFLOAT16, FLOAT16, Tensor
+from framework.base.registry import Op
 from framework.interop.autocast import autocast
 from framework.interop.library import Library, Result
 from framework.interop.tape import NO_SECOND_DERIVATIVE, Tape, refuse_inplace, tensor_positions
-from framework.kernels.cuda.context import OnDevice, on_stream
+from framework.kernels.cuda.host.context import OnDevice, on_stream
 from framework.kernels.tracing import Allocation
-from framework.registry import Op
-from framework.script import Allocator
+from framework.runtime import replay
+from framework.runtime.script import Allocator
 
 
 class _Recorded(paddle.autograd.PyLayer):

@@ -3,8 +3,8 @@
 import importlib
 import warnings
 
-from framework import registry
-from framework.registry import Op
+from framework.base import registry
+from framework.base.registry import Op
 
 
 def _register(op: Op) -> bool:

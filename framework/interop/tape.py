@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.autodiff import has_gradient, is_read_by_backward, keep_as_checked
-from framework.dtypes import Tensor
+from framework.base.dtypes import Tensor
+from framework.base.registry import Op
 from framework.interop.library import Library
-from framework.planning import Plan
-from framework.registry import Op
+from framework.runtime.autodiff import has_gradient, is_read_by_backward, keep_as_checked
+from framework.runtime.planning import Plan
 
 NO_SECOND_DERIVATIVE = "{}: there is no second derivative, so its gradients have no gradients"
 

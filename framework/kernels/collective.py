@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from framework.devices import device_of
-from framework.dtypes import ACCUMULATOR, Tensor
+from framework.base.devices import device_of
+from framework.base.dtypes import ACCUMULATOR, Tensor
 from framework.kernels import tracing
 
 # Process groups by `ring_id`. 0 is always the default group, and is not listed.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.dtypes import Tensor
+from framework.base.dtypes import Tensor
 
 # Odd multipliers: SplitMix64's for the row keys, and well-mixing 32-bit ones for the elements.
 GOLDEN = 0x9E3779B97F4A7C15

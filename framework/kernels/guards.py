@@ -9,12 +9,12 @@ import functools
 
 import numpy as np
 
-from framework.devices import CPU
-from framework.dtypes import FLOAT64, Tensor
-from framework.kernels.hooks import BoundHook, Hook, Program
-from framework.kernels.indices import extremes
+from framework.base.devices import CPU
+from framework.base.dtypes import FLOAT64, Tensor
+from framework.base.hooks import BoundHook, Hook, Program
+from framework.kernels.lowering.indices import extremes
+from framework.kernels.lowering.problem import Problem, Rows
 from framework.kernels.math.hooks import ArrayHook
-from framework.kernels.problem import Problem, Rows
 
 Ends = tuple[int, int]
 _ANY_OFFSET = (-(2**60), 2**60)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from framework.dtypes import Tensor
+from framework.base.addresses import data_pointer
+from framework.base.dtypes import Tensor
+from framework.base.view import Phantom
 from framework.kernels import tracing
-from framework.kernels.host import data_pointer
-from framework.kernels.phantom import Phantom
 
 
 def _reach(array: Tensor) -> tuple[int, int]:

@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from framework.devices import device_of
-from framework.dtypes import ACCUMULATOR
-from framework.kernels.problem import Problem
+from framework.base.devices import device_of
+from framework.base.dtypes import ACCUMULATOR
+from framework.kernels.lowering.problem import Problem
 
 _OWN_ARGUMENTS = ("query", "key", "value", "mask", "sinks")
 _FEW_NUMBERS = 32  # more than this are most unlikely all to cancel

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from framework.dtypes import Tensor
+from framework.base.dtypes import Tensor
 
 RUN = 32  # cells of one level in a cell of the next
 MOST_SEARCHED = 128  # cells of a row; a longer search moves up a level. See hook_primitives.cuh.

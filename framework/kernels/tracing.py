@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple, TypeVar
 
-from framework.dtypes import DType, Tensor
-from framework.kernels.phantom import Address, Memory, NeedsDataError, Phantom, dense_strides
+from framework.base.dtypes import DType, Tensor
+from framework.base.view import Address, Memory, NeedsDataError, Phantom, dense_strides
 
 Value = TypeVar("Value")
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from framework.dtypes import DType, Tensor
+from framework.base.dtypes import DType, Tensor
 
 
 def unbroadcast(array: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from framework import autodiff
-from framework.devices import device_of, is_native
-from framework.dtypes import ACCUMULATOR, FLOATS, DType, Tensor
+from framework.base.devices import device_of, is_native
+from framework.base.dtypes import ACCUMULATOR, FLOATS, DType, Tensor
+from framework.runtime import autodiff
 
 
 class Slot(NamedTuple):

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from framework import ops, random
-from framework.arguments import admit_attribute
-from framework.dtypes import Tensor
+from framework import ops
+from framework.base.dtypes import Tensor
+from framework.base.registry import Arg
 from framework.infermeta import checks
 from framework.infermeta.fused import ACTIVATIONS, NO_RING, epsilons, one_of
 from framework.nn.layer import Call, Layer, Slot
-from framework.registry import Arg
+from framework.runtime import random
+from framework.runtime.arguments import admit_attribute
 
 
 def _xavier_uniform(shape: tuple[int, ...]) -> np.ndarray:

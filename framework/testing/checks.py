@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from framework import random
-from framework.autodiff import gradient_metas, vjp
-from framework.devices import device_of
-from framework.dtypes import FLOAT32, FLOAT64, FLOATS, DType, Tensor
+from framework.base.devices import device_of
+from framework.base.dtypes import FLOAT32, FLOAT64, FLOATS, DType, Tensor
+from framework.base.registry import Op, lookup
 from framework.infermeta.meta_tensor import MetaTensor
-from framework.introspection import explain, infer_meta
-from framework.planning import infer
-from framework.registry import Op, lookup
-from framework.selection import BACKENDS, NoBackendError, sdpa_kernel
+from framework.runtime import random
+from framework.runtime.autodiff import gradient_metas, vjp
+from framework.runtime.introspection import explain, infer_meta
+from framework.runtime.planning import infer
+from framework.runtime.selection import BACKENDS, NoBackendError, sdpa_kernel
 from framework.testing import samples
 from framework.testing.compare import TOLERANCE, assert_close
 from framework.testing.targets import CPU, Target, available_targets

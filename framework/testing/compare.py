@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Tensor
+from framework.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Tensor
 
 # Relative error in the 2-norm, for unit-normal inputs. Gradients get twice this.
 TOLERANCE = {FLOAT16: 3e-3, BFLOAT16: 2e-2, FLOAT32: 2e-5, FLOAT64: 1e-10}

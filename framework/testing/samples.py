@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from framework.dtypes import BOOL, DType, Tensor
-from framework.registry import TENSOR_TYPES, Arg, Op
+from framework.base.dtypes import BOOL, DType, Tensor
+from framework.base.registry import TENSOR_TYPES, Arg, Op
 
 _RECIPE_KEYS = ("shape", "values", "dtype", "scale", "hidden", "high", "sorted")
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.dtypes import Tensor
+from framework.base.dtypes import Tensor
 
 
 class Target(NamedTuple):

@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from codegen.__main__ import main
-from framework import registry
+from framework.base import registry
 
 _numbers = itertools.count()
 

@@ -9,12 +9,12 @@ import framework
 from codegen.parse import parse
 from codegen.source import SpecError
 from framework import scaled_dot_product_attention as sdpa
-from framework.devices import CPU
-from framework.dtypes import FLOAT16, FLOAT32, FLOAT64
+from framework.base.devices import CPU
+from framework.base.dtypes import FLOAT16, FLOAT32, FLOAT64
+from framework.base.hooks import BoundHook
 from framework.kernels import guards
-from framework.kernels.hooks import BoundHook
+from framework.kernels.lowering.problem import Problem
 from framework.kernels.math.hooks import ArrayHook
-from framework.kernels.problem import Problem
 from framework.testing import opcheck
 from tests.support import ROOT, assert_results_close, check, normal, qkv, reference
 

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from framework.kernels.cuda import hopper, switches
+from framework.kernels.cuda.attention.hopper import launch as hopper
+from framework.kernels.cuda.host import switches
 from framework.testing import GPU, available_targets
 from tests.emulator import EMULATOR
 

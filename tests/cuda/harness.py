@@ -5,12 +5,12 @@ import dataclasses
 import numpy as np
 import pytest
 
-from framework.dtypes import ACCUMULATOR, FLOAT16, FLOAT32, FLOAT64, FLOATS
-from framework.kernels.cuda import attention
+from framework.base.dtypes import ACCUMULATOR, FLOAT16, FLOAT32, FLOAT64, FLOATS
+from framework.base.hooks import BoundHook
+from framework.kernels.cuda.attention import launch as attention
 from framework.kernels.dropout import Dropout
-from framework.kernels.hooks import BoundHook
+from framework.kernels.lowering.problem import Problem, Rows
 from framework.kernels.math import attention as reference
-from framework.kernels.problem import Problem, Rows
 from framework.testing import TOLERANCE, assert_close
 from tests.emulator import no_host_sync
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from framework.kernels.problem import Rows
+from framework.kernels.lowering.problem import Rows
 from tests.cuda.harness import both_backends, check, compare, expected, make, page, run
 
 

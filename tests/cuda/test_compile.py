@@ -6,21 +6,16 @@ import re
 import numpy as np
 import pytest
 
-from framework import registry
-from framework.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS
-from framework.kernels.cuda import (
-    backward,
-    exact_deltas,
-    exact_sum,
-    forward,
-    masks,
-    paged,
-    seed,
-    warps,
-)
-from framework.kernels.cuda.runtime import Unit, compile_unit
-from framework.kernels.cuda.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
-from framework.kernels.cuda.variants import Variant
+from framework.base import registry
+from framework.base.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS
+from framework.kernels.cuda.attention import backward, forward
+from framework.kernels.cuda.attention.portable import exact_deltas
+from framework.kernels.cuda.attention.shared import exact_sum, masks
+from framework.kernels.cuda.attention.shared.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
+from framework.kernels.cuda.attention.shared.variants import Variant
+from framework.kernels.cuda.host import seed, warps
+from framework.kernels.cuda.host.runtime import Unit, compile_unit
+from framework.kernels.cuda.rowwise import paged
 from tests.cuda.test_hooks import DOCUMENTS, EVERY_PRIMITIVE, RELATIVE_BIAS
 
 KERNELS = (FORWARD, QUERY_GRAD, KEY_VALUE_GRAD)

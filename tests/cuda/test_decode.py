@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 import pytest
 
-from framework.devices import device_of
-from framework.dtypes import FLOAT32
-from framework.kernels.cuda import runtime
-from framework.kernels.problem import Rows
+from framework.base.devices import device_of
+from framework.base.dtypes import FLOAT32
+from framework.kernels.cuda.host import runtime
+from framework.kernels.lowering.problem import Rows
 from tests.cuda.harness import (
     KERNELS,
     both_backends,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework.dtypes import FLOAT16
+from framework.base.dtypes import FLOAT16
 from framework.testing import TOLERANCE, assert_close
 from tests.cuda.harness import (
     KERNELS,

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from framework.dtypes import FLOAT32
-from framework.kernels.cuda import masks
+from framework.base.dtypes import FLOAT32
+from framework.kernels.cuda.attention.shared import masks
 from tests.cuda import harness
 from tests.cuda.harness import both_backends, make
 

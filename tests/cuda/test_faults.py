@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from framework.dtypes import FLOAT16, FLOAT32, FLOAT64
+from framework.base.dtypes import FLOAT16, FLOAT32, FLOAT64
 from framework.kernels.dropout import kept
-from framework.kernels.problem import Rows
+from framework.kernels.lowering.problem import Rows
 from tests.cuda.harness import both_backends, check, compare, dropout, expected, make, run
 
 

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
-from framework.devices import Device, device_of
-from framework.dtypes import FLOAT32, FLOAT64
-from framework.kernels.cuda import attention, hopper, switches
-from framework.kernels.cuda.runtime import Unit, load, pack
+from framework.base.devices import Device, device_of
+from framework.base.dtypes import FLOAT32, FLOAT64
+from framework.kernels.cuda.attention import launch as attention
+from framework.kernels.cuda.attention.hopper import launch as hopper
+from framework.kernels.cuda.host import switches
+from framework.kernels.cuda.host.runtime import Unit, load, pack
 from framework.testing import assert_close
 from tests.cuda.harness import check, dropout, expected, make, normal, run
 from tests.emulator import EMULATOR

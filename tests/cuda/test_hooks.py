@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from framework import registry
-from framework.dtypes import FLOAT32, FLOAT64
-from framework.kernels.hooks import BoundHook, Hook, HookTensor, Program
+from framework.base import registry
+from framework.base.dtypes import FLOAT32, FLOAT64
+from framework.base.hooks import BoundHook, Hook, HookTensor, Program
 from tests.cuda.harness import both_backends, check, dropout, make, normal, run
 
 _BUCKET = "minimum(floordiv(absolute((i - j)), int0), 9)"

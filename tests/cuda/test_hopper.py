@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 import framework
-from framework import registry, replay
-from framework.devices import device_of
-from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from framework.kernels.cuda import hopper, runtime, switches
-from framework.kernels.hooks import BoundHook
-from framework.kernels.problem import Rows
+from framework.base import registry
+from framework.base.devices import device_of
+from framework.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from framework.base.hooks import BoundHook
+from framework.kernels.cuda.attention.hopper import launch as hopper
+from framework.kernels.cuda.host import runtime, switches
+from framework.kernels.lowering.problem import Rows
+from framework.runtime import replay
 from tests.cuda import harness
 from tests.cuda.harness import dropout, make, normal, page
 from tests.cuda.test_hooks import DOCUMENTS

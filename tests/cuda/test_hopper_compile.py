@@ -4,12 +4,13 @@ import re
 
 import pytest
 
-from framework import registry
-from framework.dtypes import BFLOAT16, BOOL, FLOAT16
-from framework.kernels.cuda import hopper, hopper_tiling
-from framework.kernels.cuda.hopper_tiling import Shape
-from framework.kernels.cuda.runtime import compile_unit
-from framework.kernels.cuda.tiling import FORWARD
+from framework.base import registry
+from framework.base.dtypes import BFLOAT16, BOOL, FLOAT16
+from framework.kernels.cuda.attention.hopper import launch as hopper
+from framework.kernels.cuda.attention.hopper import tiling as hopper_tiling
+from framework.kernels.cuda.attention.hopper.tiling import Shape
+from framework.kernels.cuda.attention.shared.tiling import FORWARD
+from framework.kernels.cuda.host.runtime import compile_unit
 from tests.cuda.test_compile import (
     KERNELS,
     SHARED_LIMITS,

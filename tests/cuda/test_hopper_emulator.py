@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from framework.devices import device_of
-from framework.dtypes import FLOAT16
-from framework.kernels.cuda.runtime import Unit, load, pack
-from framework.kernels.cuda.tensor_maps import tensor_map
+from framework.base.devices import device_of
+from framework.base.dtypes import FLOAT16
+from framework.kernels.cuda.attention.hopper.tensor_maps import tensor_map
+from framework.kernels.cuda.host.runtime import Unit, load, pack
 from tests.cuda.harness import normal
 from tests.emulator import EMULATOR, EmulatorError
 

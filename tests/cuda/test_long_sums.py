@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import framework
-from framework.dtypes import FLOAT16, FLOAT32
-from framework.kernels.cuda import forward, hopper, runtime, variants
+from framework.base.dtypes import FLOAT16, FLOAT32
+from framework.kernels.cuda.attention import forward
+from framework.kernels.cuda.attention.hopper import launch as hopper
+from framework.kernels.cuda.attention.shared import variants
+from framework.kernels.cuda.host import runtime
 from framework.testing import TOLERANCE, assert_close
 from tests import support
 from tests.cuda.harness import check, make, run

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from framework.kernels.cuda import paged
+from framework.kernels.cuda.rowwise import paged
 from tests.emulator import no_host_sync
 
 TABLE = np.array([[4, 1, 6], [0, 5, 2]], np.int16)

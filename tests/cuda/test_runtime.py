@@ -5,9 +5,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from framework.devices import Device, device_of
-from framework.dtypes import FLOAT32
-from framework.kernels.cuda import arguments, runtime, seed
+from framework.base.devices import Device, device_of
+from framework.base.dtypes import FLOAT32
+from framework.kernels.cuda.host import arguments, runtime, seed
 
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))

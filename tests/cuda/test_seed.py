@@ -1,6 +1,6 @@
 import numpy as np
 
-from framework.kernels.cuda import seed
+from framework.kernels.cuda.host import seed
 from tests.emulator import no_host_sync
 
 

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from framework.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from framework.kernels.cuda import runtime, variants
-from framework.kernels.problem import Rows
+from framework.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from framework.kernels.cuda.attention.shared import variants
+from framework.kernels.cuda.host import runtime
+from framework.kernels.lowering.problem import Rows
 from tests.cuda.harness import both_backends, check, make, normal, run
 
 

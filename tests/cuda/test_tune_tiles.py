@@ -5,10 +5,12 @@ import sys
 
 import pytest
 
-from framework.devices import device_of
-from framework.kernels.cuda import hopper, runtime, switches, variants
-from framework.kernels.cuda.hopper_tiling import Shape
-from framework.kernels.cuda.tiling import FORWARD, QUERY_GRAD
+from framework.base.devices import device_of
+from framework.kernels.cuda.attention.hopper import launch as hopper
+from framework.kernels.cuda.attention.hopper.tiling import Shape
+from framework.kernels.cuda.attention.shared import variants
+from framework.kernels.cuda.attention.shared.tiling import FORWARD, QUERY_GRAD
+from framework.kernels.cuda.host import runtime, switches
 from scripts import tune_tiles
 from scripts.tune_tiles import Entry, Workload
 from tests.emulator import EMULATOR

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 import framework
+from framework.base.dtypes import FLOATS
 from framework.distributed import gather_sequence, register_ring, ring_attention, shard_sequence
-from framework.dtypes import FLOATS
 from framework.interop.torch.library import TORCH
 from framework.interop.torch.views import NUMPY_DTYPES
 from framework.kernels import collective

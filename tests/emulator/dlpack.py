@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from framework.dtypes import BFLOAT16, BOOL
+from framework.base.dtypes import BFLOAT16, BOOL
 
 CUDA = 2
 _KINDS, _BFLOAT, _BOOL = "iuf", 4, 6  # by DLPack's type code

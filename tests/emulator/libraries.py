@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from framework.dtypes import ACCUMULATOR, BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from framework.base.dtypes import ACCUMULATOR, BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.emulator import compiler, memory, streams
 from tests.emulator.streams import EmulatorError
 

@@ -6,7 +6,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from framework.kernels.cuda import libraries as real_libraries
+from framework.kernels.cuda.host import libraries as real_libraries
 from tests.emulator import arrays, compiler, driver, libraries, memory, streams
 
 # These describe dtypes and shapes, so they give what NumPy gives.

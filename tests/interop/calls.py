@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import framework
-from framework import dispatch, registry
-from framework.autodiff import gradient_metas, has_gradient
-from framework.dtypes import FLOAT32
-from framework.planning import infer
-from framework.registry import FIXED_SEED_ARG, SEED_OUTPUT
-from framework.selection import enabled
+from framework.base import registry
+from framework.base.dtypes import FLOAT32
+from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT
+from framework.runtime import dispatch
+from framework.runtime.autodiff import gradient_metas, has_gradient
+from framework.runtime.planning import infer
+from framework.runtime.selection import enabled
 from framework.testing import samples
 
 every_op = pytest.mark.parametrize("op", registry.built_in(), ids=lambda op: op.name)
@@ -52,7 +53,7 @@ class Expected:
         }
         by_name = {names[index]: grad for index, grad in self.output_grads.items()}
         wanted = differentiable(op, kwargs)
-        self.grads = framework.autodiff.gradients(execution, by_name) if wanted else {}
+        self.grads = framework.runtime.autodiff.gradients(execution, by_name) if wanted else {}
 
 
 def differentiable(op, kwargs):

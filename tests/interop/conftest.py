@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from framework import dispatch
+from framework.runtime import dispatch
 from framework.testing import GPU, available_targets
 from tests.emulator import EMULATOR
 
@@ -17,7 +17,9 @@ def launches(monkeypatch):
         seen.append(dict(zip(op.names, values, strict=True)) | {"plan": plan})
 
     monkeypatch.setattr(dispatch, "run", watched)
-    monkeypatch.setattr("framework.replay.attempt", lambda *_: None)  # which would skip `run`
+    monkeypatch.setattr(
+        "framework.runtime.replay.attempt", lambda *_: None
+    )  # which would skip `run`
     return seen
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import framework
-from framework import registry
-from framework.dtypes import BFLOAT16, FLOAT32, FLOATS
+from framework.base import registry
+from framework.base.dtypes import BFLOAT16, FLOAT32, FLOATS
 from framework.testing import TOLERANCE, assert_close, samples
 from tests.interop.calls import Expected, converted, is_random, listed
 

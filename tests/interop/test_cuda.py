@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import framework
-from framework import dispatch
-from framework.dtypes import BFLOAT16, FLOAT32
+from framework.base.dtypes import BFLOAT16, FLOAT32
+from framework.runtime import dispatch
 from framework.testing import TOLERANCE, assert_close
 from tests.emulator import streams
 from tests.interop.gpu_calls import (

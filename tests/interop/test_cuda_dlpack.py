@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework.dtypes import BFLOAT16, FLOAT32
+from framework.base.dtypes import BFLOAT16, FLOAT32
 from framework.testing import TOLERANCE, assert_close
 from tests.emulator import arrays, memory, streams
 from tests.interop.gpu_calls import Step, each_sample, normal, on_a_real_gpu, on_the_emulator
@@ -72,9 +72,9 @@ def test_a_temporary_foreign_input_outlives_the_kernel(gpu, monkeypatch):
         streams.current_queue().stall()
         run(*args)
 
-    run, host = framework.dispatch.run, normal(*SHAPE)
+    run, host = framework.runtime.dispatch.run, normal(*SHAPE)
     expected = attend(host)
-    monkeypatch.setattr(framework.dispatch, "run", run_late)
+    monkeypatch.setattr(framework.runtime.dispatch, "run", run_late)
     monkeypatch.setattr(Foreign, "from_dlpack", Foreign)  # whose stream has yet to ask for it
     out = attend(Foreign.of(host))
     streams.synchronize_device()

@@ -3,7 +3,7 @@
 import pytest
 
 import framework
-from framework.dtypes import FLOAT32
+from framework.base.dtypes import FLOAT32
 from framework.testing import TOLERANCE, assert_close
 from tests.emulator import arrays, streams
 from tests.interop.gpu_calls import Step, each_sample, normal, on_a_real_gpu, on_the_emulator

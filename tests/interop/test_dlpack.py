@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework.dtypes import BFLOAT16, FLOAT32
+from framework.base.dtypes import BFLOAT16, FLOAT32
 from tests.interop.calls import Expected, assert_same, converted, every_op, good_calls, listed
 
 jax = pytest.importorskip("jax")

@@ -3,7 +3,7 @@ import pytest
 
 import framework
 from framework import attn_bias
-from framework.dtypes import BFLOAT16, FLOAT32
+from framework.base.dtypes import BFLOAT16, FLOAT32
 from tests.interop.calls import (
     Expected,
     assert_same,

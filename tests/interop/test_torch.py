@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import framework
-from framework import attn_bias, autodiff
-from framework.dtypes import BFLOAT16, FLOAT32
+from framework import attn_bias
+from framework.base.dtypes import BFLOAT16, FLOAT32
+from framework.runtime import autodiff
 from tests.interop.calls import bad_calls, differentiable, every_op, good_calls, listed
 
 torch = pytest.importorskip("torch")
@@ -313,11 +314,11 @@ def test_every_op_runs_under_autocast(op):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds may lack GNU OpenMP")
 def test_kernels_run_on_torchs_threads(monkeypatch):
-    from framework.kernels.cpu.pool import host_team
+    from framework.kernels.cpu.host.pool import host_team
 
-    teams, run = [], framework.dispatch.run
+    teams, run = [], framework.runtime.dispatch.run
     monkeypatch.setattr(
-        framework.dispatch, "run", lambda *a: teams.append(host_team.get()) or run(*a)
+        framework.runtime.dispatch, "run", lambda *a: teams.append(host_team.get()) or run(*a)
     )
     given = qkv(300)
     out = framework.attention(*given)

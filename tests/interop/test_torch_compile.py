@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import framework
-from framework import attn_bias, autodiff, dispatch, registry
-from framework.dtypes import BFLOAT16
+from framework import attn_bias
+from framework.base import registry
+from framework.base.dtypes import BFLOAT16
+from framework.runtime import autodiff, dispatch
 from tests.interop.calls import differentiable, every_op, good_calls, listed
 
 torch = pytest.importorskip("torch")

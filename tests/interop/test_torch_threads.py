@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import framework
-from framework.kernels.cpu import openmp, pool
+from framework.kernels.cpu.host import openmp, pool
 from tests.support import python, qkv
 
 pytest.importorskip("torch")
@@ -66,7 +66,7 @@ def test_a_team_rests_only_after_waiting_for_a_late_thread(is_late, monkeypatch,
 
     framework.set_num_threads(2)
     inputs = qkv(1, 210, 200, 4, 4, 32)
-    monkeypatch.setattr("framework.dispatch.attempt", lambda *_: None)
+    monkeypatch.setattr("framework.runtime.dispatch.attempt", lambda *_: None)
     monkeypatch.setattr(openmp, "monotonic", lambda: clock.now)
     monkeypatch.setattr(openmp, "_resting_until", 0.0)
     expected = framework.attention(**inputs)

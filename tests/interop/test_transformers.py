@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 import framework
-from framework.dtypes import FLOAT32
+from framework.base.dtypes import FLOAT32
 from framework.testing import TOLERANCE, assert_close
 
 torch = pytest.importorskip("torch")

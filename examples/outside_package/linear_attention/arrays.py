@@ -1,6 +1,6 @@
 """Kernels in array code, for NumPy and CuPy. Each fills the outputs that follow its arguments."""
 
-from framework.dtypes import ACCUMULATOR
+from framework.base.dtypes import ACCUMULATOR
 
 
 def _widened(*arrays):

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from framework.devices import CPU, Device
-from framework.kernels.cuda import graphs
-from framework.kernels.cuda.context import Result, on_stream
+from framework.base.devices import CPU, Device
+from framework.kernels.cuda.host import graphs
+from framework.kernels.cuda.host.context import Result, on_stream
 
 
 @functools.cache

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from framework.autodiff import has_gradient
+from framework.base.registry import SEED_OUTPUT, Op
 from framework.interop.library import fixes_seed
 from framework.interop.tape import NO_SECOND_DERIVATIVE, refuse_inplace, tensor_positions
 from framework.interop.torch import schema, shapes, transforms
 from framework.interop.torch.library import TORCH
-from framework.registry import SEED_OUTPUT, Op
-from framework.selection import BACKENDS, sdpa_kernel
+from framework.runtime.autodiff import has_gradient
+from framework.runtime.selection import BACKENDS, sdpa_kernel
 
 # A replayed graph would skip the choice of backend and the checks of host indices.
 _TAGS = (torch.Tag.cudagraph_unsafe,)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from framework.base.registry import OPS, Op, resolve
 from framework.interop.torch import custom_ops
-from framework.registry import OPS, Op, resolve
-from framework.selection import SDPBackend, backend_name
+from framework.runtime.selection import SDPBackend, backend_name
 
 
 @torch.compiler.assume_constant_result

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from framework.dtypes import DType, Tensor
+from framework.base.dtypes import DType, Tensor
+from framework.base.registry import Op
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.interop.autocast import autocast
 from framework.interop.library import Library, Result
@@ -15,7 +16,6 @@ from framework.interop.tape import Tape, refuse_inplace, tensor_positions
 from framework.interop.torch import cuda, views
 from framework.interop.torch.autograd import Recorded
 from framework.interop.torch.tensors import PLAIN_TYPES, Tensors, random_state
-from framework.registry import Op
 
 _modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _is_transformed = torch._C._are_functorch_transforms_active

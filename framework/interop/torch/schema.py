@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from framework.arguments import admit_attribute, admit_tensor, naming
+from framework.base.registry import TENSOR_TYPES, Arg, Op
 from framework.interop.torch.views import TORCH_DTYPES
-from framework.registry import TENSOR_TYPES, Arg, Op
-from framework.selection import backend_name
+from framework.runtime.arguments import admit_attribute, admit_tensor, naming
+from framework.runtime.selection import backend_name
 
 _TYPES = {
     "IntArray": "Tensor",

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from framework.base.registry import Op
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.interop.torch.library import TORCH
 from framework.interop.torch.schema import is_symbolic
 from framework.interop.torch.views import TORCH_DTYPES, numpy_dtype
-from framework.planning import infer
-from framework.registry import Op
+from framework.runtime.planning import infer
 
 Layout = tuple[list[int | torch.SymInt], torch.dtype]
 Metas = dict[str, Any]

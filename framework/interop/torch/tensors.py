@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from framework import replay
-from framework.devices import CPU, Device
-from framework.dtypes import BFLOAT16, Tensor
+from framework.base.devices import CPU, Device
+from framework.base.dtypes import BFLOAT16, Tensor
+from framework.base.view import ALIGNMENT
 from framework.interop.torch import cuda, threads, views
-from framework.kernels.cpu.openmp import host_team
-from framework.kernels.phantom import ALIGNMENT
+from framework.kernels.cpu.host.openmp import host_team
 from framework.kernels.tracing import Allocation
-from framework.script import Allocator
+from framework.runtime import replay
+from framework.runtime.script import Allocator
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 STATE_LIMIT = 2**62

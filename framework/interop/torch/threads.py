@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from framework.kernels.cpu.openmp import OpenMpTeam
+from framework.kernels.cpu.host.openmp import OpenMpTeam
 
 
 @functools.cache

@@ -7,8 +7,8 @@ from torch._C import _functorch
 from torch.fx import traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
+from framework.base.registry import Op
 from framework.interop.torch.tensors import STATE_LIMIT
-from framework.registry import Op
 
 
 def refuse_func_grad(op: Op, tensor: Any) -> None:

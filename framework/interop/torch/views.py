@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from framework.dtypes import BFLOAT16, DType, Tensor
+from framework.base.dtypes import BFLOAT16, DType, Tensor
 
 _NAMES = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from framework.devices import device_of
-from framework.dtypes import ACCUMULATOR, BOOL, FLOAT64, INT64, Tensor
+from framework.base.devices import device_of
+from framework.base.dtypes import ACCUMULATOR, BOOL, FLOAT64, INT64, Tensor
 from framework.kernels.dropout import kept
 from framework.kernels.guards import guarded
+from framework.kernels.lowering.problem import Problem
 from framework.kernels.math.hooks import ArrayHook
 from framework.kernels.math.product import product
 from framework.kernels.math.sequences import ALL, Sequences
-from framework.kernels.problem import Problem
 from framework.kernels.shared_gradients import adding_both_uses
 
 _SCORES_AT_A_TIME = 2**22  # in a search for bad indices

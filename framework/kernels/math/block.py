@@ -1,8 +1,8 @@
 """The fused blocks, on array code."""
 
-from framework.devices import device_of
-from framework.dtypes import ACCUMULATOR, DType, Tensor
-from framework.kernels.fused.block import Block
+from framework.base.devices import device_of
+from framework.base.dtypes import ACCUMULATOR, DType, Tensor
+from framework.kernels.lowering.block import Block
 from framework.kernels.math import step
 from framework.kernels.math.product import product
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from framework.devices import Device
-from framework.dtypes import INT64, DType, Tensor
-from framework.kernels.hooks import BadIndexError, BoundHook, Program
+from framework.base.devices import Device
+from framework.base.dtypes import INT64, DType, Tensor
+from framework.base.hooks import BadIndexError, BoundHook, Program
 
 
 @functools.cache

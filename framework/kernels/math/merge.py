@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from framework.devices import device_of
-from framework.dtypes import Tensor
+from framework.base.devices import device_of
+from framework.base.dtypes import Tensor
 
 
 def _per_row(figure: Tensor) -> Tensor:

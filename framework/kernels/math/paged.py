@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from framework.dtypes import INT64, Tensor
+from framework.base.dtypes import INT64, Tensor
 
 
 def write(

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from framework.devices import device_of
-from framework.dtypes import FLOAT64, Tensor
-from framework.kernels.cuda import blas
+from framework.base.devices import device_of
+from framework.base.dtypes import FLOAT64, Tensor
+from framework.kernels.cuda.host import blas
 
 _MOST_TERMS = 1024  # in one float32 sum, whose error grows with their number
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from framework.dtypes import INT64, DType, Tensor
-from framework.kernels.problem import Rows
+from framework.base.dtypes import INT64, DType, Tensor
+from framework.kernels.lowering.problem import Rows
 
 ALL = slice(None)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from framework.devices import device_of
-from framework.dtypes import ACCUMULATOR, BOOL, INT64, Tensor
+from framework.base.devices import device_of
+from framework.base.dtypes import ACCUMULATOR, BOOL, INT64, Tensor
+from framework.kernels.lowering.problem import Problem
+from framework.kernels.lowering.sparse import SparseProblem
 from framework.kernels.math import attention
-from framework.kernels.problem import Problem
-from framework.kernels.sparse import SparseProblem
 
 
 def _tally(xp: Any, shape: tuple[int, ...], index: Tensor, amounts: Tensor) -> Tensor:

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from framework.devices import device_of
-from framework.dtypes import ACCUMULATOR, Tensor
+from framework.base.devices import device_of
+from framework.base.dtypes import ACCUMULATOR, Tensor
 from framework.kernels.dropout import kept
-from framework.kernels.fused import normal
-from framework.kernels.fused.step import GELU, RELU, Step
+from framework.kernels.lowering import normal
+from framework.kernels.lowering.step import GELU, RELU, Step
 
 
 def _activate(xp: Any, activation: int, x: Tensor) -> tuple[Tensor, Tensor]:

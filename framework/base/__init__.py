@@ -1,0 +1,1 @@
+"""Dtypes, devices, views and the registry's records. Everything else builds on these."""

@@ -1,0 +1,275 @@
+"""Attention's backward pass when a key head has many query rows. `score_grads` has the maths.
+
+In one phase, no two tasks share a query row or a key of a unit, so every sum has a fixed order and
+needs no lock.
+"""
+
+from framework.kernels.cpu.attention.addressing import (
+    block_keys,
+    entry,
+    expect_block,
+    expect_rows,
+    expect_tile,
+    is_next_listed,
+    list_keys,
+    listed_rows,
+    open_unit,
+    open_work,
+    query_rows,
+    tile_in_slot,
+)
+from framework.kernels.cpu.attention.long_sums import add_to, carry, carry_sums, is_due, settle_sums
+from framework.kernels.cpu.attention.records import BLOCK, KEY_SUM_TERMS, Job, Tile, Work
+from framework.kernels.cpu.attention.score_grads import (
+    differentiate,
+    is_needed,
+    load_rows,
+    put_query_grads,
+)
+from framework.kernels.cpu.attention.scores import (
+    add_weighted_keys,
+    keys_times_lanes,
+    open_chunk,
+    start_scores,
+)
+from framework.kernels.cpu.attention.visibility import (
+    first_kept,
+    next_patch,
+    open_block,
+)
+from framework.kernels.cpu.host.records import Ints, Reals
+from framework.kernels.cpu.matmul.packing import (
+    clear,
+    operand,
+    pack_lanes,
+    pack_rows,
+    pair_lanes,
+    put_row,
+    words,
+)
+from framework.kernels.cpu.matmul.register_tiles import matmul
+from framework.kernels.cpu.simd import build, lookahead
+from framework.kernels.cpu.simd.language import inline, native
+from framework.kernels.cpu.simd.memory import address_of, ints_at, locate, reals_at
+from framework.kernels.cpu.simd.rows import list_evenly
+from framework.kernels.cpu.simd.structs import cancelled
+
+
+@native
+def _close_tile(job: Job, work: Work, tile: Tile) -> None:
+    """Write the tile's query gradients, or keep their sums for the next phase."""
+    plan, size = job.plan, tile.count * job.plan.row
+    settle_sums(job, tile)
+    if plan.parts > 1:
+        unit = work.sequence * plan.key_heads + work.key_head
+        earlier = reals_at(locate(job.grads.query_sums, unit, tile.number, 0))
+        if job.phase < plan.parts - 1:
+            carry(earlier, tile.sums, size, job.phase == 0)
+            return
+        add_to(tile.sums, earlier, size)
+    put_query_grads(job, work, tile)
+
+
+@native
+def _load_tile(job: Job, work: Work, tile: Tile) -> None:
+    grads, row = job.grads, job.plan.row
+    queries = query_rows(work, tile, job.query)
+    pack_lanes(tile.queries, tile.query_rows, row, queries, job.scale)
+    if build.PAIRED:
+        pack_rows(tile.query_rows, row, queries)
+    rows = query_rows(work, tile, grads.out)
+    pack_lanes(tile.out_grads, tile.out_grad_rows, row, rows, 1.0)
+    if build.PAIRED:
+        pack_rows(tile.out_grad_rows, row, rows)
+    load_rows(job, work, tile)
+    clear(tile.sums, tile.count * row)
+
+
+@native
+def _add_weighted_lanes(
+    job: Job,
+    work: Work,
+    tile: Tile,
+    sums: Reals,
+    weights: Reals,
+    rows: Reals,
+    size: int,
+) -> None:
+    """`sums[key][feature] += weights rows`, summed over the patch's lanes."""
+    row, sums_row = job.plan.row, job.plan.sums_row
+    matmul(
+        (sums + work.key0 * sums_row, sums_row),
+        (pair_lanes(work.pairs, weights, work), build.TILE, 1),
+        (rows + words(work.lane0) * row, row),
+        work.key1 - work.key0,
+        size,
+        words(min(work.lane1, tile.count) - work.lane0),
+        1.0,
+        True,
+        work.ahead,
+    )
+
+
+@inline
+def _value_sums(job: Job, sums: Reals) -> Reals:
+    """A key's row of sums holds its key's gradient, and then its value's."""
+    return sums + ((job.plan.size + 15) & -16)
+
+
+@native
+def _patch(job: Job, work: Work, tile: Tile, sums: Reals) -> None:
+    size, value_size = job.plan.size, job.plan.value_size
+    scores, grads = work.scores, work.score_grads
+    start_scores(job, work, tile)
+    values = work.values_at, work.values_row
+    keys_times_lanes(work, grads, values, (tile.out_grads, tile.width), value_size, 1.0)
+    differentiate(job, work, tile)
+    _add_weighted_lanes(
+        job, work, tile, _value_sums(job, sums), scores, tile.out_grad_rows, value_size
+    )
+    _add_weighted_lanes(job, work, tile, sums, grads, tile.query_rows, size)
+    keys = work.keys_by_rows if build.PAIRED else work.keys_at, work.keys_row
+    add_weighted_keys(job, work, tile, (tile.sums, True), grads, keys, size)
+    if is_due(tile):
+        carry_sums(job, tile)
+
+
+@native
+def _pack_block(job: Job, work: Work, sums: Reals) -> None:
+    plan = job.plan
+    if work.count < 0:
+        list_keys(job, work)
+    keys = listed_rows(work, work.key_rows, job.key)
+    by_rows = not build.PAIRED  # one copy then serves both products
+    work.keys_at, work.keys_row = operand(work, work.keys, plan.row, keys, by_rows, 2 * plan.tiles)
+    if build.PAIRED:
+        pack_rows(work.keys_by_rows, plan.row, keys)
+    values = listed_rows(work, work.value_rows, job.value)
+    work.is_packed = 1
+    work.values_at, work.values_row = operand(
+        work, work.values, plan.row, values, False, plan.tiles
+    )
+    expect_block(job, work, work.block + plan.parts)
+    if not work.is_one_chunk:
+        list_evenly(work.addresses, address_of(sums), work.count, plan.sums_row * build.REAL_BYTES)
+        lookahead.expect(
+            work.ahead, work.addresses, work.count, 0, plan.sums_row * build.REAL_BYTES
+        )
+
+
+@inline
+def _additions(job: Job, sums: Reals) -> Ints:
+    """How many tiles have added to a block's sums. It lies in the gap after their first row."""
+    return ints_at(address_of(sums + job.plan.sums_row) - 8)
+
+
+@inline
+def _carried(job: Job, sums: Reals) -> Reals:
+    """Where a block's sums are carried to. See `schedule.key_sums_shape`."""
+    return sums + ((job.plan.key_length + BLOCK - 1) & -BLOCK) * job.plan.sums_row
+
+
+@native
+def _block(job: Job, work: Work, tiles: int, sums: Reals) -> None:
+    """Add to `sums`, which has a row for each listed key."""
+    for slot in range(tiles):
+        tile = tile_in_slot(job, work, slot)
+        if not is_needed(job, work, tile):
+            continue
+        if not work.is_packed:
+            _pack_block(job, work, sums)
+        while next_patch(job, work, tile):
+            _patch(job, work, tile, sums)
+        additions = _additions(job, sums)
+        count = additions[0] + 1
+        if count % KEY_SUM_TERMS == 0:
+            additions[0] = 0  # it lies among the sums
+            carry(_carried(job, sums), sums, BLOCK * job.plan.sums_row, count == KEY_SUM_TERMS)
+        additions[0] = count
+
+
+@native
+def _put_block(job: Job, work: Work, sums: Reals) -> None:
+    plan, grads, (first, count), zeros, n = job.plan, job.grads, block_keys(work), work.spare, 0
+    scale = job.scale if build.PAIRED else 1.0  # other queries were packed with it
+    clear(zeros, plan.sums_row)
+    if _additions(job, sums)[0] >= KEY_SUM_TERMS:
+        add_to(sums, _carried(job, sums), BLOCK * plan.sums_row)
+    for key in range(first, first + count):
+        is_listed = is_next_listed(job, work, n, key)
+        source, row = sums + n * plan.sums_row if is_listed else zeros, work.key_start + key
+        put_row(locate(grads.key, work.sequence, row, work.key_head), source, plan.size, scale)
+        target = locate(grads.value, work.sequence, row, work.key_head)
+        put_row(target, _value_sums(job, source), plan.value_size, 1.0)
+        n += is_listed
+
+
+@inline
+def _open_sums(job: Job, work: Work, unit_sums: Reals, block: int) -> Reals:
+    """Open a block, and give its sums. In a unit of one chunk, all blocks use the same memory."""
+    open_block(job, work, block)
+    return unit_sums + (0 if work.is_one_chunk else block * BLOCK * job.plan.sums_row)
+
+
+@native
+def _chunk(
+    job: Job, work: Work, first_tile: int, tiles: int, key_part: int, unit_sums: Reals
+) -> None:
+    plan = job.plan
+    begin, end = open_chunk(job, work, first_tile, tiles)
+    lookahead.forget(work.ahead)
+    for slot in range(tiles):
+        tile = tile_in_slot(job, work, slot)
+        _load_tile(job, work, tile)
+        expect_tile(work, tile, job.grads.query)
+    if work.is_one_chunk:
+        begin, end = 0, (work.key_length + BLOCK - 1) // BLOCK
+    block = begin + (key_part - begin) % plan.parts
+    while block < end:
+        if cancelled(job):
+            return
+        sums = _open_sums(job, work, unit_sums, block)
+        if work.is_one_chunk:
+            clear(sums, block_keys(work)[1] * plan.sums_row)
+            expect_rows(work, job.grads.key, block)
+            expect_rows(work, job.grads.value, block)
+        _block(job, work, tiles, sums)
+        if work.is_one_chunk:
+            _put_block(job, work, sums)
+        block += plan.parts
+        if build.hook.HIDES and not (work.is_packed or work.is_one_chunk):
+            kept = first_kept(job, work, tiles, block, end)
+            block = kept + (key_part - kept) % plan.parts
+    for slot in range(tiles):
+        _close_tile(job, work, tile_in_slot(job, work, slot))
+
+
+@native
+def _cell(job: Job, work: Work, tiles: int, part: int, unit_sums: Reals) -> None:
+    """One part of a unit's chunks against one part of its blocks."""
+    plan, parts = job.plan, job.plan.parts
+    work.is_one_chunk = parts == 1 and 0 < tiles <= plan.tiles
+    key_part = (part + job.phase) % parts
+    blocks = 0 if work.is_one_chunk else (work.key_length + BLOCK - 1) // BLOCK
+    for block in range(key_part, blocks if job.phase == 0 else 0, parts):
+        clear(_open_sums(job, work, unit_sums, block), BLOCK * plan.sums_row)
+    for chunk in range((tiles + plan.tiles - 1) // plan.tiles):
+        # Dealt back and forth, so that parts cost the same under a causal mask.
+        turn = chunk % (2 * parts)
+        if min(turn, 2 * parts - 1 - turn) == part and not cancelled(job):
+            first = chunk * plan.tiles
+            _chunk(job, work, first, min(plan.tiles, tiles - first), key_part, unit_sums)
+    for block in range(key_part, blocks if job.phase == parts - 1 else 0, parts):
+        _put_block(job, work, _open_sums(job, work, unit_sums, block))
+
+
+@native
+def task(job: Job, index: int, scratch: int) -> None:
+    plan, work = job.plan, open_work(job, index, scratch)
+    for number in range(index // plan.parts, plan.sequences * plan.key_heads, plan.slices):
+        rank, key_head = divmod(number, plan.key_heads)
+        tiles = open_unit(job, work, entry(job.order, rank, rank), key_head)
+        unit_sums = reals_at(work.tiles_at + plan.tiles * plan.tile_bytes)
+        if plan.parts > 1:
+            unit_sums = reals_at(locate(job.grads.key_sums, number, 0, 0))
+        _cell(job, work, tiles, index % plan.parts, unit_sums)

@@ -1,0 +1,206 @@
+"""What the attention kernels are told, and how they lay out their scratch memory.
+
+Queries lie along the SIMD lanes, in tiles. Keys come in blocks. A tile's scores for one block are
+`[key][lane]`, so softmax needs no step across lanes, and K and V are never transposed.
+"""
+
+from typing import Annotated, Any, NamedTuple
+
+from framework.kernels.cpu.host.records import Array, Int32s, Ints, Lookahead, Matrix, Reals
+
+TILE_BYTES = 256  # a tile has this many bytes of lanes: 64 in float32, 32 in float64
+BLOCK = 64  # keys
+OPEN = 2**40  # a window side that hides nothing
+ABSENT: Any = 0  # a null pointer
+KEY_SUM_TERMS = 512  # the tiles that add to a key's gradients between two carries
+HOOK_SLOTS = 8  # the most reals, integers and tensors that a hook has
+
+PerLane = Annotated[Reals, TILE_BYTES]
+Indices = Annotated[Ints, 8 * BLOCK]
+Words = Annotated[Int32s, TILE_BYTES]
+Scores = Annotated[Reals, (BLOCK + 1) * TILE_BYTES]
+
+
+class Plan(NamedTuple):
+    """What follows from the shapes. A unit is one sequence and one key head."""
+
+    sequences: int
+    key_length: int
+    key_heads: int
+    group: int
+    size: int
+    value_size: int
+    row: int  # reals from one row of a matrix to the next
+    sums_row: int  # backward: likewise for the sums of a key and its value
+    matrix_bytes: int
+    work_bytes: int
+    tile_bytes: int
+    fold: int  # query heads that share a tile, position by position
+    tiles: int  # in a chunk: the tiles that share each packed block
+    unit_tiles: int  # in the longest unit
+    unit_chunks: int
+    tile_heads: int  # key heads in a tile; above 1 only in the narrow kernel
+    chunks: int  # in all, if the sequences are not ragged
+    splits: int  # tasks that share a chunk's keys
+    grain: int  # chunks in a task, which lets small ones look ahead to the next
+    slices: int  # backward: sets of units
+    parts: int  # backward: tasks that share a unit
+
+
+class HookOperand(NamedTuple):
+    """A contiguous tensor, with leading axes of size 1 added to make its rank 4."""
+
+    data: int
+    size0: int
+    size1: int
+    size2: int
+    size3: int
+    grads: int  # float64, one copy for each task; 0 if not wanted
+    summary: int  # see `kernels.summaries`; 0 unless the call is long
+
+
+class Gradients(NamedTuple):
+    out: Array
+    lse: Array
+    query: Array
+    key: Array
+    value: Array
+    delta: Array  # [B, H, Sq], written if given
+    mask: Array  # reals, or float64 where each element sums many terms
+    key_sums: Array  # with parts above 1, these two hold what is summed across phases
+    query_sums: Array
+    mask_is_double: int
+    mask_copy_bytes: int  # from one task's copy to the next; 0 if tasks touch separate elements
+
+
+class Job(NamedTuple):
+    plan: Plan
+    query: Array
+    key: Array
+    value: Array
+    out: Array
+    state: Array
+    scale: float
+    right: int
+    left: int = OPEN
+    offset: int = 0
+    offset_from_end: int = 0
+    offsets: Array = ABSENT
+    query_starts: Array = ABSENT
+    query_lengths: Array = ABSENT
+    key_starts: Array = ABSENT
+    key_lengths: Array = ABSENT
+    block_table: Array = ABSENT
+    lse: Array = ABSENT
+    sinks: Array = ABSENT
+    sinks_kind: int = 0
+    mask: Array = ABSENT
+    mask_kind: int = 0
+    pads_keys: int = 0
+    levels: Array = ABSENT  # [batch, key heads, tiles, blocks in view] of the mask's; 0 until found
+    peaks: Array = ABSENT  # [batch, key heads, blocks] of the largest key element, likewise
+    seed_offset: Array = ABSENT
+    threshold: int = 0
+    gain: float = 1.0
+    hook: int = 0  # HOOK_SLOTS doubles, as many integers, then a HookOperand for each tensor
+    order: Array = ABSENT  # the sequences, longest first
+    task_ends: Array = ABSENT
+    partials: Array = ABSENT  # with splits above 1, each task's softmax state
+    arrivals: Array = ABSENT
+    grads: Gradients = ABSENT
+    phase: int = 0
+
+
+class Tile:
+    """Query rows along the lanes. Lanes from `count` to `width` repeat the last row."""
+
+    matrix_bytes: int
+    number: int  # within its unit
+    count: int
+    width: int
+    is_blank: int  # forward: it has met no key, so `queries` and `sums` hold nothing yet
+    additions: int  # to `sums`, counted for `long_sums`
+    first_row: int
+    last_row: int
+    first_head: int
+    last_head: int
+    # Some lane sees keys begin..end-1, and every lane sees solid_begin..solid_end-1.
+    begin: int
+    end: int
+    solid_begin: int
+    solid_end: int
+    reach: float  # bounds a score by its key's largest element; negative until it is needed
+    row: Indices
+    head: Indices
+    mask_rows: Indices
+    first_key: Words
+    end_key: Words
+    random_low: Words
+    random_high: Words
+    maximum: PerLane
+    total: PerLane  # backward keeps its reciprocal here
+    delta: PerLane
+    carried_maximum: PerLane  # what `carried_total` and forward's `carried` are relative to
+    carried_total: PerLane
+    queries: Matrix  # [feature][lane]; in the narrow kernel [lane][feature]
+    sums: Matrix  # [lane][feature]: of the output, or of the query's gradient
+    out_grads: Matrix
+    query_rows: Matrix
+    out_grad_rows: Matrix
+    carried: Matrix  # what was moved out of `sums`
+
+
+class Work:
+    """A thread's place in the job. Its tiles follow it in memory."""
+
+    matrix_bytes: int
+    tiles_at: int
+    task: int
+    # The unit.
+    sequence: int
+    key_head: int
+    tile_heads: int
+    query_start: int
+    query_length: int
+    key_start: int
+    key_length: int
+    offset: int
+    is_one_chunk: int
+    # The block. Its list leaves out keys that a padding mask hides, and repeats the last one to a
+    # multiple of 4. `count` is negative until the list is made.
+    block: int
+    end_block: int  # after the last one of this task
+    count: int
+    is_even: int  # its rows are evenly spaced
+    is_packed: int
+    padding_level: float
+    keys_at: Reals  # the block as products take it: packed, or where it lies
+    keys_row: int
+    values_at: Reals
+    values_row: int
+    index: Indices
+    key_rows: Indices
+    value_rows: Indices
+    key_bias: Annotated[Reals, 8 * BLOCK]
+    # What hides keys of this block from the current tile.
+    is_cut: int
+    is_masked: int
+    is_filtered: int
+    # The patch: entries key0..key1-1 of the list, for lanes lane0..lane1-1.
+    key0: int
+    key1: int
+    lane0: int
+    lane1: int
+    next_key: int
+    addresses: Indices
+    ahead: Lookahead
+    scores: Scores
+    bias_rows: Scores
+    bias: Scores
+    raw_scores: Scores
+    score_grads: Scores
+    pairs: Scores
+    spare: Matrix
+    keys: Matrix
+    values: Matrix
+    keys_by_rows: Matrix

@@ -1,0 +1,192 @@
+"""Cuts an attention problem into tiles, chunks and tasks, from its shapes alone."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from framework.base.addresses import CACHE_LINE
+from framework.base.dtypes import ACCUMULATOR, DType, Tensor
+from framework.kernels.cpu.attention.records import (
+    BLOCK,
+    KEY_SUM_TERMS,
+    TILE_BYTES,
+    Plan,
+    Tile,
+    Work,
+)
+from framework.kernels.cpu.host.compiler import Build, processor
+from framework.kernels.cpu.host.records import Pinned, pin, round_up, size_of
+
+_CHUNK_BYTES = 256 << 10  # of tile matrices in a chunk, which should stay in the L2 cache
+_MAX_TILES = 8
+_MAX_GRAIN, _TASK_WORK = 16, 3e8
+_TASKS_PER_THREAD = 4  # enough to even out unequal tasks
+_MIN_SPLIT = 2 * BLOCK  # keys
+_MOST_NARROW_BACKWARD_ROWS = 8
+_MEMORY_BOUND_ROWS = 16  # reading a key takes as long as multiplying it with this many queries
+
+
+@dataclass(eq=False)
+class Shapes:
+    """Made through a cache, so that one object stands for one set of sizes."""
+
+    sequences: int
+    query_length: int
+    key_length: int
+    heads: int
+    key_heads: int
+    size: int
+    value_size: int
+    dtype: DType
+    has_hook: bool
+
+    @property
+    def rows(self) -> int:
+        """The query rows of one key head."""
+        return self.query_length * self.heads // self.key_heads
+
+    @functools.cached_property
+    def work(self) -> float:
+        rows = max(self.rows, _MEMORY_BOUND_ROWS) * self.key_heads
+        per_score = self.dtype.itemsize / 2 if self.dtype.itemsize > 4 else 2
+        features = self.size + self.value_size + 16  # softmax costs about as much as 16 more
+        return self.sequences * rows * (self.key_length + 16) * features * per_score
+
+
+class Schedule(NamedTuple):
+    plan: Plan
+    narrow: bool
+    tasks: int
+    scratch_bytes: int
+    pinned: Pinned
+
+
+def _divide_up(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def lanes_per_tile(dtype: DType) -> int:
+    return TILE_BYTES // ACCUMULATOR[dtype].itemsize
+
+
+def tiles_in_unit(plan: Plan, query_length: Tensor, dtype: DType) -> Tensor:
+    return _divide_up(query_length * plan.fold, lanes_per_tile(dtype)) * (plan.group // plan.fold)
+
+
+def key_sums_shape(plan: Plan) -> tuple[int, int]:
+    """Where a unit's key and value gradients are summed, and then where long sums are carried."""
+    copies = 2 if plan.unit_tiles >= KEY_SUM_TERMS else 1
+    return copies * round_up(plan.key_length, BLOCK), plan.sums_row
+
+
+def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Plan:
+    """A plan with the largest chunks, and nothing split."""
+    itemsize, group = ACCUMULATOR[shapes.dtype].itemsize, shapes.heads // shapes.key_heads
+    # An odd number of cache lines to a row spreads a column over all the cache's sets.
+    features = round_up(max(shapes.size, shapes.value_size, 1), 32)
+    row = features + CACHE_LINE // itemsize
+    sums_row = round_up(round_up(shapes.size, 16) + shapes.value_size, 32) + CACHE_LINE // itemsize
+    matrix_bytes = BLOCK * row * itemsize
+    plan = Plan(
+        *(shapes.sequences, shapes.key_length, shapes.key_heads, group),
+        *(shapes.size, shapes.value_size, row, sums_row, matrix_bytes),
+        *(size_of(Work, matrix_bytes), size_of(Tile, matrix_bytes)),
+        # Hooks are quickest with one head in a tile.
+        fold=1 if shapes.has_hook and not narrow else group,
+        tiles=max(1, min(_MAX_TILES, _CHUNK_BYTES // (matrices * features * TILE_BYTES))),
+        **dict.fromkeys(
+            (
+                "unit_tiles",
+                "unit_chunks",
+                "tile_heads",
+                "chunks",
+                "splits",
+                "grain",
+                "slices",
+                "parts",
+            ),
+            1,
+        ),
+    )
+    return plan._replace(unit_tiles=tiles_in_unit(plan, shapes.query_length, shapes.dtype))
+
+
+def _in_chunks(plan: Plan, at_least: int) -> Plan:
+    """Even chunks, and `at_least` of them in a unit if it has the tiles."""
+    chunks = max(_divide_up(plan.unit_tiles, plan.tiles), at_least)
+    tiles = max(1, _divide_up(plan.unit_tiles, chunks))
+    return plan._replace(tiles=tiles, unit_chunks=_divide_up(plan.unit_tiles, tiles))
+
+
+def _in_head_groups(plan: Plan, shapes: Shapes, at_least: int) -> Plan:
+    """Narrow tiles of as many key heads as fit, but `at_least` tiles if heads allow."""
+    fitting = lanes_per_tile(shapes.dtype) // shapes.rows
+    groups = max(_divide_up(plan.key_heads, fitting), _divide_up(at_least, plan.sequences))
+    tile_heads = _divide_up(plan.key_heads, groups)
+    chunks = plan.sequences * _divide_up(plan.key_heads, tile_heads)
+    return plan._replace(tiles=1, unit_tiles=1, tile_heads=tile_heads, chunks=chunks)
+
+
+def _scheduled(plan: Plan, narrow: bool, tasks: int, extra_bytes: int = 0) -> Schedule:
+    scratch_bytes = plan.work_bytes + plan.tiles * plan.tile_bytes + extra_bytes
+    return Schedule(plan, narrow, tasks, scratch_bytes, pin(plan))
+
+
+def _is_narrow(shapes: Shapes) -> bool:
+    """Whether features should lie along the lanes, because the query rows would leave them idle."""
+    lanes = processor().vector_bytes // ACCUMULATOR[shapes.dtype].itemsize
+    group = shapes.heads // shapes.key_heads
+    rows, fold = shapes.rows, 1 if shapes.has_hook else group
+    wide = round_up(shapes.query_length * fold, lanes) * group / fold
+    # Measured in the cache. A narrow score ends in a sum across the lanes, and never uses pairs.
+    narrow = (
+        rows * (1.2 + lanes / max(shapes.size, 1)) * (1.3 if Build(shapes.dtype).is_paired else 1)
+    )
+    return 0 < rows <= lanes_per_tile(shapes.dtype) and (narrow < wide or rows <= lanes // 4)
+
+
+@functools.lru_cache(maxsize=1024)
+def forward(shapes: Shapes, threads: int) -> Schedule:
+    narrow = _is_narrow(shapes)
+    plan = _whole_units(shapes, narrow, matrices=2)
+    wanted = 1 if threads == 1 else _TASKS_PER_THREAD * threads
+    most_splits = max(1, shapes.key_length // _MIN_SPLIT)
+    if narrow:
+        plan = _in_head_groups(plan, shapes, _divide_up(threads, most_splits))
+        chunks = plan.chunks
+    else:
+        units = shapes.sequences * shapes.key_heads
+        plan = _in_chunks(plan, _divide_up(wanted, units))
+        chunks = units * plan.unit_chunks
+    splits = min(most_splits, _divide_up(wanted, max(chunks, 1)))
+    grain = 1
+    if splits == 1 and chunks:
+        grain = max(
+            1, min(_MAX_GRAIN, chunks // (2 * wanted), int(_TASK_WORK * chunks / shapes.work))
+        )
+    plan = plan._replace(chunks=chunks, splits=splits, grain=grain)
+    return _scheduled(plan, narrow, _divide_up(chunks * splits, grain))
+
+
+@functools.lru_cache(maxsize=1024)
+def backward(shapes: Shapes, threads: int, ragged: bool, most_tasks: int | None) -> Schedule:
+    """Each unit is cut into parts x parts cells. A phase runs cells that share no row or key.
+
+    `most_tasks` bounds the tasks where each needs its own copy of a shared gradient.
+    """
+    units = shapes.sequences * shapes.key_heads
+    # A shared gradient is summed over whole vectors, and a narrow tile leaves some lanes unset.
+    if 0 < shapes.rows <= _MOST_NARROW_BACKWARD_ROWS and units >= threads and most_tasks is None:
+        wanted = 1 if threads == 1 else threads if shapes.sequences < threads else 2 * threads
+        plan = _in_head_groups(_whole_units(shapes, True, matrices=3), shapes, wanted)
+        return _scheduled(plan, True, plan.chunks)
+    plan = _whole_units(shapes, narrow=False, matrices=3)
+    parts = 1
+    if units < _TASKS_PER_THREAD * threads:
+        parts = threads if ragged else threads // math.gcd(units, threads)
+        parts = max(1, min(parts, plan.unit_tiles, shapes.key_length // BLOCK, most_tasks or parts))
+    slices = units if most_tasks is None else max(1, min(units, most_tasks // parts))
+    plan = _in_chunks(plan, 1 if parts == 1 else 2 * parts)._replace(slices=slices, parts=parts)
+    sums = math.prod(key_sums_shape(plan)) * ACCUMULATOR[shapes.dtype].itemsize
+    return _scheduled(plan, False, slices * parts, sums if parts == 1 else 0)

@@ -1,0 +1,222 @@
+"""Online softmax: a tile's (maximum, total, sums), with start, update, merge and finish.
+
+Only this module knows that a row may see no key.
+"""
+
+import math
+
+from framework.kernels.cpu.attention.addressing import figure_rows, query_rows
+from framework.kernels.cpu.attention.long_sums import TERMS, add_to, carry, carry_sums, settle_sums
+from framework.kernels.cpu.attention.records import Job, Tile, Work
+from framework.kernels.cpu.host.records import Reals, Vec
+from framework.kernels.cpu.matmul.packing import clear, put_row
+from framework.kernels.cpu.simd import build
+from framework.kernels.cpu.simd.elementary import exp, exp_in_step, log
+from framework.kernels.cpu.simd.language import I64, Builder, Value, inline, native, primitive
+from framework.kernels.cpu.simd.memory import (
+    fetch_kind,
+    load,
+    load_vector,
+    reals_at,
+    store,
+    store_vector,
+)
+from framework.kernels.cpu.simd.structs import given
+from framework.kernels.cpu.simd.vectors import any_lane, first_lane, fma, maximum, real, where
+
+# A row's reference point may lag its true maximum by this much, so sums are rarely rescaled.
+_SLACK = 5.0
+_RUN = 8  # keys whose weights are computed in step
+
+
+@inline
+def shift_for(top: Vec) -> Vec:
+    """What to subtract from a row's scores, given their maximum."""
+    return where(top == -math.inf, 0, top)
+
+
+@inline
+def reciprocal(total: Vec) -> Vec:
+    return where(total == 0, 0, 1 / total)
+
+
+@inline
+def factors_of_union(mine: Vec, theirs: Vec) -> tuple[Vec, Vec, Vec]:
+    """The larger of two maxima, and what each side's sums are multiplied by to share it."""
+    top = maximum(mine, theirs)
+    return top, exp(mine - shift_for(top)), exp(theirs - shift_for(top))
+
+
+@native
+def start(job: Job, tile: Tile, with_sinks: bool) -> None:
+    for lane in range(0, tile.width, build.LANES):
+        store(tile.maximum + lane, -math.inf)
+        store(tile.total + lane, 0.0)
+    if with_sinks and given(job.sinks):
+        for lane in range(tile.width):
+            sink = job.sinks.data + tile.head[lane] * job.sinks.strides[0]
+            tile.maximum[lane] = first_lane(fetch_kind(job.sinks_kind, sink, 0, 1))
+            tile.total[lane] = tile.maximum[lane] != -math.inf
+    tile.is_blank = 1
+
+
+@inline
+def fill_blank(job: Job, tile: Tile) -> None:
+    """Zero the sums if nothing has been written to them."""
+    if tile.is_blank:
+        clear(tile.sums, tile.count * job.plan.row)
+        tile.is_blank = 0
+
+
+@native
+def _rescale(job: Job, work: Work, tile: Tile, rows: Reals, lane: int, factors: Vec) -> None:
+    store(work.bias, factors)
+    for n in range(min(build.LANES, tile.count - lane)):
+        sums, factor = rows + (lane + n) * job.plan.row, work.bias[n]
+        for feature in range(0, 0 if factor == 1 else job.plan.value_size, build.LANES):
+            store(sums + feature, load(sums + feature) * factor)
+
+
+@primitive
+def _weigh_run(builder: Builder, column: Value, shift: Value) -> Value:
+    """Turn a run of a column's scores into weights, and give their sum."""
+    cells = [builder.gep(column, [I64(n * build.TILE)]) for n in range(_RUN)]
+    weights = exp_in_step(builder, [builder.fsub(load_vector(builder, c), shift) for c in cells])
+    for cell, weight in zip(cells, weights, strict=True):
+        store_vector(builder, cell, weight)
+    while len(weights) > 1:
+        weights = list(map(builder.fadd, weights[::2], weights[1::2]))
+    return weights[0]
+
+
+@native
+def update(job: Job, work: Work, tile: Tile) -> None:
+    """Turn the patch's scores into weights, and take them into the state."""
+    row = build.TILE
+    first, end = work.key0 * row, work.key1 * row
+    for lane in range(work.lane0, work.lane1, build.LANES):
+        column = work.scores + lane
+        top = real(-math.inf)
+        for n in range(first, end, 4 * row):
+            at = column + n
+            upper, lower = (
+                maximum(load(at), load(at + row)),
+                maximum(load(at + 2 * row), load(at + 3 * row)),
+            )
+            top = maximum(maximum(upper, lower), top)
+        reference, total = load(tile.maximum + lane), load(tile.total + lane)
+        has_grown = top > reference + _SLACK
+        if any_lane(has_grown):
+            top = where(has_grown, top, reference)
+            factor = exp(reference - shift_for(top))
+            if any_lane(total != 0) or tile.additions >= TERMS:
+                _rescale(job, work, tile, tile.sums, lane, factor)
+            reference, total = top, total * factor
+            store(tile.maximum + lane, reference)
+
+        shift, added, n = shift_for(reference), real(0), first
+        while build.AVX512 and n + _RUN * row <= end:
+            added += _weigh_run(column + n, shift)
+            n += _RUN * row
+        while n < end:
+            weight = exp(load(column + n) - shift)
+            store(column + n, weight)
+            added, n = added + weight, n + row
+        # Padding keys weigh nothing.
+        for n in range(end, ((work.key1 + 3) & -4) * row, row):
+            store(column + n, 0.0)
+        store(tile.total + lane, total + added)
+
+
+@native
+def _align_carried(job: Job, work: Work, tile: Tile) -> None:
+    """Bring what was carried to the rows' present maxima."""
+    for lane in range(0, tile.width, build.LANES):
+        earlier, top = load(tile.carried_maximum + lane), load(tile.maximum + lane)
+        factor = where(earlier == top, 1, exp(earlier - shift_for(top)))
+        _rescale(job, work, tile, tile.carried, lane, factor)
+        store(tile.carried_total + lane, load(tile.carried_total + lane) * factor)
+
+
+@native
+def carry_state(job: Job, work: Work, tile: Tile) -> None:
+    if tile.additions > TERMS:
+        _align_carried(job, work, tile)
+    for lane in range(0, tile.width, build.LANES):
+        store(tile.carried_maximum + lane, load(tile.maximum + lane))
+    carry(tile.carried_total, tile.total, tile.width, tile.additions == TERMS)
+    carry_sums(job, tile)
+
+
+@inline
+def settle_state(job: Job, work: Work, tile: Tile) -> None:
+    if tile.additions >= TERMS:
+        _align_carried(job, work, tile)
+        add_to(tile.total, tile.carried_total, tile.width)
+        settle_sums(job, tile)
+
+
+@native
+def save(job: Job, tile: Tile, partial: Reals) -> None:
+    """Keep the state for a merge. A partial is maxima, totals, then the sums."""
+    for lane in range(0, tile.width, build.LANES):
+        store(partial + lane, load(tile.maximum + lane))
+        store(partial + (build.TILE + lane), load(tile.total + lane))
+    for at in range(0, tile.count * job.plan.row, build.LANES):
+        store(partial + (2 * build.TILE + at), load(tile.sums + at))
+
+
+@native
+def merge(job: Job, work: Work, tile: Tile, partial: Reals, other: Reals) -> None:
+    """Take `other` into `partial`."""
+    factors, row = work.bias, job.plan.row
+    for lane in range(0, tile.width, build.LANES):
+        top, mine, theirs = factors_of_union(load(partial + lane), load(other + lane))
+        totals = build.TILE + lane
+        store(partial + lane, top)
+        store(partial + totals, fma(load(partial + totals), mine, load(other + totals) * theirs))
+        store(factors + lane, mine)
+        store(factors + totals, theirs)
+    for lane in range(tile.count):
+        for feature in range(0, job.plan.value_size, build.LANES):
+            at = 2 * build.TILE + lane * row + feature
+            added = load(other + at) * factors[build.TILE + lane]
+            store(partial + at, fma(load(partial + at), factors[lane], added))
+
+
+@native
+def finish(job: Job, work: Work, tile: Tile, maxima: Reals, totals: Reals, sums: Reals) -> None:
+    """Write the tile's outputs."""
+    factors, logs = work.bias, work.bias + build.TILE
+    for lane in range(0, tile.width, build.LANES):
+        total = load(totals + lane)
+        store(factors + lane, reciprocal(total) * job.gain)
+        if given(job.lse):
+            store(logs + lane, load(maxima + lane) + log(total))
+    rows = query_rows(work, tile, job.out)[0]
+    for lane in range(tile.count):
+        put_row(rows[lane], sums + lane * job.plan.row, job.plan.value_size, factors[lane])
+    if given(job.state):
+        rows = figure_rows(work, tile, job.state)
+        for lane in range(tile.count):
+            state = reals_at(rows[lane])
+            state[0], state[1] = maxima[lane], totals[lane]
+    if given(job.lse):
+        rows = figure_rows(work, tile, job.lse)
+        for lane in range(tile.count):
+            reals_at(rows[lane])[0] = logs[lane]
+
+
+@native
+def resume(job: Job, work: Work, tile: Tile) -> None:
+    """Load forward's state, so that a weight is `exp(score - maximum) * total`.
+
+    That is 0 in empty rows, whose `delta` is cleared too, and in the lanes that repeat a row.
+    """
+    rows = figure_rows(work, tile, job.state)
+    for lane in range(tile.width):
+        state = reals_at(rows[lane])
+        if lane >= tile.count or state[1] == 0:
+            tile.maximum[lane], tile.total[lane], tile.delta[lane] = math.inf, 0.0, 0.0
+        else:
+            tile.maximum[lane], tile.total[lane] = state[0], 1 / state[1]

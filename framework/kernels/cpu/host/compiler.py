@@ -1,0 +1,166 @@
+"""Gives the address of a compiled kernel, from the disk cache if it is there.
+
+The cache holds object code, so a warm start loads LLVM but never imports Numba.
+"""
+
+import atexit
+import functools
+import gc
+import hashlib
+import importlib
+import os
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from framework.base.dtypes import FLOAT32, DType, is_bfloat16
+from framework.base.hooks import Hook
+from framework.base.shelter import sheltered
+from framework.kernels.cache import cached
+
+ENTRY = "kernel"
+_CPU = "framework.kernels.cpu"
+# What kernels read outside that package, and the files inside it that no kernel reads.
+_SHARED_SOURCES = (
+    *("kernels/dropout.py", "kernels/summaries.py", "base/addresses.py", "base/dtypes.py"),
+    *("kernels/lowering/normal.py", "kernels/lowering/step.py"),
+)
+_HOST_ONLY = ("launch.py", "job.py", "schedule.py")
+
+
+class Processor(NamedTuple):
+    name: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def vector_bytes(self) -> int:
+        return (
+            64 if self.has("avx512dq") and self.has("avx512bw") else 32 if self.has("avx") else 16
+        )
+
+
+class Build(NamedTuple):
+    """What a kernel is specialised on. Kernels read it through `simd.build`."""
+
+    dtype: DType = FLOAT32
+    hook: Hook | None = None
+    flags: tuple[str, ...] = ()
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether products run on pairs of bfloat16."""
+        return (
+            is_bfloat16(self.dtype) and processor().has("avx512bf16") and "narrow" not in self.flags
+        )
+
+
+def _llvm() -> Any:
+    return importlib.import_module("llvmlite.binding")
+
+
+def _host() -> Processor:
+    return Processor(_llvm().get_host_cpu_name(), _llvm().get_host_cpu_features().flatten())
+
+
+# Plainer processors to build for. Each is named for the one feature that the host must have.
+_PLAINER = {
+    "avx2": Processor("haswell", "+sse2,+avx,+avx2,+fma,+f16c"),
+    "sse2": Processor("x86-64", "+sse2"),
+}
+
+
+@functools.cache
+def processor() -> Processor:
+    """This machine's, or the plainer one that FRAMEWORK_CPU names."""
+    host = sheltered(_host)
+    choice = os.environ.get("FRAMEWORK_CPU", "native")
+    if choice in _PLAINER and host.has(choice):
+        return _PLAINER[choice]
+    if choice != "native":
+        raise ValueError(
+            f"FRAMEWORK_CPU must be native, or avx2 or sse2 if the CPU has it; got {choice!r}"
+        )
+    return host
+
+
+def target_machine() -> Any:
+    llvm = _llvm()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    name, features = processor()
+    # Not the small code model: in a crowded address space, code and constants land far apart.
+    return target.create_target_machine(name, features, opt=3, codemodel="large")
+
+
+@functools.cache
+def _sources_digest() -> str:
+    cpu = Path(__file__).parents[1]
+    files = sorted(file for file in cpu.rglob("*.py") if not file.name.endswith(_HOST_ONLY))
+    files += (cpu.parents[1] / name for name in _SHARED_SOURCES)
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _compile(path: str, job: type | None, build: Build) -> bytes:
+    was_collecting = gc.isenabled()
+    gc.disable()  # collections would take a fifth of the time, and free little
+    try:
+        return importlib.import_module(f"{_CPU}.simd.linker").object_code(path, job, build)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _cached(path: str, job: type | None, build: Build) -> bytes:
+    llvm = _llvm()
+    key = repr((path, build, processor(), llvm.llvm_version_info, llvm.get_process_triple()))
+    return cached(key + _sources_digest(), lambda: _compile(f"{_CPU}.{path}", job, build))
+
+
+def compile_and_load(path: str, job: type | None, build: Build) -> int:
+    """`kernel` for a function outside this package, whose changes the cache would not see."""
+    return _load(_compile(path, job, build))
+
+
+def _load(code: bytes) -> int:
+    llvm = _llvm()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    entry = engine.get_function_address(ENTRY)
+    engine.detach()  # never freed: a worker may still be in this code while the process exits
+    return entry
+
+
+_entries: dict[tuple[str, Build], int] = {}
+_lock = threading.RLock()
+# A child forked in mid-compile would inherit LLVM's and Numba's locks held by no one.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+@atexit.register
+def _finish_compiling() -> None:
+    """After Ctrl-C a compile goes on, and LLVM must not be torn down under it."""
+    with _lock:
+        pass
+
+
+def _entry(path: str, job: type | None, build: Build) -> int:
+    with _lock:
+        if (path, build) not in _entries:
+            _entries[path, build] = _load(_cached(path, job, build))
+        return _entries[path, build]
+
+
+def kernel(path: str, job: type | None, build: Build) -> int:
+    """The C function `void (void *)` for `module:function`, a `@native` function under `cpu/`.
+
+    With a job class, the function is `task(job, index, scratch)`, and `pool.launch` runs it once
+    for each index. With None, it is called once, on the pointer as `Ints`.
+    """
+    return _entries.get((path, build)) or sheltered(_entry, path, job, build)

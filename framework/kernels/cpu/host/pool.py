@@ -1,0 +1,199 @@
+"""Runs a kernel's tasks on several threads: safely from any thread, after fork, and under signals.
+
+Tasks are claimed from a counter, so any number of threads, down to the caller alone, finishes a
+job, and what a task computes never depends on who runs it.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from framework.base.addresses import aligned_bytes
+from framework.base.shelter import sheltered, takes_signals
+from framework.kernels import tracing
+from framework.kernels.cpu.host import compiler, limits, openmp, workspace
+from framework.kernels.cpu.host.openmp import OpenMpTeam, host_team
+from framework.kernels.cpu.host.records import (
+    CANCELLED,
+    JOB_OFFSET,
+    Launch,
+    packer,
+    round_up,
+    to_words,
+)
+from framework.kernels.cpu.host.workspace import Block
+
+# `work` is counted in floating-point operations, or what would take as long.
+WORK_PER_THREAD = 6e5  # below this, handing over costs more than it saves
+LONG_WORK = 2e10  # above this, the main thread stays free to take Ctrl-C
+
+# The board's cells, as native/workers.py uses them. Each worker adds a pair (asleep, lock).
+SEATS, FINISHED, FUNCTION, ARGUMENT, HELPERS, ACQUIRE, RELEASE, WORKERS, FIRST_WORKER = range(9)
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_current_cpu = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
+_callable = functools.cache(_Entry)
+
+
+def _native(name: str) -> Callable[[Any], None]:
+    return _callable(compiler.kernel(f"host.workers:{name}", None, compiler.Build()))
+
+
+class _Workers:
+    """Threads that live in native code: they spin briefly after a job, then sleep on a lock."""
+
+    def __init__(self) -> None:
+        self.turn, self._growing = threading.RLock(), threading.Lock()
+        self.threads: list[threading.Thread] = []
+        self.leader_cpu = -1
+        self.board = np.zeros(FIRST_WORKER + 2 * limits.MAX_THREADS, np.int64)
+        self.cells, self.address = self.board.data, self.board.ctypes.data
+        self.lead: Callable[[int], None] | None = None
+
+    def _grow(self, count: int) -> None:
+        serve, self.lead = _native("serve"), _native("lead")
+        api = ctypes.pythonapi
+        for cell, name in ((ACQUIRE, "PyThread_acquire_lock"), (RELEASE, "PyThread_release_lock")):
+            self.cells[cell] = ctypes.cast(api[name], ctypes.c_void_p).value or 0
+        new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", api))
+        with self._growing:  # an interrupted call may have left this running
+            while len(self.threads) < count:
+                self.cells[FIRST_WORKER + 2 * len(self.threads) + 1] = new_lock()
+                # The thread holds the board as an array, so that it outlives this module.
+                thread = threading.Thread(target=serve, args=(self.board.ctypes,), daemon=True)
+                thread.start()
+                self.threads.append(thread)
+                self.leader_cpu = -1
+
+    def _keep_off(self, cpu: int) -> None:
+        """In a virtual machine, Linux often wakes a worker on its waker's core, to wait there."""
+        others = limits.allowed_cores() - {cpu}
+        for thread in self.threads if others else ():
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(thread.native_id or 0, others)
+        self.leader_cpu = cpu
+
+    def run(self, entry: int, argument: int, threads: int) -> None:
+        """For the holder of `turn`."""
+        if len(self.threads) < threads - 1:
+            sheltered(self._grow, threads - 1)
+        if _current_cpu is not None and (cpu := _current_cpu()) != self.leader_cpu:
+            self._keep_off(cpu)
+        cells = self.cells
+        cells[FUNCTION], cells[ARGUMENT], cells[HELPERS] = entry, argument, threads - 1
+        self.lead(self.address)  # type: ignore[misc]
+
+
+class _Caller(threading.local):
+    has_turn = False  # a call that finds this set comes from a signal handler
+
+
+_workers, _caller = _Workers(), _Caller()
+_jobs, _scratch = workspace.Kept(), workspace.Kept()  # a job's memory starts with its `Launch`
+_pack_launch = packer(Launch).pack_into
+_num_threads = tracing.setting(limits.get_num_threads)
+
+
+def _after_fork() -> None:
+    global _workers
+    _workers = _Workers()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def thread_count(work: float) -> int:
+    """How many threads are worth using for this much work."""
+    if work < 2 * WORK_PER_THREAD:
+        return 1
+    team, most = host_team.get(), _num_threads()
+    return min(most if team is None else min(most, team.threads), int(work / WORK_PER_THREAD))
+
+
+def _alone(entry: int, argument: int, threads: int) -> None:
+    _callable(entry)(argument)
+
+
+def _interruptibly(run: Callable[..., None], entry: int, job: Block, threads: int) -> None:
+    """Wait for `run` in Python, where signals are handled, and cancel the job if one raises."""
+    cells, wait_while = job[0].data.cast("q"), _native("wait_while")
+    is_running, is_wanted = (ctypes.c_int64 * 1)(), True
+
+    def lead() -> None:
+        is_running[0] = 1
+        try:
+            if is_wanted:  # if not, the job's memory may be in other use by now
+                run(entry, job[1], threads)
+        finally:
+            is_running[0] = 0
+
+    try:
+        sheltered(lead)
+    finally:
+        # The job's arrays must outlive it. No handler runs in these lines until the wait is over.
+        is_wanted, cells[CANCELLED] = False, 1
+        wait_while(is_running)
+
+
+def _run(entry: int, job: Block, threads: int, team: OpenMpTeam | None, is_long: bool) -> None:
+    is_interruptible = is_long and takes_signals()
+    if threads == 1 or _caller.has_turn:
+        if is_interruptible:
+            _interruptibly(_alone, entry, job, threads)
+        else:
+            _alone(entry, job[1], threads)
+    elif is_interruptible or team is None or not openmp.run(team, entry, job, threads):
+        try:
+            _caller.has_turn = True
+            with _workers.turn:
+                if is_interruptible:
+                    _interruptibly(_workers.run, entry, job, threads)
+                else:
+                    _workers.run(entry, job[1], threads)
+        finally:
+            _caller.has_turn = False
+
+
+def _starter(
+    entry: int, job: Block, tasks: int, work: float, scratch_bytes: int
+) -> Callable[[], None]:
+    threads = 1 if tasks <= 1 else min(thread_count(work), tasks)
+    scratch_bytes, (buffer, argument) = round_up(scratch_bytes, 4096), job
+    function, team, is_long = _callable(entry), host_team.get(), work > LONG_WORK
+
+    def start() -> None:
+        # Handlers run only between short jobs, so those can use the scratch without taking it.
+        scratch = _scratch.block
+        if is_taken := is_long or len(scratch[0]) < scratch_bytes * threads:
+            scratch = _scratch.take(scratch_bytes * threads)
+        _pack_launch(buffer, 0, 0, threads, 0, 0, tasks, scratch[1], scratch_bytes)
+        if threads == 1 and not is_long:
+            function(argument)
+        else:
+            _run(entry, job, threads, team, is_long)
+        if is_taken:
+            _scratch.give_back(scratch)
+
+    return start
+
+
+def launch(
+    entry: int, job: tuple[Any, ...], tasks: int, work: float, scratch_bytes: int = 0
+) -> None:
+    """Run a `compiler.kernel` on `tasks` tasks. Each thread gets `scratch_bytes` of its own."""
+    trace, words, form = tracing.current.get(), to_words(job), packer(type(job))
+    memory = (_jobs.take if trace is None else aligned_bytes)(JOB_OFFSET + form.size)
+    form.pack_into(memory[0], JOB_OFFSET, *words)
+    tracing.launch(_starter(entry, memory, tasks, work, scratch_bytes))
+    if trace is None:
+        _jobs.give_back(memory)
+    else:
+        trace.note_addresses(memory[0], words, JOB_OFFSET // 8)
+        trace.kept.append(job)

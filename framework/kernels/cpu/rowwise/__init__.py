@@ -1,0 +1,1 @@
+"""CPU ops that go row by row: the fused step, merges and cache writes."""

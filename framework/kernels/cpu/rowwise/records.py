@@ -1,0 +1,163 @@
+"""The jobs and scratch memory of the kernels that work row by row."""
+
+from typing import Annotated, NamedTuple
+
+from framework.kernels.cpu.attention.records import TILE_BYTES
+from framework.kernels.cpu.host.records import Array, Ints, Lookahead, Matrix, Reals
+
+STRETCH = 64  # the stored entries that a sparse row takes at a time
+MOST_LANES = 16  # a row padded to a multiple of this is whole vectors on any processor
+PANEL_DEPTH = 512  # words: a packed panel of a product stays in the second-level cache
+PRODUCT_STRIP = 12  # rows, which make whole register tiles
+_LIST_BYTES = 8 * STRETCH
+
+
+class SparseJob(NamedTuple):
+    query: Array
+    key: Array
+    value: Array
+    out: Array
+    state: Array
+    offsets: Array
+    columns: Array
+    key_mask: Array
+    pair_mask: Array
+    offset_bytes: int
+    column_bytes: int
+    key_mask_bytes: int
+    pair_mask_bytes: int
+    scale: float
+    row: int  # the reals in a scratch row, which holds either head size
+    band: int  # the query rows, or for key gradients the keys, of one task
+    copies_head: int  # whether a task first copies its keys and values to aligned, whole vectors
+    out_grad: Array
+    query_grad: Array
+    key_grad: Array
+    value_grad: Array
+    factors: Array  # [B, H, entries, 2], zeroed: each entry's weight and its score's gradient
+
+
+class SparseWork:
+    """At `rest` lie STRETCH staged rows, a head's copy, or a band's key and value gradients."""
+
+    matrix_bytes: int
+    entries: Annotated[Ints, _LIST_BYTES]
+    columns: Annotated[Ints, _LIST_BYTES]
+    addresses: Annotated[Ints, _LIST_BYTES]
+    scores: Annotated[Reals, _LIST_BYTES]
+    products: Annotated[Reals, _LIST_BYTES]
+    query: Matrix
+    out_grad: Matrix
+    sums: Matrix
+    carried: Matrix  # what was moved out of `sums`
+    rest: Matrix
+
+
+class StepJob(NamedTuple):
+    x: Array
+    out: Array  # in backward, its gradient
+    residual: Array
+    bias: Array
+    scale: Array
+    shift: Array
+    bias_kind: int
+    scale_kind: int
+    shift_kind: int
+    activation: int
+    seed_offset: Array
+    flip: int
+    threshold: int
+    gain: float
+    epsilon: float  # negative for no norm
+    band: int  # the rows of one task
+    x_grad: Array
+    residual_grad: Array
+    column_sums: Array  # [tasks, 3, padded columns], zeroed: for the bias, the scale and the shift
+
+
+class BandSumJob(NamedTuple):
+    column_sums: Array
+    bias: Array  # gradients, each optional
+    scale: Array
+    shift: Array
+    bias_kind: int
+    scale_kind: int
+    shift_kind: int
+
+
+class StepWork:
+    matrix_bytes: int
+    bias: Matrix
+    scale: Matrix
+    shift: Matrix
+    values: Matrix
+    slopes: Matrix
+
+
+class ThinJob(NamedTuple):
+    a: Array
+    b: Array
+    out: Array
+    band: int  # the columns of one task
+    a_row: int  # the reals in a scratch row of `a`
+
+
+class ThinWork:
+    matrix_bytes: int
+    addresses: Annotated[Ints, _LIST_BYTES]
+    dots: Annotated[Reals, 4 * TILE_BYTES]
+    a: Matrix
+    sums: Matrix
+
+
+class ProductJob(NamedTuple):
+    a: Array
+    b: Array
+    out: Array
+    words: Array  # `a` as products read it: itself, or a copy
+    band: int  # the rows of one task
+    panels: int  # and its columns, in tiles
+
+
+class ProductWork:
+    matrix_bytes: int
+    addresses: Annotated[Ints, 2 * _LIST_BYTES]
+    ahead: Lookahead
+    spare: Annotated[Reals, STRETCH * TILE_BYTES]
+    panel: Annotated[Reals, PANEL_DEPTH * TILE_BYTES]
+    sums: Matrix  # of a band, and then where long ones are carried
+
+
+class MergeJob(NamedTuple):
+    out_a: Array
+    lse_a: Array
+    out_b: Array
+    lse_b: Array
+    lse_a_kind: int
+    lse_b_kind: int
+    out: Array  # in backward these two are gradients, and `lse` is optional
+    lse: Array
+    out_a_grad: Array
+    lse_a_grad: Array
+    out_b_grad: Array
+    lse_b_grad: Array
+
+
+class MergeWork:
+    """Each matrix has a vector of positions for each head."""
+
+    matrix_bytes: int
+    share_a: Matrix
+    share_b: Matrix
+    gaps: Matrix
+
+
+class CacheJob(NamedTuple):
+    key_cache: Array
+    value_cache: Array
+    key: Array
+    value: Array
+    block_table: Array  # contiguous int64, as are the lengths
+    kv_lens: Array
+    new_lens: Array
+    band: int  # the tokens of one task

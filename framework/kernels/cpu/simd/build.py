@@ -1,0 +1,74 @@
+"""Compile-time constants of the kernel being built. Numba freezes `build.NAME` where it is read.
+
+Reads are noted, so that one translation of a function serves all builds that agree on what it read.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from framework.base.dtypes import ACCUMULATOR
+from framework.kernels.cpu.attention.records import TILE_BYTES
+from framework.kernels.cpu.host.compiler import Build, processor
+from framework.kernels.cpu.host.records import KINDS
+
+AVX512 = processor().vector_bytes == 64
+KIND: int  # of the stored dtype
+REAL_KIND: int
+STORED_BYTES: int
+REAL_BYTES: int
+LANES: int  # reals in a vector
+TILE: int  # reals in a tile's row of scores
+# Whether products run on bfloat16 pairs. A real-sized word then holds DEPTH = 2 factors.
+PAIRED: bool
+DEPTH: int
+NARROW: bool
+# Modules of `@native` functions.
+hook: Any
+products: Any  # `wide` or `narrow`
+
+_constants: dict[str, Any] = {}
+_readers: list[dict[str, Any]] = []
+
+
+def configure(build: Build, hook: Any, products: Any) -> None:
+    real = ACCUMULATOR[build.dtype]
+    _constants.update(
+        KIND=KINDS[build.dtype],
+        REAL_KIND=KINDS[real],
+        STORED_BYTES=build.dtype.itemsize,
+        REAL_BYTES=real.itemsize,
+        LANES=processor().vector_bytes // real.itemsize,
+        TILE=TILE_BYTES // real.itemsize,
+        PAIRED=build.is_paired,
+        DEPTH=2 if build.is_paired else 1,
+        NARROW="narrow" in build.flags,
+        hook=hook,
+        products=products,
+    )
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _constants:
+        raise AttributeError(name)
+    note({name: _constants[name]})
+    return _constants[name]
+
+
+def note(read: dict[str, Any]) -> None:
+    for reader in _readers:
+        reader |= read
+
+
+def agrees_with(read: dict[str, Any]) -> bool:
+    return read.items() <= _constants.items()
+
+
+@contextmanager
+def reading() -> Iterator[dict[str, Any]]:
+    """Collects the constants that are read meanwhile."""
+    _readers.append({})
+    try:
+        yield _readers[-1]
+    finally:
+        _readers.pop()

@@ -1,0 +1,129 @@
+"""exp, log and tanh on vectors, as polynomials fitted to the accumulator's precision."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numpy.polynomial import Chebyshev, Polynomial
+
+from framework.kernels.cpu.host.records import Vec
+from framework.kernels.cpu.simd import build
+from framework.kernels.cpu.simd.language import (
+    I32,
+    Builder,
+    Value,
+    call,
+    inline,
+    primitive,
+)
+from framework.kernels.cpu.simd.vectors import (
+    absolute,
+    bits_of,
+    copysign,
+    floor,
+    fma,
+    from_bits,
+    maximum,
+    minimum,
+    real,
+    where,
+)
+
+LOG2_E, LN_2, SQRT_2 = math.log2(math.e), math.log(2), math.sqrt(2)
+_SMALL = 0.35  # below this, tanh by way of exp would lose digits
+
+
+def _one_plus_x_times(function: Callable[[Any], Any], end: float, degrees: dict[int, int]) -> Any:
+    """A primitive for `1 + x * function(x)` on [0, end]. `degrees` go by the dtype's size."""
+
+    @functools.cache
+    def coefficients(degree: int) -> list[float]:
+        fit = Chebyshev.interpolate(function, degree - 1, domain=[0, end])
+        return [1.0, *map(float, fit.convert(kind=Polynomial).coef)]
+
+    def horner(builder: Builder, xs: Sequence[Value]) -> list[Value]:
+        kind = xs[0].type
+        *rest, last = (kind([c] * build.LANES) for c in coefficients(degrees[build.STORED_BYTES]))
+        totals = [last] * len(xs)
+        for c in reversed(rest):
+            totals = [fma.source(builder, total, x, c) for total, x in zip(totals, xs, strict=True)]
+        return totals
+
+    polynomial = primitive(lambda builder, x: horner(builder, [x])[0])
+    polynomial.in_step = horner
+    return polynomial
+
+
+# 2**x, atanh(r) / r and tanh(r) / r, where r is the square root of x.
+_exp2_fraction = _one_plus_x_times(lambda x: np.expm1(x * LN_2) / x, 1, {2: 4, 4: 5, 8: 10})
+_atanh_ratio = _one_plus_x_times(
+    lambda x: sum(x**n / (2 * n + 3) for n in range(16)), 0.03, {2: 3, 4: 3, 8: 7}
+)
+_tanh_ratio = _one_plus_x_times(
+    lambda x: (np.tanh(np.sqrt(x)) / np.sqrt(x) - 1) / x, _SMALL**2, {2: 4, 4: 4, 8: 7}
+)
+
+
+def exp_in_step(builder: Builder, xs: Sequence[Value]) -> list[Value]:
+    """AVX-512's exp of several vectors, a stage at a time so that their latencies overlap.
+
+    VREDUCE gives x - floor(x), and VSCALEF multiplies by 2**floor(x). Both handle infinities.
+    """
+    if not build.AVX512:
+        return list(xs)
+    kind, suffix = xs[0].type, "ps.512" if build.REAL_BYTES == 4 else "pd.512"
+    every_lane, round_down, current_mode = ir.IntType(build.LANES)(-1), I32(9), I32(4)
+
+    def apply(name: str, *operands: Value) -> Value:
+        name = f"llvm.x86.avx512.mask.{name}.{suffix}"
+        return call(builder, name, kind, *operands, operands[0], every_lane, current_mode)
+
+    xs = [builder.fmul(x, kind([LOG2_E] * build.LANES)) for x in xs]
+    powers = _exp2_fraction.in_step(builder, [apply("reduce", x, round_down) for x in xs])
+    return [apply("scalef", power, x) for power, x in zip(powers, xs, strict=True)]
+
+
+_exp_avx512 = primitive(lambda builder, x: exp_in_step(builder, [x])[0])
+
+
+@inline
+def _float_format() -> tuple[int, int]:
+    """The mantissa's bits and the exponent's bias."""
+    return (23, 127) if build.REAL_BYTES == 4 else (52, 1023)
+
+
+@inline
+def exp(x: Vec) -> Vec:
+    if build.AVX512:
+        return _exp_avx512(real(x))
+    x = real(x) * LOG2_E
+    mantissa, bias = _float_format()
+    x = minimum(bias + 1, maximum(-bias, x))
+    whole = floor(x)
+    # The sum leaves the biased exponent in the low bits. At -bias the power of two reads as 0.
+    power = from_bits(bits_of(whole + float((1 << mantissa) + bias)) << mantissa)
+    return _exp2_fraction(x - whole) * power
+
+
+@inline
+def log(x: Vec) -> Vec:
+    mantissa, bias = _float_format()
+    bits = bits_of(x)
+    fraction = from_bits((bits & ((1 << mantissa) - 1)) | (bias << mantissa))
+    is_high = fraction > SQRT_2
+    exponent = real(bits >> mantissa) - where(is_high, real(bias - 1), real(bias))
+    fraction = where(is_high, fraction * 0.5, fraction)
+    ratio = (fraction - 1) / (fraction + 1)
+    result = fma(exponent, LN_2, (ratio + ratio) * _atanh_ratio(ratio * ratio))
+    result = where(x == math.inf, x, result)
+    return where(x > 0, result, where(x == 0, real(-math.inf), real(math.nan)))
+
+
+@inline
+def tanh(x: Vec) -> Vec:
+    size = absolute(x)
+    large = copysign(1 - 2 / (exp(size + size) + 1), x)
+    return where(size < _SMALL, x * _tanh_ratio(x * x), large)

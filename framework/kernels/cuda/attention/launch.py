@@ -1,0 +1,51 @@
+"""The GPU's two fused backends: one algorithm, on tensor cores or on plain ones."""
+
+from framework.base.devices import device_of
+from framework.base.dtypes import FLOAT32, FLOAT64
+from framework.kernels.cuda.attention import backward, forward
+from framework.kernels.cuda.attention.portable import exact_deltas
+from framework.kernels.cuda.host import switches
+from framework.kernels.cuda.host.arguments import Temporaries
+from framework.kernels.guards import guarded
+from framework.kernels.lowering.problem import Problem
+from framework.kernels.shared_gradients import adding_both_uses, needs_exact_deltas
+
+_MOST_FLASH_HEAD = 256
+# Elsewhere, as on consumer cards, plain cores are as fast or faster.
+FLOAT_CAPABILITIES = {FLOAT32: (80, 90), FLOAT64: (90,)}
+
+
+def _backward(problem: Problem, grads: Problem, tensor_cores: bool) -> None:
+    problem, temporaries = guarded(problem), Temporaries(device_of(problem.query))
+    if needs_exact_deltas(problem, grads):
+        grads = exact_deltas.corrected(problem, grads, tensor_cores, temporaries)
+    with adding_both_uses(grads) as apart:
+        backward.run(problem, apart, tensor_cores)
+
+
+def flash_forward(problem: Problem) -> None:
+    """For half types, head sizes up to 256, and sm_80 or later."""
+    forward.run(guarded(problem), tensor_cores=True)
+
+
+def flash_backward(problem: Problem, grads: Problem) -> None:
+    _backward(problem, grads, tensor_cores=True)
+
+
+def _tiles_on_tensor_cores(problem: Problem) -> bool:
+    """Half types qualify when only their head size keeps them from `flash`."""
+    query = problem.query
+    capability = device_of(query).capability
+    if query.itemsize > 2:
+        return switches.runs_unproven() and capability in FLOAT_CAPABILITIES[query.dtype]
+    is_wide = max(query.shape[3], problem.value.shape[3]) > _MOST_FLASH_HEAD
+    return is_wide and capability >= 80
+
+
+def tiled_forward(problem: Problem) -> None:
+    """For any dtype and head size. float32 and float64 products keep their full accuracy."""
+    forward.run(guarded(problem), tensor_cores=_tiles_on_tensor_cores(problem))
+
+
+def tiled_backward(problem: Problem, grads: Problem) -> None:
+    _backward(problem, grads, tensor_cores=_tiles_on_tensor_cores(problem))

@@ -1,0 +1,87 @@
+"""What the tile kernels are specialised on. Lengths are never part of it."""
+
+import functools
+from typing import NamedTuple
+
+from framework.base.devices import Device
+from framework.base.dtypes import ACCUMULATOR, BOOL, INT64, DType
+from framework.base.hooks import Hook
+from framework.kernels.cuda.attention.shared import hooks, tiling
+from framework.kernels.cuda.attention.shared.tiling import Tiling
+from framework.kernels.cuda.host.runtime import Kernel, Unit, limits, load
+from framework.kernels.lowering.problem import Problem
+
+
+class Variant(NamedTuple):
+    kernel: str
+    dtype: DType
+    tensor_cores: bool
+    widths: tuple[int | None, int | None]
+    mask: DType | None = None
+    pages: DType | None = None
+    dropout: bool = False
+    hook: Hook | None = None
+    few_rows: int | None = None
+    defers_scale: bool = False
+    mask_grad: bool = False
+    hook_grads: bool = False
+
+    @property
+    def has_extras(self) -> bool:
+        """Whether something besides plain attention needs registers."""
+        return self.dropout or any(x is not None for x in (self.mask, self.pages, self.hook))
+
+    def tiling(self, shared_limit: int) -> Tiling:
+        return tiling.choose(*self[:4], self.has_extras, self.few_rows, shared_limit)
+
+    def unit(self, tiles: Tiling) -> Unit:
+        constants: dict[str, DType | int] = {
+            "Element": self.dtype,
+            "Real": ACCUMULATOR[self.dtype],
+            "Mask": BOOL if self.mask is None else self.mask,
+            "Page": INT64 if self.pages is None else self.pages,
+            "kMasked": self.mask is not None,
+            "kPaged": self.pages is not None,
+            "kDropout": self.dropout,
+            "kDefersScale": self.defers_scale,
+            "kMaskGrad": self.mask_grad,
+            "kHookGrads": self.hook_grads,
+            "kTensorCores": self.tensor_cores,
+            "kWarps": tiles.warps,
+            "kWarpRows": tiles.warp_rows,
+            "kColumns": tiles.columns,
+            "kKeyWidth": tiles.key_width,
+            "kValueWidth": tiles.value_width,
+            "kKeySlab": tiles.key_width // tiles.cuts,
+            "kValueSlab": tiles.value_width // tiles.cuts,
+            "kStreamed": tiles.streamed,
+            "kSharedBytes": tiles.shared_bytes(self.kernel, self.dtype, self.tensor_cores),
+        }
+        generated = (("hook_programs.cuh", hooks.header(self.hook)),)
+        return Unit(f"{self.kernel}.cu", tuple(constants.items()), generated)
+
+
+def variant_of(
+    kernel: str, problem: Problem, tensor_cores: bool, **options: bool | int | None
+) -> Variant:
+    mask, table, hook = problem.mask, problem.block_table, problem.hook
+    sizes = problem.query.shape[3], problem.value.shape[3]
+    on_half_cores = tensor_cores and problem.query.itemsize == 2
+    return Variant(
+        kernel,
+        problem.query.dtype,
+        tensor_cores,
+        (tiling.width_for(sizes[0], on_half_cores), tiling.width_for(sizes[1], on_half_cores)),
+        None if mask is None else mask.dtype,
+        None if table is None else table.dtype,
+        problem.dropout is not None,
+        None if hook is None else hook.code,
+        **options,  # type: ignore[arg-type]
+    )
+
+
+@functools.cache
+def load_variant(device: Device, variant: Variant) -> tuple[Kernel, Tiling]:
+    tiles = variant.tiling(limits(device).shared_bytes)
+    shared_bytes = tiles.shared_bytes(variant.kernel, variant.dtype, variant.tensor_cores)
+    return load(device, variant.unit(tiles), variant.kernel, 32 * tiles.warps, shared_bytes), tiles

@@ -1,0 +1,1 @@
+"""GPU ops that go row by row: the fused step and cache writes."""

@@ -1,1 +1,0 @@
-"""The fused transformer blocks, written once over the tools that each backend supplies."""

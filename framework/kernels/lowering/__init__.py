@@ -1,0 +1,1 @@
+"""Each op as a problem record, which every backend understands."""

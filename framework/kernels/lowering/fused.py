@@ -1,0 +1,171 @@
+"""Each fused op as a `Step` or a `Block`. The same functions lay out the gradients."""
+
+import math
+
+from framework.base.dtypes import Tensor
+from framework.infermeta.fused import NO_RING, UPSCALE
+from framework.kernels import collective
+from framework.kernels.dropout import Dropout
+from framework.kernels.lowering.block import Activation, Block
+from framework.kernels.lowering.self_attention import SelfAttention
+from framework.kernels.lowering.step import GELU, IDENTITY, RELU, Norm, Step
+
+_SECOND_STREAM = 0x5851F42D4C957F2D  # flips bits of the seed, so a block's two masks are unrelated
+
+
+def _matrix(tensor: Tensor | None, column_axes: int = 1) -> Tensor:
+    if tensor is None:
+        return None
+    shape = tensor.shape
+    return tensor.reshape(math.prod(shape[:-column_axes]), math.prod(shape[-column_axes:]))
+
+
+def _dropping(
+    rate: float, training: bool, mode: str, seed_offset: Tensor | None, flip: int = 0
+) -> tuple[Dropout | None, float]:
+    """A step's `dropout` and `gain`."""
+    if not training or not rate:
+        return None, 1.0 if mode == UPSCALE else 1 - rate
+    dropout = Dropout(rate, seed_offset, flip)
+    return dropout, dropout.gain if mode == UPSCALE else 1.0
+
+
+def _known_ring(ring_id: int) -> int:
+    if ring_id != NO_RING:
+        collective.check_ring(ring_id)
+    return ring_id
+
+
+def bias_dropout_residual_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    bias: Tensor | None,
+    ln_scale: Tensor | None,
+    ln_bias: Tensor | None,
+    rate: float,
+    epsilon: float,
+    training: bool,
+    mode: str,
+    out: Tensor,
+    seed_offset: Tensor | None,
+) -> Step:
+    dropout, gain = _dropping(rate, training, mode, seed_offset)
+    norm = Norm(ln_scale, ln_bias, epsilon)
+    return Step(_matrix(x), _matrix(out), bias, IDENTITY, dropout, gain, _matrix(residual), norm)
+
+
+def feedforward(
+    x: Tensor,
+    linear1_weight: Tensor,
+    linear2_weight: Tensor,
+    linear1_bias: Tensor | None,
+    linear2_bias: Tensor | None,
+    ln1_scale: Tensor | None,
+    ln1_bias: Tensor | None,
+    ln2_scale: Tensor | None,
+    ln2_bias: Tensor | None,
+    dropout1_rate: float,
+    dropout2_rate: float,
+    activation: str,
+    ln1_epsilon: float,
+    ln2_epsilon: float,
+    pre_layer_norm: bool,
+    training: bool,
+    mode: str,
+    ring_id: int,
+    add_residual: bool,
+    out: Tensor,
+    hidden: Tensor | None,
+    projected: Tensor | None,
+    seed_offset: Tensor | None,
+) -> Block:
+    rows = _matrix(x)
+    middle = Step(
+        *(None, None, linear1_bias, RELU if activation == "relu" else GELU),
+        *_dropping(dropout1_rate, training, mode, seed_offset),
+    )
+    closing = Step(
+        *(_matrix(projected), _matrix(out), linear2_bias, IDENTITY),
+        *_dropping(dropout2_rate, training, mode, seed_offset, _SECOND_STREAM),
+        residual=rows if add_residual else None,
+        norm=None if pre_layer_norm else Norm(ln2_scale, ln2_bias, ln2_epsilon),
+    )
+    return Block(
+        x=rows,
+        pre_norm=Norm(ln1_scale, ln1_bias, ln1_epsilon) if pre_layer_norm else None,
+        first_weight=linear1_weight,
+        hidden=_matrix(hidden),
+        middle=Activation(middle),
+        second_weight=linear2_weight,
+        gain=1.0,
+        ring_id=_known_ring(ring_id),
+        closing=closing,
+    )
+
+
+def multi_head_attention(
+    x: Tensor,
+    qkv_weight: Tensor | None,
+    linear_weight: Tensor | None,
+    pre_layer_norm: bool,
+    pre_ln_scale: Tensor | None,
+    pre_ln_bias: Tensor | None,
+    ln_scale: Tensor | None,
+    ln_bias: Tensor | None,
+    pre_ln_epsilon: float,
+    qkv_bias: Tensor | None,
+    linear_bias: Tensor | None,
+    cache_kv: Tensor | None,
+    attn_mask: Tensor | None,
+    dropout_rate: float,
+    attn_dropout_rate: float,
+    ln_epsilon: float,
+    training: bool,
+    mode: str,
+    ring_id: int,
+    add_residual: bool,
+    num_heads: int,
+    transpose_qkv_wb: bool,
+    out: Tensor,
+    cache_kv_out: Tensor | None,
+    qkv: Tensor | None,
+    context: Tensor | None,
+    softmax_state: Tensor | None,
+    projected: Tensor | None,
+    seed_offset: Tensor | None,
+) -> Block:
+    rows, heads, size = _matrix(x), 0, 0
+    if qkv_weight is not None and transpose_qkv_wb:
+        heads, size = num_heads, qkv_weight.shape[1] // (3 * num_heads)
+    elif qkv_weight is not None:
+        (heads, size), qkv_weight = qkv_weight.shape[1:3], _matrix(qkv_weight).T
+    middle = SelfAttention(
+        sizes=(x.shape[0], x.shape[1], heads, size),
+        bias=None if qkv_bias is None else qkv_bias.reshape(-1),
+        cache=cache_kv,
+        new_cache=cache_kv_out,
+        mask=attn_mask,
+        rate=attn_dropout_rate if training else 0.0,
+        seed_offset=seed_offset,
+        context=context,
+        state=softmax_state,
+    )
+    closing = Step(
+        *(_matrix(projected), _matrix(out), linear_bias, IDENTITY),
+        *_dropping(dropout_rate, training, mode, seed_offset, _SECOND_STREAM),
+        residual=rows if add_residual else None,
+        norm=None if pre_layer_norm else Norm(ln_scale, ln_bias, ln_epsilon),
+    )
+    return Block(
+        x=rows,
+        pre_norm=Norm(pre_ln_scale, pre_ln_bias, pre_ln_epsilon) if pre_layer_norm else None,
+        first_weight=qkv_weight,
+        hidden=_matrix(qkv, 3),
+        middle=middle,
+        second_weight=linear_weight,
+        # Attention always upscales in training. The other mode is that times 1 - rate, in
+        # training and in inference alike.
+        gain=1.0 if mode == UPSCALE else 1 - attn_dropout_rate,
+        ring_id=_known_ring(ring_id),
+        closing=closing,
+    )

@@ -1,0 +1,54 @@
+"""The one row-wise step that every fused block is made of, and what a backend must supply."""
+
+from typing import NamedTuple, Protocol
+
+from framework.base.dtypes import DType, Tensor
+from framework.kernels.dropout import Dropout
+
+IDENTITY, RELU, GELU = range(3)
+MOST_BAND_ROWS = 1024  # that a kernel sums in float32; the bands' sums add up in float64
+
+
+class Norm(NamedTuple):
+    scale: Tensor | None  # [columns], any float dtype; None is 1
+    shift: Tensor | None  # likewise; None is 0
+    epsilon: float
+
+
+class Step(NamedTuple):
+    """`out = norm(residual + gain * dropout(activation(x + bias)))`, on `[rows, columns]`.
+
+    Tensors have any strides, but those that are written have contiguous rows. `out` may be `x`.
+    Dropout's grid is `[1, 1, rows, columns]`, and only `gain` rescales what it keeps.
+
+    Backward takes a second Step of gradients. It reads `out`, and writes `x` (which may be `out`)
+    and whichever of `bias`, `residual` and the norm's parameters are not None.
+    """
+
+    x: Tensor
+    out: Tensor
+    bias: Tensor | None = None  # [columns], any float dtype
+    activation: int = IDENTITY
+    dropout: Dropout | None = None
+    gain: float = 1.0
+    residual: Tensor | None = None
+    norm: Norm | None = None
+
+    @property
+    def parameters(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The bias, and the norm's scale and shift."""
+        norm = self.norm
+        return (self.bias, None, None) if norm is None else (self.bias, norm.scale, norm.shift)
+
+
+class Tools(Protocol):
+    """One backend's operations, for the length of one call. Any operand may be empty."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor: ...
+
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        """`out = a @ b`, summed in the accumulator dtype. `out` or `out.T` is contiguous."""
+
+    def forward(self, step: Step) -> None: ...
+
+    def backward(self, step: Step, grads: Step) -> None: ...

@@ -1,0 +1,1 @@
+"""The way of a call: its arguments, its backend, its program, and its gradients."""

@@ -1,0 +1,122 @@
+"""Checks each argument against its declared type."""
+
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from framework.base.devices import is_native
+from framework.base.dtypes import INT64, Tensor
+from framework.base.registry import Arg, Op
+from framework.base.view import Phantom
+from framework.interop import library_of
+
+
+@contextmanager
+def naming(op: Op) -> Iterator[None]:
+    """Put the op's name in front of a complaint about its arguments."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise named(op, error) from None
+
+
+def named(op: Op, error: Exception) -> BaseException:
+    kind = TypeError if isinstance(error, TypeError) else ValueError
+    return kind(f"{op.name}: {error}").with_traceback(error.__traceback__)
+
+
+def _describe(value: object) -> str:
+    return f"{type(value).__name__} {value!r:.60}"
+
+
+def mixed_kinds(name: str, value: object, others: str) -> TypeError:
+    if (library := library_of(value)) is not None:
+        kind = library.kind
+    else:
+        kind = "a NumPy array" if isinstance(value, np.ndarray) else "a CuPy array"
+    return TypeError(f"{name} is {kind}, but {others}; expected one kind of tensor")
+
+
+def admit_tensor(arg: Arg, value: Any) -> Tensor:
+    """`value` as a plain NumPy or CuPy array, without a copy."""
+    if type(value) is Phantom:
+        return value
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise TypeError(f"{arg.name} is a masked array; pass its data, and the mask as an argument")
+    if is_native(value):
+        return np.asarray(value) if isinstance(value, np.ndarray) else value
+    if arg.type == "IntArray" and isinstance(value, int | np.integer | list | tuple | range):
+        try:
+            array = np.array(value)
+        except ValueError:
+            raise ValueError(f"{arg.name} has rows of different lengths; pad them") from None
+        return array if array.size else array.astype(INT64)
+    if hasattr(value, "__dlpack__"):
+        raise mixed_kinds(arg.name, value, "the call is on NumPy or CuPy arrays")
+    if isinstance(value, getattr(sys.modules.get("paddle.pir"), "Value", ())):
+        raise TypeError(
+            f"{arg.name} belongs to a Paddle static graph, so it has no data; call the op in "
+            "dynamic mode, and give paddle.jit.to_static only the layers around it"
+        )
+    expected = "an integer array or list" if arg.type == "IntArray" else "an array"
+    raise TypeError(f"{arg.name} must be {expected}, got {_describe(value)}")
+
+
+def _boolean(value: Any) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise TypeError
+    return bool(value)
+
+
+def _integer(value: Any) -> int:
+    if getattr(value, "shape", None) in ((), (1,), [], [1]):
+        value = value.item()
+    if abs(number := operator.index(value)) > 2**62:
+        raise OverflowError
+    return number
+
+
+def _real(value: Any) -> float:
+    if isinstance(value, str | bytes) or math.isnan(number := float(value)):
+        raise TypeError
+    return number + 0.0  # -0.0 equals 0.0, so they share a plan
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value
+
+
+def _window(value: Any) -> tuple[int | None, ...]:
+    left, right = value if isinstance(value, tuple | list) else (value, value)
+    return tuple(None if side is None else _integer(side) for side in (left, right))
+
+
+_ATTRIBUTES: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "bool": (_boolean, "True or False"),
+    "int": (_integer, "an integer within +-2**62"),
+    "float": (_real, "a number"),
+    "str": (_text, "a string"),
+    "int[]": (lambda values: tuple(map(_integer, values)), "a list of integers"),
+    "float[]": (lambda values: tuple(map(_real, values)), "a list of numbers"),
+    "Window": (_window, "an integer, or a pair (left, right) of integers or None"),
+}
+
+
+def admit_attribute(arg: Arg, value: Any) -> Any:
+    """`value` as a plain, immutable Python value."""
+    if value is None and arg.optional:
+        return None
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{arg.name} is not a tensor argument, so it has no gradient; detach it")
+    convert, expected = _ATTRIBUTES[arg.type]
+    try:
+        return convert(value)
+    except (TypeError, ValueError, OverflowError):
+        raise TypeError(f"{arg.name} must be {expected}, got {_describe(value)}") from None

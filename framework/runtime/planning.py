@@ -1,0 +1,156 @@
+"""Everything about a call that follows from its shapes, dtypes and attributes alone."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from framework.base.devices import CPU, Device, device_of
+from framework.base.registry import SEED_OUTPUT, TENSOR_TYPES, Op, Output, resolve
+from framework.infermeta.meta_tensor import MetaTensor
+from framework.kernels import tracing
+from framework.kernels.tracing import Allocation
+from framework.runtime.arguments import admit_attribute, admit_tensor, naming
+from framework.runtime.selection import Selection, backend_name, select
+
+# How to get an output: allocate it, take the argument at this position, or leave it out.
+Recipe = Allocation | int | None
+
+
+class Plan(NamedTuple):
+    device: Device
+    selection: Selection
+    metas: dict[str, Any]  # each argument and output by name, with tensors as MetaTensor
+    attributes: tuple[tuple[int, Any], ...]  # (position, checked value)
+    recipes: tuple[Recipe, ...]
+    lower: Callable[[Sequence[Any]], Any]  # from a call's values to its kernel's arguments
+    run: Callable[..., None] | None  # None when every output is empty
+    seed_position: int | None
+    returned: tuple[int, ...]
+    derived: dict[type, Any]  # records that follow from this one, such as its backward's plan
+
+
+def infer(op: Op, args: Sequence[Any]) -> dict[str, Any]:
+    """Check a call without its data. Gives each argument and output by name."""
+    metas = {}
+    with naming(op):
+        for arg, value in zip(op.args, args, strict=True):
+            if arg.type not in TENSOR_TYPES:
+                value = (
+                    backend_name(value) if arg.name == "backend" and value is not None else value
+                )
+                value = admit_attribute(arg, value)
+            elif not isinstance(value, MetaTensor) and not (value is None and arg.optional):
+                value = MetaTensor.of(admit_tensor(arg, value))
+            metas[arg.name] = value
+        function, params = resolve(op.infer_meta.path), op.infer_meta.params
+        if op.variant is None:
+            outputs = function(*(metas[name] for name in params))
+        else:
+            by_name = function(op.variant, **{name: metas[name] for name in params})
+            outputs = tuple(by_name[output.name] for output in op.outputs)
+    return metas | name_outputs(op.infer_meta.path, op.outputs, outputs)
+
+
+def name_outputs(path: str, outputs: Sequence[Output], metas: Any) -> dict[str, Any]:
+    metas = metas if isinstance(metas, tuple | list) else (metas,)
+    if len(metas) != len(outputs) or not all(m is None or isinstance(m, MetaTensor) for m in metas):
+        raise TypeError(f"{path} must return {len(outputs)} MetaTensor(s), got {metas!r}")
+    return {output.name: meta for output, meta in zip(outputs, metas, strict=True)}
+
+
+def common_device(op: Op, args: Sequence[Any]) -> Device:
+    """The tensors' device. Index arrays may also stay on the host."""
+    first: tuple[str, Device] | None = None
+    for position in op.tensor_positions:
+        arg, value = op.args[position], args[position]
+        if value is None or isinstance(value, MetaTensor):
+            continue
+        device = device_of(admit_tensor(arg, value))
+        first = first or (arg.name, device)
+        if device != first[1] and not (arg.type == "IntArray" and device is CPU):
+            raise TypeError(
+                f"{op.name}: {arg.name} is on {device} but {first[0]} is on {first[1]}; "
+                "expected one device"
+            )
+    return CPU if first is None else first[1]
+
+
+def is_traceable(path: str) -> bool:
+    return path.startswith("framework.kernels.") and ".math." not in path
+
+
+def _untraced(function: Callable[..., Any], path: str) -> Callable[..., Any]:
+    """`function`, which refuses a trace unless it is written for one. It may have side effects."""
+
+    def refusing(*args: Any, **kwargs: Any) -> Any:
+        tracing.refuse()
+        return function(*args, **kwargs)
+
+    return function if is_traceable(path) else refusing
+
+
+def kernel_function(selection: Selection, calls_ops: bool) -> Callable[..., None]:
+    run = _untraced(resolve(selection.kernel.run), selection.kernel.run)
+    return functools.partial(run, backend=selection.backend) if calls_ops else run
+
+
+@functools.cache
+def _lowering(op: Op) -> Callable[[Sequence[Any]], Any]:
+    names = (*op.kernels.params, *(output.name for output in op.outputs))
+    pick = operator.itemgetter(*(op.position[name] for name in names))
+    if op.kernels.lower is None:
+        return pick
+    lower, variant = _untraced(resolve(op.kernels.lower), op.kernels.lower), op.variant
+
+    def operands(values: Sequence[Any]) -> tuple[Any, ...]:
+        if variant is None:
+            lowered = lower(*pick(values))
+        else:
+            lowered = lower(variant, dict(zip(names, pick(values), strict=True)))
+        return lowered if type(lowered) is tuple else (lowered,)
+
+    return operands
+
+
+def choose(op: Op, device: Device, metas: Mapping[str, Any], order: Sequence[str]) -> Selection:
+    return select(op, device, metas, [metas["backend"]] if metas.get("backend") else order)
+
+
+def make_plan(op: Op, args: Sequence[Any], order: Sequence[str], for_backward: bool) -> Plan:
+    metas = infer(op, args)
+    device = common_device(op, args)
+    selection = choose(op, device, metas, order)
+    checked = [metas[arg.name] for arg in op.args]
+    returned = op.returned_positions(checked)
+
+    recipes: list[Recipe] = []
+    has_work = False
+    for index, output in enumerate(op.outputs):
+        meta = metas[output.name]
+        is_seed = output.name == SEED_OUTPUT
+        if meta is None or not (
+            index in returned or is_seed or (for_backward and output.intermediate)
+        ):
+            recipes.append(None)
+            continue
+        fresh = Allocation(meta.shape, meta.dtype, output.zeroed)
+        recipes.append(op.position[output.inplace] if output.inplace else fresh)
+        has_work |= index in returned and not is_seed and math.prod(meta.shape) > 0
+    return Plan(
+        device,
+        selection,
+        metas,
+        tuple(
+            (position, value)
+            for position, value in enumerate(checked)
+            if position not in op.tensor_positions
+        ),
+        tuple(recipes),
+        _lowering(op),
+        kernel_function(selection, op.kernels.calls_ops) if has_work else None,
+        op.position[SEED_OUTPUT] if metas.get(SEED_OUTPUT) is not None else None,
+        returned,
+        {},
+    )
