@@ -15,6 +15,7 @@
     param : [query, key, value, attn_mask, dropout_p, is_causal, scale]
     data_type : query
     head_size : query, value
+    growing : {key : 1, value : 1, attn_mask : 3}
     func : &attention
       - {device : cpu, backend : flash, run : cpu.attention.launch.forward, max_head_size : 256}
       - {device : cpu, backend : mem_efficient, run : cpu.attention.launch.forward}
@@ -101,6 +102,7 @@
     lower : lowering.attention.flash
     param : [query, key, value, dropout, causal, softmax_scale]
     head_size : query, value
+    growing : {key : 1, value : 1}
     math_only : softmax
     func : *attention
   backward : flash_attention_grad
@@ -382,6 +384,7 @@
   kernel :
     lower : lowering.attention.variant
     head_size : query, value
+    growing : {key : 1, value : 1, mask : 3}
     func : *attention
   backward : attention_grad
   doc : |
@@ -476,7 +479,7 @@
   inplace : (key_cache -> key_cache_out), (value_cache -> value_cache_out)
   infer_meta : {func : attention.write_cache}
   kernel :
-    lower : lowering.attention.write_cache
+    lower : lowering.cache.write
     func :
       - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.paged_launch.write}
       - {device : cpu, backend : math, run : math.paged.write}

@@ -123,6 +123,7 @@ class Op:
     data_type: str
     head_size: tuple[str, ...] = ()
     math_only: str | None = None
+    growing: tuple[tuple[str, int], ...] = ()
     backward: Backward | None = None
     variant: Variant | None = None
     unpack: Unpack | None = None

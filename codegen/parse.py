@@ -190,10 +190,11 @@ def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
     names, output_names = [arg.name for arg in args], [output.name for output in outputs]
     tensors = [arg.name for arg in args if arg.type in TENSOR_TYPES]
     required = [arg.name for arg in args if arg.type == "Tensor" and not arg.optional]
-    selectors = ("lower", "data_type", "head_size", "math_only")
+    selectors = ("lower", "data_type", "head_size", "math_only", "growing")
     kernel = fields["kernel"].fields((*_KERNEL_KEYS, *selectors), required=("func",))
     hook_args = parse_args(fields["hook_args"]) if "hook_args" in fields else ()
     has_variant = "score" in fields or "keep" in fields
+    growing = kernel["growing"].fields(tensors) if "growing" in kernel else {}
     return Op(
         name,
         args,
@@ -205,6 +206,7 @@ def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
         math_only=kernel["math_only"].name(output_names, "output")
         if "math_only" in kernel
         else None,
+        growing=tuple((name, axis.typed(int)) for name, axis in growing.items()),
         variant=compile_variant(fields, args + hook_args) if has_variant else None,
         unpack=unpack,
         returns_list="returns_list" in fields and fields["returns_list"].typed(bool),

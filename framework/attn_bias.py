@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from framework.base.devices import device_of
 from framework.base.dtypes import Tensor, as_dtype
-from framework.interop import library_of
+from framework.runtime.adapter import adapter_of
 
 
 class Parts(NamedTuple):
@@ -43,8 +42,7 @@ class AttentionBias:
             reach = count if not causal else 0 if diagonal is None else int(diagonal[block])
             seen = np.tri(end - first, count, reach, dtype=bool)
             mask[..., first:end, start : start + count] = np.where(seen, 0, -np.inf)
-        if (library := library_of(tensor)) is not None:
-            tensor = library.to_array(tensor)
+        tensor = adapter_of(tensor).to_array(tensor)
         return mask if tensor is None else (mask + np.asarray(tensor)).astype(dtype)
 
 
@@ -100,9 +98,7 @@ class SeqLenInfo:
 def _concatenated(tensors: Sequence[Tensor]) -> tuple[list[int], Tensor]:
     lengths = [x.shape[1] for x in tensors for _ in range(x.shape[0])]
     flat = [x.reshape([1, x.shape[0] * x.shape[1], *x.shape[2:]]) for x in tensors]
-    if (library := library_of(flat[0])) is not None:
-        return lengths, library.concatenate(flat, axis=1)
-    return lengths, device_of(flat[0]).xp.concatenate(flat, axis=1)
+    return lengths, adapter_of(flat[0]).concatenate(flat, axis=1)
 
 
 @dataclass

@@ -1,10 +1,10 @@
 # Generated from 'ops.yaml'. Edit the spec, not this file.
 from __future__ import annotations
 
-from framework.base import registry as _registry
-from framework.runtime.dispatch import call as _call
-from framework.base.dtypes import Tensor
 from framework.base import hooks as _hooks
+from framework.base import registry as _registry
+from framework.base.dtypes import Tensor
+from framework.runtime.dispatch import call as _call
 
 __all__ = [
     'attention',
@@ -86,6 +86,7 @@ _op_scaled_dot_product_attention = _registry.Op(
     ),
     data_type='query',
     head_size=('query', 'value'),
+    growing=(('key', 1), ('value', 1), ('attn_mask', 3)),
     backward=_registry.Backward(
         name='scaled_dot_product_attention_grad',
         args=('query', 'key', 'value', 'attn_mask', 'dropout_p', 'is_causal', 'training', 'backend', 'scale', 'enable_gqa', 'name', 'out', 'softmax_state', 'seed_offset', 'out_grad'),
@@ -246,6 +247,7 @@ _op_flash_attention = _registry.Op(
     data_type='query',
     head_size=('query', 'value'),
     math_only='softmax',
+    growing=(('key', 1), ('value', 1)),
     backward=_registry.Backward(
         name='flash_attention_grad',
         args=('query', 'key', 'value', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'softmax_scale', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
@@ -1060,6 +1062,7 @@ _op_attention = _registry.Op(
     ),
     data_type='query',
     head_size=('query', 'value'),
+    growing=(('key', 1), ('value', 1), ('mask', 3)),
     backward=_registry.Backward(
         name='attention_grad',
         args=('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse', 'out', 'lse', 'softmax_state', 'seed_offset', 'out_grad', 'lse_grad'),
@@ -1336,7 +1339,7 @@ _op_write_kv_cache = _registry.Op(
             ),
         ),
         params=('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens'),
-        lower='framework.kernels.lowering.attention:write_cache',
+        lower='framework.kernels.lowering.cache:write',
     ),
     data_type='key_cache',
     samples=(

@@ -2,13 +2,11 @@
 
 import functools
 import sys
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from framework.base.dtypes import Tensor
-from framework.kernels.cuda.host.context import OnDevice
 
 
 class Device(NamedTuple):
@@ -23,10 +21,6 @@ class Device(NamedTuple):
     def capability(self) -> int:
         """A GPU's compute capability, such as 90 for an H100."""
         return _capability(self)
-
-    def current(self) -> AbstractContextManager[Any]:
-        """Direct allocations and launches to this device."""
-        return nullcontext() if self.kind == "cpu" else OnDevice(self.xp.cuda, self.ordinal)
 
 
 @functools.cache

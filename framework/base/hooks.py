@@ -23,17 +23,18 @@ have one type, except that an integer literal may stand for a real.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from framework.base.devices import Device
-from framework.base.dtypes import INT64, DType, Tensor
-from framework.kernels.views import dense
+from framework.base.dtypes import Tensor
 
 # In a lowering of gradients, stands for an optional tensor that was given but wants none. None
 # there would select another hook.
 NO_GRADIENT = object()
 
 
-class BadIndexError(ValueError):
-    """An expression read outside a tensor. Unlike other bad input, only a kernel finds this."""
+class BadInputError(ValueError):
+    """From a lowering, a check or a step. The runtime raises it again with the op's name.
+
+    If it is made from a TypeError, that is the kind it then has.
+    """
 
 
 class Program(NamedTuple):
@@ -80,13 +81,6 @@ class BoundHook(NamedTuple):
     reals: tuple[float, ...]
     ints: tuple[int, ...]
     tensors: tuple[Tensor, ...]  # as the caller gave them
-
-    def operands(self, device: Device, real: DType) -> list[Tensor]:
-        """The tensors as programs read them."""
-        return [
-            dense(device.xp, tensor, real if spec.is_real else INT64)
-            for spec, tensor in zip(self.code.tensors, self.tensors, strict=True)
-        ]
 
 
 @dataclass(frozen=True, eq=False)

@@ -97,6 +97,7 @@ class Op:
     data_type: str
     head_size: tuple[str, ...] = ()  # the tensors whose last axis `max_head_size` limits
     math_only: str | None = None  # an output that only the math backend gives
+    growing: tuple[tuple[str, int], ...] = ()  # the tensors, and their axes, along a cache's keys
     backward: Backward | None = None
     variant: Variant | None = None
     unpack: Unpack | None = None
@@ -111,6 +112,8 @@ class Op:
         self.tensor_positions = tuple(
             index for index, arg in enumerate(self.args) if arg.type in TENSOR_TYPES
         )
+        self.attributes = tuple(x for x in enumerate(self.args) if x[1].type not in TENSOR_TYPES)
+        self.grows = tuple((self.position[name], axis) for name, axis in self.growing)
         self.public_outputs = tuple(n for n, out in enumerate(self.outputs) if not out.intermediate)
         self.lead = self.position[self.data_type]
         indices = tuple(p for p in self.tensor_positions if self.args[p].type == "IntArray")
@@ -130,6 +133,13 @@ class Op:
         twin = FunctionType(self.function.__code__, names, argdefs=self.function.__defaults__)
         twin.__kwdefaults__ = self.function.__kwdefaults__
         return twin
+
+    def value_arg(self, position: int) -> Arg:
+        """What stands at a position of a call's values, in forward or in backward."""
+        if position < len(self.args):
+            return self.args[position]
+        is_grad, index = divmod(position - len(self.args), len(self.outputs))
+        return Arg("the gradient of " * is_grad + self.outputs[index].name, "Tensor")
 
     def choices(self, backward: bool = False) -> tuple[Kernel, ...]:
         kernels = self.backward.kernels if backward and self.backward else self.kernels

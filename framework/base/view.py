@@ -1,116 +1,141 @@
-"""Arrays with a layout and no data, on which a call's host code is traced."""
+"""What a program is built on: a tensor's layout, with no data behind it."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import numpy as np
-
+from framework.base.devices import Device, device_of
 from framework.base.dtypes import DType, Tensor
 
-ALIGNMENT = 16  # the most that host code may learn of an address
+ALIGNMENT = 16  # the most that a program may know of an address
 
 
-class NeedsDataError(TypeError):
-    """The host code did something with a phantom other than take a view of it."""
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """A number that is known only as a program runs, such as an address, plus a constant."""
+
+    index: int
+    offset: int = 0
+
+    def shifted(self, more: int) -> "Slot":
+        return Slot(self.index, self.offset + more)
 
 
-class Memory(NamedTuple):
-    """What phantoms are views of: one of a call's tensors, or something that it allocates."""
+@dataclass(frozen=True, eq=False, slots=True)
+class Memory:
+    """One of a call's inputs or outputs, or a temporary."""
 
-    slot: int
-    array_type: type
-    device: Any
-    misalignment: int = 0
-
-
-class Address(int):
-    """A place in a slot's memory. As a number, only its alignment is true."""
-
-    memory: Memory
-    offset: int
-    # If set, turns the real address into this word and the ones after it.
-    expand: Callable[[int], memoryview] | None = None
-
-    def __new__(cls, memory: Memory, offset: int) -> "Address":
-        address = super().__new__(cls, ALIGNMENT + (memory.misalignment + offset) % ALIGNMENT)
-        address.memory, address.offset = memory, offset
-        return address
-
-    def __add__(self, more: int) -> "Address":
-        return Address(self.memory, self.offset + more)
+    name: str
+    start: Slot | None  # None for a host temporary of a GPU program, which no kernel reads
+    device: Device
+    is_input: bool = False
+    misalignment: int = 0  # known on a GPU only
+    # For a host list of integers: bounds on its values, and on the rise from one to the next.
+    ceiling: int | None = None
+    steepest: int | None = None
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-class Phantom:
-    """Takes views as an array does. Anything else raises, so no result can depend on its data."""
+@dataclass(frozen=True, slots=True)
+class View:
+    """Takes views as an array does, and remembers how, so that a step can be given the array.
 
-    def __init__(
-        self,
-        memory: Memory,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        dtype: DType,
-        offset: int = 0,
-    ) -> None:
-        self.memory, self.offset, self.device = memory, offset, memory.device
-        self.shape, self.strides, self.dtype = shape, strides, dtype
-        self.ndim, self.size, self.itemsize = len(shape), math.prod(shape), dtype.itemsize
+    A cache that grows from call to call has `growing` set. Its shape is then an upper bound, and
+    its strides are true only in being zero or not and, on a GPU, in their alignment. Kernels must
+    be told `shape_words` and `stride_words`.
+    """
+
+    memory: Memory
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    offset: int = 0
+    growing: tuple[tuple[int | Slot, int | Slot], ...] | None = None  # each axis's size and stride
+    path: tuple[Callable[[Tensor], Tensor], ...] = field(default=(), compare=False)
 
     @classmethod
-    def of(cls, array: Tensor, slot: int) -> "Phantom":
-        if not array.size:  # its address may be null, which tells kernels that it is absent
-            raise NeedsDataError
-        misalignment = 0 if isinstance(array, np.ndarray) else array.data.ptr % ALIGNMENT
-        memory = Memory(slot, type(array), array.device, misalignment)
-        return cls(memory, array.shape, array.strides, array.dtype)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """A check that applies to host arrays alone must not pass this one by."""
-        return self.memory.array_type
-
-    def _needs_data(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NeedsDataError
-
-    __array__ = __bool__ = __eq__ = __ne__ = __iter__ = _needs_data
-
-    def __len__(self) -> int:
-        return self.shape[0]
+    def dense(cls, memory: Memory, shape: Sequence[int], dtype: DType) -> "View":
+        return cls(memory, tuple(shape), dense_strides(shape, dtype.itemsize), dtype)
 
     @property
-    def data(self) -> SimpleNamespace:
-        return SimpleNamespace(ptr=Address(self.memory, self.offset))
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
-    def flags(self) -> SimpleNamespace:
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def device(self) -> Device:
+        return self.memory.device
+
+    @property
+    def address(self) -> Slot:
+        assert self.memory.start is not None
+        return self.memory.start.shifted(self.offset)
+
+    @property
+    def misalignment(self) -> int:
+        return (self.memory.misalignment + self.offset) % ALIGNMENT
+
+    @property
+    def shape_words(self) -> tuple[int | Slot, ...]:
+        return self.shape if self.growing is None else tuple(size for size, _ in self.growing)
+
+    @property
+    def stride_words(self) -> tuple[int | Slot, ...]:
+        return self.strides if self.growing is None else tuple(step for _, step in self.growing)
+
+    @property
+    def is_contiguous(self) -> bool:
         axes = zip(self.shape, self.strides, dense_strides(self.shape, self.itemsize), strict=True)
-        is_dense = all(size == 1 or stride == dense for size, stride, dense in axes)
-        return SimpleNamespace(c_contiguous=is_dense)
-
-    def _view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Phantom":
-        return Phantom(self.memory, tuple(shape), tuple(strides), self.dtype, self.offset + shift)
-
-    def astype(self, dtype: DType, copy: bool = True) -> "Phantom":
-        return self._needs_data() if copy or dtype != self.dtype else self
-
-    def transpose(self, *axes: int) -> "Phantom":
-        return self._view([self.shape[n] for n in axes], [self.strides[n] for n in axes])
-
-    def swapaxes(self, first: int, second: int) -> "Phantom":
-        axes = list(range(self.ndim))
-        axes[first], axes[second] = axes[second], axes[first]
-        return self.transpose(*axes)
+        return not self.size or all(size == 1 or step == dense for size, step, dense in axes)
 
     @property
-    def T(self) -> "Phantom":
-        return self._view(self.shape[::-1], self.strides[::-1])
+    def reach(self) -> tuple[int, int]:
+        """From its memory's address to its lowest byte, and to the one after its highest."""
+        spans = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
+        low, high = (sum(pick(span, 0) for span in spans) for pick in (min, max))
+        return self.offset + low, self.offset + high + self.itemsize
 
-    def __getitem__(self, index: Any) -> "Phantom":
+    def within(self, whole: Tensor) -> Tensor:
+        """The same view of the array that its memory stands for."""
+        for take in self.path:
+            whole = take(whole)
+        return whole
+
+    def _taken(
+        self, take: Callable[[Tensor], Tensor], axes: Sequence[tuple[int, int]], shift: int = 0
+    ) -> "View":
+        assert self.growing is None, "a growing cache is passed to kernels as it is"
+        shape, strides = (tuple(axis[part] for axis in axes) for part in range(2))
+        return View(
+            self.memory, shape, strides, self.dtype, self.offset + shift, None, (*self.path, take)
+        )
+
+    def transpose(self, *order: int) -> "View":
+        axes = [(self.shape[axis], self.strides[axis]) for axis in order]
+        return self._taken(operator.methodcaller("transpose", *order), axes)
+
+    def swapaxes(self, first: int, second: int) -> "View":
+        order = list(range(self.ndim))
+        order[first], order[second] = order[second], order[first]
+        return self.transpose(*order)
+
+    @property
+    def T(self) -> "View":
+        return self.transpose(*reversed(range(self.ndim)))
+
+    def __getitem__(self, index: Any) -> "View":
         parts = list(index) if type(index) is tuple else [index]
         if not any(part is ... for part in parts):
             parts.append(...)
@@ -128,22 +153,40 @@ class Phantom:
                     kept.append((len(chosen), stride * chosen.step))
                     chosen = chosen[0] if chosen else 0
                 shift += chosen * stride
-        if not kept:  # NumPy would give the element itself
-            self._needs_data()
-        return self._view([size for size, _ in kept], [stride for _, stride in kept], shift)
+        return self._taken(operator.itemgetter(tuple(parts)), kept, shift)
 
-    def reshape(self, *sizes: Any) -> "Phantom":
-        sizes = sizes[0] if type(sizes[0]) is tuple else sizes
-        shape = [self.size // -math.prod(sizes) if size == -1 else size for size in sizes]
+    def with_dtype(self, dtype: DType) -> "View":
+        """The same bits, as another dtype of the same size."""
+        assert dtype.itemsize == self.itemsize
+        return replace(self, dtype=dtype, path=(*self.path, operator.methodcaller("view", dtype)))
+
+    def reshaped(self, *shape: int) -> "View | None":
+        """None if that would take a copy."""
+        assert math.prod(shape) == self.size
         axes = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] != 1]
         # From the last axis on, new axes are cut from a run of evenly spaced elements.
-        strides, run, step = [], 1, self.itemsize
+        kept, run, step = [], 1, self.itemsize
         for size in reversed(shape):
-            while run % size:
+            while self.size and run % size:
                 length, stride = axes.pop()
                 if run > 1 and stride != run * step:
-                    self._needs_data()
+                    return None
                 run, step = run * length, step if run > 1 else stride
-            strides.append(step)
-            run, step = run // size, step * size
-        return self._view(shape, strides[::-1])
+            kept.append((size, step))
+            run, step = run // (size or 1), step * (size or 1)
+        return self._taken(operator.methodcaller("reshape", shape), kept[::-1])
+
+    def reshape(self, *shape: int) -> "View":
+        """For a view that is known to allow it, such as a temporary."""
+        view = self.reshaped(*shape)
+        assert view is not None
+        return view
+
+
+def home_of(tensor: View | Tensor) -> Device:
+    return tensor.device if isinstance(tensor, View) else device_of(tensor)
+
+
+def unbroadcast(tensor: Tensor) -> Tensor:
+    """A view or an array, with size 1 along each axis on which it only repeats itself."""
+    return tensor[(*(slice(None if stride else 1) for stride in tensor.strides), ...)]

@@ -6,7 +6,7 @@ from typing import Any
 from framework.base.dtypes import FLOAT64, FLOATS, DType, Tensor
 from framework.base.registry import Op
 from framework.infermeta.meta_tensor import MetaTensor
-from framework.interop.library import Library
+from framework.runtime.adapter import Adapter
 from framework.runtime.planning import infer
 
 _tied: dict[tuple[Any, ...], list[int]] = {}
@@ -30,7 +30,7 @@ def _must_match(op: Op, metas: list[Any], candidates: list[int], dtype: DType) -
 
 
 def autocast(
-    library: Library,
+    adapter: Adapter,
     op: Op,
     args: Sequence[Any],
     dtype: DType,
@@ -40,7 +40,7 @@ def autocast(
 
     Masks, norm parameters and float64 stay as they are. A tensor that is written sets the dtype.
     """
-    metas = library.converted(op, args, library.meta)
+    metas = adapter.converted(op, args, adapter.meta)
     lead = metas[op.lead].dtype
     if lead not in FLOATS or lead == FLOAT64:
         return list(args)

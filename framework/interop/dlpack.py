@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from framework.base.devices import Device
 from framework.base.dtypes import BFLOAT16, Tensor
-from framework.interop.library import Library
+from framework.base.registry import Op
 from framework.kernels.cuda.host.context import OnDevice
 from framework.kernels.cuda.host.graphs import is_capturing
-from framework.runtime import random
+from framework.runtime.adapter import Adapter
+from framework.runtime.planning import Plan
 
 _HOST_DEVICES = (1, 3)  # DLPack's codes: CPU, pinned
 _CUDA_DEVICES = (2, 13)  # CUDA, managed
@@ -34,7 +36,21 @@ def _idle_gpu(ordinal: int) -> Iterator[Any]:
         yield cupy
 
 
-class DLPackLibrary(Library):
+class _NarrowSeeds(Adapter):
+    """JAX narrows int64 by default, and a returned seed must still give the same mask."""
+
+    def next_seed(self, device: Device) -> tuple[Tensor, int]:
+        seed_offset, address = super().next_seed(device)
+        seed_offset %= 2**31
+        return seed_offset, address
+
+
+_ARRAYS = _NarrowSeeds()
+
+
+class DLPackLibrary(Adapter):
+    """Such an array tells its address only through an export, so calls run on the exports."""
+
     def __init__(self, tensor_type: type) -> None:
         self.tensor_type = tensor_type
         self.kind = f"a DLPack array of type {tensor_type.__name__}"
@@ -58,7 +74,7 @@ class DLPackLibrary(Library):
             raise TypeError(f"cannot be read through DLPack: {error}") from error
         raise TypeError(f"must be on the CPU or a CUDA device, got DLPack device type {code}")
 
-    def from_array(self, array: Tensor, like: Tensor) -> Tensor:
+    def _from_array(self, array: Tensor, like: Tensor) -> Tensor:
         on_host = isinstance(array, np.ndarray)
         with nullcontext() if on_host else _idle_gpu(array.device.id):
             if not hasattr(like, "__array_namespace__"):
@@ -68,14 +84,34 @@ class DLPackLibrary(Library):
                 return namespace.asarray(array, device=like.device)
             return namespace.from_dlpack(array)
 
-    def draw_seed(self, like: Tensor) -> Tensor:
-        # JAX narrows int64 by default, and a returned seed must still give the same mask.
-        return np.array(random.next_state()) % 2**31
+    def forward(
+        self, op: Op, args: list[Any], *options: Any, **named: Any
+    ) -> tuple[Plan, list[Tensor]]:
+        for position in op.forward_positions.written:
+            # CuPy ignores DLPack's read-only flag. On the host, the array's own flag is checked.
+            written = args[position]
+            if (
+                isinstance(written, self.tensor_type)
+                and int(written.__dlpack_device__()[0]) in _CUDA_DEVICES
+            ):
+                raise TypeError(f"cannot write into {self.kind}; pass cupy.from_dlpack(array)")
+        plan, outputs = _ARRAYS.forward(
+            op, self.converted(op, args, self.to_array), *options, **named
+        )
+        for index in plan.made:
+            recipe, like = plan.recipes[index], args[op.lead]
+            outputs[index] = (
+                args[recipe] if type(recipe) is int else self._from_array(outputs[index], like)
+            )
+        return plan, outputs
 
-    def mark_written(self, tensor: Tensor) -> None:
-        # CuPy ignores DLPack's read-only flag. On the host, the op itself checks it.
-        if int(tensor.__dlpack_device__()[0]) in _CUDA_DEVICES:
-            raise TypeError(f"cannot write into {self.kind}; pass cupy.from_dlpack(array)")
+    def backward(self, op: Op, values: list[Any], *options: Any, **named: Any) -> dict[str, Tensor]:
+        arrays = self.converted(op, values, self.to_array)
+        for position in range(len(op.args), len(values)):
+            if values[position] is not None:
+                arrays[position] = self.admit(op, position, values[position], self.to_array)
+        grads = _ARRAYS.backward(op, arrays, *options, **named)
+        return {name: self._from_array(grad, values[op.lead]) for name, grad in grads.items()}
 
     def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return tensors[0].__array_namespace__().concat(tensors, axis=axis)

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 import paddle
 
-from framework.base.devices import Device
+from framework.base.devices import CPU, Device
 from framework.base.dtypes import BFLOAT16, FLOAT16, Tensor
 from framework.base.registry import Op
+from framework.base.view import ALIGNMENT
 from framework.interop.autocast import autocast
-from framework.interop.library import Library, Result
 from framework.interop.tape import NO_SECOND_DERIVATIVE, Tape, refuse_inplace, tensor_positions
 from framework.kernels.cuda.host.context import OnDevice, on_stream
-from framework.kernels.tracing import Allocation
-from framework.runtime import replay
-from framework.runtime.script import Allocator
+from framework.kernels.program import Allocation
+from framework.runtime.adapter import Adapter, Maker, Result
 
 
 class _Recorded(paddle.autograd.PyLayer):
@@ -50,54 +49,20 @@ class _Recorded(paddle.autograd.PyLayer):
         return (list(itertools.compress(ctx.tape.backward(saved, grads, ctx.wanted), ctx.wanted)),)
 
 
-class _HostTensors(replay.Arrays):
-    """Tensors as a replay takes them. Those on a GPU take the direct path."""
-
-    def sign(self, key: list[Any], positions: Sequence[int]) -> list[int] | None:
-        addresses = []
-        for position in positions:
-            if (tensor := key[position]) is not None:
-                if not isinstance(tensor, paddle.Tensor) or not tensor.is_dense():
-                    return None
-                if tensor.is_dist() or not tensor.place.is_cpu_place():
-                    return None
-                addresses.append(tensor.data_ptr())
-                key[position] = (tuple(tensor.shape), tuple(tensor.strides), tensor.dtype, self)
-        return None if 0 in addresses else addresses
-
-    def host_indices(self, value: Any) -> tuple[Any, ...] | None:
-        is_tensor = isinstance(value, paddle.Tensor) and value.place.is_cpu_place()
-        return super().host_indices(self.to_array(value) if is_tensor else value)
-
-    def to_array(self, tensor: Tensor) -> Tensor:
-        return PADDLE.to_array(tensor)
-
-    def allocator(self, device: Device, allocation: Allocation) -> Allocator:
-        make = super().allocator(device, allocation)
-        return lambda: (PADDLE.from_array((made := make())[0], None), made[1])
-
-    def next_seed(self, device: Device) -> tuple[Tensor, int]:
-        return (state := _random_state(paddle.CPUPlace())), state.data_ptr()
-
-    def run(self, like: Tensor, function: Callable[[], Any]) -> Any:
-        return function()
+def _place(device: Device) -> Any:
+    return paddle.CPUPlace() if device is CPU else paddle.CUDAPlace(device.ordinal)
 
 
-def _place_of(tensor: Tensor) -> Any:
-    """`Tensor.place` is of a base class, which some of Paddle's functions refuse."""
-    place = tensor.place
-    return paddle.CUDAPlace(place.gpu_device_id()) if place.is_gpu_place() else place
+def _from_array(array: Tensor) -> Tensor:
+    if array.dtype == BFLOAT16:
+        return _from_array(array.view(np.int16)).view("bfloat16").detach()
+    return paddle.from_dlpack(array)
 
 
-def _random_state(place: Any) -> Tensor:
-    with paddle.device.device_guard(place):
-        return paddle.randint(0, 2**31 - 1, [2], dtype="int64")
-
-
-class PaddleLibrary(Library):
+class PaddleLibrary(Adapter):
     kind = "a Paddle tensor"
     tensor_type = paddle.Tensor
-    replayable = _HostTensors()
+    counts_elements = True
 
     def to_array(self, tensor: Tensor) -> Tensor:
         if not tensor.is_dense() or tensor.is_dist():
@@ -112,27 +77,48 @@ class PaddleLibrary(Library):
             return np.from_dlpack(tensor.view("int16")).view(BFLOAT16)
         return np.from_dlpack(tensor)
 
-    def from_array(self, array: Tensor, like: Tensor) -> Tensor:
-        if array.dtype == BFLOAT16:
-            return self.from_array(array.view(np.int16), like).view("bfloat16").detach()
-        return paddle.from_dlpack(array)
+    def describe_data(
+        self, op: Op, values: list[Any], positions: Sequence[int], key: list[Any]
+    ) -> list[int]:
+        addresses = []
+        for position in positions:
+            if (tensor := values[position]) is None:
+                continue
+            if not isinstance(tensor, paddle.Tensor) or not tensor.is_dense() or tensor.is_dist():
+                self.admit(op, position, tensor, self.to_array)  # which refuses it
+            addresses.append(address := tensor.data_ptr() if tensor._is_initialized() else 0)
+            place = (
+                None if tensor.place.is_cpu_place() else (str(tensor.place), address % ALIGNMENT)
+            )
+            key[position] = tuple(tensor.shape), tuple(tensor.strides), tensor.dtype, place
+        return addresses
 
-    def draw_seed(self, like: Tensor) -> Tensor:
-        return self.to_array(_random_state(_place_of(like)))
+    def maker(self, device: Device, allocation: Allocation) -> Maker:
+        make = super().maker(device, allocation)
+        return lambda: (_from_array((made := make())[0]), made[1])
 
-    def mark_written(self, tensor: Tensor) -> None:
-        tensor._bump_inplace_version()
+    def next_seed(self, device: Device) -> tuple[Tensor, int]:
+        with paddle.device.device_guard(_place(device)):
+            state = paddle.randint(0, 2**31 - 1, [2], dtype="int64")
+        return state, state.data_ptr()
+
+    def mark_written(self, op: Op, position: int, tensor: Tensor) -> None:
+        self.admit(op, position, tensor, paddle.Tensor._bump_inplace_version)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.copy() if isinstance(tensor, np.ndarray) else tensor.detach().clone()
 
     def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return paddle.concat(tensors, axis)
 
-    def run(self, like: Tensor, function: Callable[[], Result]) -> Result:
-        if not like.place.is_gpu_place():
-            return function()
-        cuda, place = importlib.import_module("cupy").cuda, _place_of(like)
-        with OnDevice(cuda, place.get_device_id()):
-            stream = cuda.Stream.from_external(paddle.device.current_stream(place))
-            return on_stream(cuda, stream, function)
+    def within(
+        self, device: Device, allocates: bool, function: Callable[..., Result], *args: Any
+    ) -> Result:
+        if device is CPU:
+            return function(*args)
+        with OnDevice(cuda := device.xp.cuda, device.ordinal):
+            stream = cuda.Stream.from_external(paddle.device.current_stream(_place(device)))
+            return on_stream(cuda, stream, lambda: function(*args))
 
     def call(self, op: Op, args: list[Any]) -> Any:
         args = op.unpacked(args)

@@ -1,5 +1,6 @@
 """What an autograd system keeps of a call, and how it gets gradients back."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,9 +9,8 @@ import numpy as np
 
 from framework.base.dtypes import Tensor
 from framework.base.registry import Op
-from framework.interop.library import Library
+from framework.runtime.adapter import Adapter
 from framework.runtime.autodiff import has_gradient, is_read_by_backward, keep_as_checked
-from framework.runtime.planning import Plan
 
 NO_SECOND_DERIVATIVE = "{}: there is no second derivative, so its gradients have no gradients"
 
@@ -24,8 +24,8 @@ def refuse_inplace(op: Op) -> None:
         )
 
 
-def tensor_positions(library: Library, op: Op, args: Sequence[Any]) -> list[int]:
-    kind = library.tensor_type
+def tensor_positions(adapter: Adapter, op: Op, args: Sequence[Any]) -> list[int]:
+    kind = adapter.tensor_type
     return [p for p in op.tensor_positions if args[p] is not None and isinstance(args[p], kind)]
 
 
@@ -37,34 +37,30 @@ class _Roles(NamedTuple):
     saved: tuple[int, ...]
 
 
-def _roles(op: Op, plan: Plan) -> _Roles:
-    if _Roles not in plan.derived:
-        made = {
-            n: op.outputs[n].name for n, recipe in enumerate(plan.recipes) if recipe is not None
-        }
-        returned = tuple(n for n in plan.returned if n in made)
-        plan.derived[_Roles] = _Roles(
-            returned,
-            tuple(n for n in returned if op.backward is not None and not has_gradient(op, made[n])),
-            tuple(n for n in made if is_read_by_backward(op, made[n])),
-        )
-    return plan.derived[_Roles]
+@functools.cache
+def _roles(op: Op, made: tuple[int, ...], returned: tuple[int, ...]) -> _Roles:
+    returned, names = tuple(n for n in returned if n in made), op.names[len(op.args) :]
+    return _Roles(
+        returned,
+        tuple(n for n in returned if op.backward is not None and not has_gradient(op, names[n])),
+        tuple(n for n in made if is_read_by_backward(op, names[n])),
+    )
 
 
 class Tape:
     """A call with its tensors taken out, so that the host library alone decides their lifetime."""
 
-    __slots__ = ("_args", "_plan", "_roles", "inputs", "library", "op")
+    __slots__ = ("_args", "_plan", "_roles", "adapter", "inputs", "op")
 
-    def __init__(self, library: Library, op: Op, args: list[Any]) -> None:
-        self.library, self.op, self._args = library, op, args
-        self.inputs = tensor_positions(library, op, args)
+    def __init__(self, adapter: Adapter, op: Op, args: list[Any]) -> None:
+        self.adapter, self.op, self._args = adapter, op, args
+        self.inputs = tensor_positions(adapter, op, args)
 
     def forward(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Run the call. Gives its returned tensors, those with no gradient, and those to save."""
         op, args = self.op, self._args
-        plan, outputs = self.library.forward(op, args, op.backward is not None)
-        self._plan, self._roles = plan, (roles := _roles(op, plan))
+        plan, outputs = self.adapter.forward(op, args, op.backward is not None)
+        self._plan, self._roles = plan, (roles := _roles(op, plan.made, plan.returned))
         saved, self._args = [], (args := args.copy())
         for position in self.inputs:
             saved.append(args[position])
@@ -97,5 +93,5 @@ class Tape:
             if index not in roles.constant:
                 values[len(op.names) + index] = grads[number]
         wrt = tuple(itertools.compress(names, wanted))
-        found = self.library.backward(op, values, self._plan.selection.backend, wrt, True)
+        found = self.adapter.backward(op, values, self._plan.backend, wrt, True)
         return [*map(found.get, names)]

@@ -12,6 +12,7 @@ import numpy as np
 from framework.base.devices import CPU
 from framework.base.dtypes import FLOAT64, Tensor
 from framework.base.hooks import BoundHook, Hook, Program
+from framework.base.view import Slot, View
 from framework.kernels.lowering.indices import extremes
 from framework.kernels.lowering.problem import Problem, Rows
 from framework.kernels.math.hooks import ArrayHook
@@ -20,14 +21,17 @@ Ends = tuple[int, int]
 _ANY_OFFSET = (-(2**60), 2**60)
 
 
-def _ends(values: int | Tensor, on_device: Ends) -> Ends:
+def _ends(values: int | Slot | Tensor, unknown: Ends) -> Ends:
+    """Only `math` has an array's values."""
     if isinstance(values, int):
         return values, values
-    return extremes(values) if isinstance(values, np.ndarray) else on_device
+    return extremes(values) if isinstance(values, np.ndarray) else unknown
 
 
 def _lengths(rows: Rows | None, longest: int) -> Ends:
-    return _ends(longest if rows is None else rows.lengths, (0, longest))
+    if rows is None:
+        return longest, longest
+    return _ends(rows.lengths, (0, rows.bound if isinstance(rows.lengths, View) else longest))
 
 
 def _box(problem: Problem) -> tuple[Ends, ...]:

@@ -2,31 +2,38 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from framework.base.devices import device_of
-from framework.base.dtypes import ACCUMULATOR
+from framework.base.dtypes import ACCUMULATOR, Tensor
 from framework.kernels.lowering.problem import Problem
 
 _OWN_ARGUMENTS = ("query", "key", "value", "mask", "sinks")
 _FEW_NUMBERS = 32  # more than this are most unlikely all to cancel
 
 
+def _add(grad: Tensor, share: Tensor) -> None:
+    grad[...] = (grad.astype(share.dtype) + share).astype(grad.dtype)
+
+
 @contextlib.contextmanager
-def adding_both_uses(grads: Problem) -> Iterator[Problem]:
-    """Where a hook reads one of attention's own tensors, its share is found apart, and added."""
+def adding_both_uses(
+    grads: Problem, zeros: Callable[..., Tensor], call: Callable[..., None]
+) -> Iterator[Problem]:
+    """Where a hook reads one of attention's own tensors, its share is found apart, and added.
+
+    `zeros` and `call` are a builder's, or for arrays their plain counterparts.
+    """
     hook, shares = grads.hook, {}
     for number, grad in enumerate(grads.hook_tensors):
         if hook and grad is not None and hook.code.tensors[number].name in _OWN_ARGUMENTS:
-            shares[number] = device_of(grad).xp.zeros(grad.shape, ACCUMULATOR[grad.dtype])
+            shares[number] = zeros(grad.shape, ACCUMULATOR[grad.dtype])
     if hook is None or not shares:
         yield grads
         return
     apart = tuple(shares.get(number, grad) for number, grad in enumerate(hook.tensors))
     yield dataclasses.replace(grads, hook=hook._replace(tensors=apart))
     for number, share in shares.items():
-        grad = hook.tensors[number]
-        grad[...] = (grad.astype(share.dtype) + share).astype(grad.dtype)
+        call(_add, hook.tensors[number], share)
 
 
 def needs_exact_deltas(problem: Problem, grads: Problem) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from framework.base.devices import device_of, is_native
 from framework.base.dtypes import ACCUMULATOR, FLOATS, DType, Tensor
 from framework.runtime import autodiff
+from framework.runtime.adapter import ARRAYS
 
 
 class Slot(NamedTuple):
@@ -36,6 +37,10 @@ def _host_array(value: Any) -> np.ndarray:
         is_bfloat16 = str(value.dtype).endswith("bfloat16")
         return (value.float() if is_bfloat16 else value).detach().cpu().numpy()
     return np.asarray(value)
+
+
+def _fill(parameter: Tensor, value: Tensor) -> None:
+    parameter[...] = device_of(parameter).xp.asarray(value)
 
 
 class Layer:
@@ -115,9 +120,7 @@ class Layer:
             )
         loaded = {key: self._admit(key, state_dict[key], slot) for key, slot in self._slots.items()}
         for key, parameter in self.state_dict().items():
-            device = device_of(parameter)
-            with device.current():
-                parameter[...] = device.xp.asarray(loaded[key])
+            ARRAYS.within(device_of(parameter), True, _fill, parameter, loaded[key])
 
     def to(self, device: str | None = None, dtype: Any = None) -> Self:
         """Move the parameters to `"cpu"` or to the current `"gpu"`, or cast them."""

@@ -11,9 +11,9 @@ import numpy as np
 
 from framework.base.devices import is_native
 from framework.base.dtypes import INT64, Tensor
+from framework.base.hooks import BadInputError
 from framework.base.registry import Arg, Op
-from framework.base.view import Phantom
-from framework.interop import library_of
+from framework.base.view import View
 
 
 @contextmanager
@@ -26,7 +26,8 @@ def naming(op: Op) -> Iterator[None]:
 
 
 def named(op: Op, error: Exception) -> BaseException:
-    kind = TypeError if isinstance(error, TypeError) else ValueError
+    cause = error.args[0] if isinstance(error, BadInputError) else error
+    kind = TypeError if isinstance(cause, TypeError) else ValueError
     return kind(f"{op.name}: {error}").with_traceback(error.__traceback__)
 
 
@@ -34,17 +35,9 @@ def _describe(value: object) -> str:
     return f"{type(value).__name__} {value!r:.60}"
 
 
-def mixed_kinds(name: str, value: object, others: str) -> TypeError:
-    if (library := library_of(value)) is not None:
-        kind = library.kind
-    else:
-        kind = "a NumPy array" if isinstance(value, np.ndarray) else "a CuPy array"
-    return TypeError(f"{name} is {kind}, but {others}; expected one kind of tensor")
-
-
 def admit_tensor(arg: Arg, value: Any) -> Tensor:
     """`value` as a plain NumPy or CuPy array, without a copy."""
-    if type(value) is Phantom:
+    if type(value) is View:
         return value
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{arg.name} is a masked array; pass its data, and the mask as an argument")
@@ -56,8 +49,6 @@ def admit_tensor(arg: Arg, value: Any) -> Tensor:
         except ValueError:
             raise ValueError(f"{arg.name} has rows of different lengths; pad them") from None
         return array if array.size else array.astype(INT64)
-    if hasattr(value, "__dlpack__"):
-        raise mixed_kinds(arg.name, value, "the call is on NumPy or CuPy arrays")
     if isinstance(value, getattr(sys.modules.get("paddle.pir"), "Value", ())):
         raise TypeError(
             f"{arg.name} belongs to a Paddle static graph, so it has no data; call the op in "

@@ -1,34 +1,61 @@
 """Questions about a call that are answered without running it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from framework.base.registry import Op, lookup
-from framework.interop import library_of
+from framework.infermeta.meta_tensor import MetaTensor
+from framework.kernels.program import Program
+from framework.runtime import programs
+from framework.runtime.adapter import Adapter, adapter_of
+from framework.runtime.building import forward_routine
 from framework.runtime.planning import choose, common_device, infer
 from framework.runtime.selection import Selection, enabled
 
 
-def _native(op: Op, args: list[Any], as_metas: bool) -> list[Any]:
-    """`args` with another library's tensors as `MetaTensor`s or as arrays."""
+@dataclass(frozen=True, repr=False)
+class Explanation(Selection):
+    build: Callable[[], Program]
+
+    @property
+    def program(self) -> Program:
+        """As text: the call's kernels and why, its launches, and its memory."""
+        return self.build()
+
+
+def _adapter(op: Op, args: list[Any]) -> Adapter:
     given = (args[position] for position in (op.lead, *op.tensor_positions))
-    library = library_of(next((x for x in given if hasattr(x, "__dlpack__")), None))
-    if library is None:
-        return args
-    return library.converted(op, args, library.meta if as_metas else library.to_array)
+    return adapter_of(next((x for x in given if hasattr(x, "__dlpack__")), None))
+
+
+def _program(op: Op, args: list[Any], order: tuple[str, ...]) -> Program:
+    adapter, values, key = _adapter(op, args), list(args), list(args)
+    if any(isinstance(value, MetaTensor) for value in values):
+        raise TypeError(f"{op.name}: a program depends on strides, so give arrays, not MetaTensors")
+    adapter.describe(op, values, op.forward_positions, key)
+    request = adapter.request(op, values, op.forward_positions, key)
+    return programs.built(forward_routine, request, (op, order, False, False)).program
 
 
 def infer_meta(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:
     """What `op` would return, with a `MetaTensor` for each array. Tensors may be `MetaTensor`s."""
     record = lookup(op)
-    metas = infer(record, _native(record, record.bind(*args, **kwargs), as_metas=True))
+    values = record.bind(*args, **kwargs)
+    adapter = _adapter(record, values)
+    metas = infer(record, adapter.converted(record, values, adapter.meta))
     returned = record.returned_positions([metas[arg.name] for arg in record.args])
     return record.result([metas[output.name] for output in record.outputs], returned)
 
 
-def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Selection:
-    """Which backend would run this call (`.backend`), and, as text, why each other would not."""
-    record = lookup(op)
-    values = _native(record, record.bind(*args, **kwargs), as_metas=False)
-    metas = infer(record, values)
-    return choose(record, common_device(record, values), metas, enabled.get())
+def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Explanation:
+    """Which backend would run this call (`.backend`), and, as text, why each other would not.
+
+    `.program` is what it would run.
+    """
+    record, order = lookup(op), enabled.get()
+    given = record.bind(*args, **kwargs)
+    adapter = _adapter(record, given)
+    values = adapter.converted(record, given, adapter.to_array)
+    chosen = choose(record, common_device(record, values), infer(record, values), order)
+    return Explanation(**vars(chosen), build=lambda: _program(record, given, order))

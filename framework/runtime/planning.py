@@ -1,16 +1,14 @@
 """Everything about a call that follows from its shapes, dtypes and attributes alone."""
 
-import functools
 import math
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from framework.base.devices import CPU, Device, device_of
-from framework.base.registry import SEED_OUTPUT, TENSOR_TYPES, Op, Output, resolve
+from framework.base.devices import CPU, Device
+from framework.base.registry import SEED_OUTPUT, TENSOR_TYPES, Backward, Op, Output, resolve
+from framework.base.view import home_of
 from framework.infermeta.meta_tensor import MetaTensor
-from framework.kernels import tracing
-from framework.kernels.tracing import Allocation
+from framework.kernels.program import Allocation
 from framework.runtime.arguments import admit_attribute, admit_tensor, naming
 from framework.runtime.selection import Selection, backend_name, select
 
@@ -22,13 +20,14 @@ class Plan(NamedTuple):
     device: Device
     selection: Selection
     metas: dict[str, Any]  # each argument and output by name, with tensors as MetaTensor
-    attributes: tuple[tuple[int, Any], ...]  # (position, checked value)
     recipes: tuple[Recipe, ...]
-    lower: Callable[[Sequence[Any]], Any]  # from a call's values to its kernel's arguments
-    run: Callable[..., None] | None  # None when every output is empty
-    seed_position: int | None
+    has_work: bool  # False when every output is empty
+    made: tuple[int, ...]  # the outputs that have a recipe
     returned: tuple[int, ...]
-    derived: dict[type, Any]  # records that follow from this one, such as its backward's plan
+
+    @property
+    def backend(self) -> str:
+        return self.selection.backend
 
 
 def infer(op: Op, args: Sequence[Any]) -> dict[str, Any]:
@@ -67,7 +66,7 @@ def common_device(op: Op, args: Sequence[Any]) -> Device:
         arg, value = op.args[position], args[position]
         if value is None or isinstance(value, MetaTensor):
             continue
-        device = device_of(admit_tensor(arg, value))
+        device = home_of(admit_tensor(arg, value))
         first = first or (arg.name, device)
         if device != first[1] and not (arg.type == "IntArray" and device is CPU):
             raise TypeError(
@@ -77,41 +76,20 @@ def common_device(op: Op, args: Sequence[Any]) -> Device:
     return CPU if first is None else first[1]
 
 
-def is_traceable(path: str) -> bool:
-    return path.startswith("framework.kernels.") and ".math." not in path
+def backward_of(op: Op) -> Backward:
+    if op.backward is None:
+        raise ValueError(f"{op.name}: the op declares no backward, so it has no gradients")
+    return op.backward
 
 
-def _untraced(function: Callable[..., Any], path: str) -> Callable[..., Any]:
-    """`function`, which refuses a trace unless it is written for one. It may have side effects."""
-
-    def refusing(*args: Any, **kwargs: Any) -> Any:
-        tracing.refuse()
-        return function(*args, **kwargs)
-
-    return function if is_traceable(path) else refusing
-
-
-def kernel_function(selection: Selection, calls_ops: bool) -> Callable[..., None]:
-    run = _untraced(resolve(selection.kernel.run), selection.kernel.run)
-    return functools.partial(run, backend=selection.backend) if calls_ops else run
-
-
-@functools.cache
-def _lowering(op: Op) -> Callable[[Sequence[Any]], Any]:
-    names = (*op.kernels.params, *(output.name for output in op.outputs))
-    pick = operator.itemgetter(*(op.position[name] for name in names))
-    if op.kernels.lower is None:
-        return pick
-    lower, variant = _untraced(resolve(op.kernels.lower), op.kernels.lower), op.variant
-
-    def operands(values: Sequence[Any]) -> tuple[Any, ...]:
-        if variant is None:
-            lowered = lower(*pick(values))
-        else:
-            lowered = lower(variant, dict(zip(names, pick(values), strict=True)))
-        return lowered if type(lowered) is tuple else (lowered,)
-
-    return operands
+def gradient_metas(op: Op, metas: Mapping[str, Any]) -> dict[str, Any]:
+    """The shape and dtype of each gradient that this call has, by argument name."""
+    backward = backward_of(op)
+    path, params = backward.infer_meta
+    with naming(op):
+        inferred = resolve(path)(*(metas[name] for name in params))
+    metas = name_outputs(path, backward.outputs, inferred)
+    return {name.removesuffix("_grad"): meta for name, meta in metas.items() if meta is not None}
 
 
 def choose(op: Op, device: Device, metas: Mapping[str, Any], order: Sequence[str]) -> Selection:
@@ -138,19 +116,5 @@ def make_plan(op: Op, args: Sequence[Any], order: Sequence[str], for_backward: b
         fresh = Allocation(meta.shape, meta.dtype, output.zeroed)
         recipes.append(op.position[output.inplace] if output.inplace else fresh)
         has_work |= index in returned and not is_seed and math.prod(meta.shape) > 0
-    return Plan(
-        device,
-        selection,
-        metas,
-        tuple(
-            (position, value)
-            for position, value in enumerate(checked)
-            if position not in op.tensor_positions
-        ),
-        tuple(recipes),
-        _lowering(op),
-        kernel_function(selection, op.kernels.calls_ops) if has_work else None,
-        op.position[SEED_OUTPUT] if metas.get(SEED_OUTPUT) is not None else None,
-        returned,
-        {},
-    )
+    made = tuple(index for index, recipe in enumerate(recipes) if recipe is not None)
+    return Plan(device, selection, metas, tuple(recipes), has_work, made, returned)

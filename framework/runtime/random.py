@@ -8,7 +8,6 @@ import secrets
 from framework.base.devices import Device
 from framework.base.dtypes import Tensor
 from framework.base.registry import resolve
-from framework.kernels import tracing
 
 
 def seed(value: int) -> None:
@@ -27,9 +26,7 @@ def next_state() -> tuple[int, int]:
 
 
 def draw(device: Device, seed_offset: Tensor) -> None:
-    if (trace := tracing.current.get()) is not None:
-        trace.seed_slot = seed_offset.memory.slot
-    elif device.kind == "cpu":
+    if device.kind == "cpu":
         seed_offset[0], seed_offset[1] = next_state()
     else:
         resolve("framework.kernels.cuda.host.seed:fill")(seed_offset, *next_state())

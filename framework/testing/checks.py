@@ -11,9 +11,9 @@ from framework.base.dtypes import FLOAT32, FLOAT64, FLOATS, DType, Tensor
 from framework.base.registry import Op, lookup
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.runtime import random
-from framework.runtime.autodiff import gradient_metas, vjp
+from framework.runtime.autodiff import vjp
 from framework.runtime.introspection import explain, infer_meta
-from framework.runtime.planning import infer
+from framework.runtime.planning import gradient_metas, infer
 from framework.runtime.selection import BACKENDS, NoBackendError, sdpa_kernel
 from framework.testing import samples
 from framework.testing.compare import TOLERANCE, assert_close

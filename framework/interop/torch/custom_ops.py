@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from framework.base.registry import SEED_OUTPUT, Op
-from framework.interop.library import fixes_seed
+from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT, Op
 from framework.interop.tape import NO_SECOND_DERIVATIVE, refuse_inplace, tensor_positions
 from framework.interop.torch import schema, shapes, transforms
 from framework.interop.torch.library import TORCH
@@ -100,7 +99,8 @@ class CustomOp:
             refuse_inplace(op)
         # Drawn outside the op, which is then a pure function that a compiler may run again.
         metas = shapes.checked_outputs(op, schema.decode(op, values))
-        needs_seed = metas.get(SEED_OUTPUT) is not None and not fixes_seed(op, values)
+        is_fixed = FIXED_SEED_ARG in op.position and values[op.position[FIXED_SEED_ARG]] is not None
+        needs_seed = metas.get(SEED_OUTPUT) is not None and not is_fixed
         seed = transforms.repeatable_state(values[op.lead].device) if needs_seed else None
         return *values, seed, wants_gradient
 
@@ -138,7 +138,7 @@ class CustomOp:
             if not output.inplace:
                 is_kept = tensor is not None and (index in plan.returned or for_backward)
                 results.append(_standard(tensor) if is_kept else like.new_empty(0))
-        backend = torch.tensor(BACKENDS.index(plan.selection.backend), device="cpu")
+        backend = torch.tensor(BACKENDS.index(plan.backend), device="cpu")
         return (*results, backend) if results else backend
 
     def _fake(self, *values: Any) -> Any:

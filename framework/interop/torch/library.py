@@ -4,19 +4,25 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from framework.base.dtypes import DType, Tensor
+from framework.base.devices import CPU, Device
+from framework.base.dtypes import BFLOAT16, DType, Tensor
 from framework.base.registry import Op
+from framework.base.view import ALIGNMENT
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.interop.autocast import autocast
-from framework.interop.library import Library, Result
 from framework.interop.tape import Tape, refuse_inplace, tensor_positions
-from framework.interop.torch import cuda, views
+from framework.interop.torch import cuda, threads, views
 from framework.interop.torch.autograd import Recorded
-from framework.interop.torch.tensors import PLAIN_TYPES, Tensors, random_state
+from framework.kernels.cpu.host.openmp import OpenMpTeam
+from framework.kernels.program import Allocation
+from framework.runtime.adapter import LOADED, Adapter, Maker, Result
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+STATE_LIMIT = 2**62
 _modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _is_transformed = torch._C._are_functorch_transforms_active
 
@@ -25,20 +31,74 @@ def _cast(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
     return tensor.to(views.TORCH_DTYPES[dtype])
 
 
-class TorchLibrary(Library):
+def _note_write(tensor: torch.Tensor) -> None:
+    if tensor.is_neg() or tensor._is_zerotensor():
+        raise TypeError(
+            "is a lazily negated or zero tensor, whose memory does not hold its values; "
+            "write into its clone()"
+        )
+    torch.autograd.graph.increment_version(tensor)
+
+
+class TorchLibrary(Adapter):
     kind = "a PyTorch tensor"
     tensor_type = torch.Tensor
-    replayable: Tensors = Tensors()
+    counts_elements = True
     to_array = staticmethod(views.to_array)
 
-    def from_array(self, array: Tensor, like: Tensor) -> Tensor:
-        return views.to_tensor(array)
+    def describe_data(
+        self, op: Op, values: list[Any], positions: Sequence[int], key: list[Any]
+    ) -> list[int]:
+        addresses = []
+        for position in positions:
+            if (tensor := values[position]) is None:
+                continue
+            try:
+                is_plain = type(tensor) in PLAIN_TYPES and not tensor.is_neg()
+                shape, address = (tensor.shape, tensor.data_ptr()) if is_plain else ((), 0)
+            except RuntimeError:  # sparse or nested
+                address = 0
+            if not address:
+                tensor = values[position] = self.admit(op, position, tensor, views.readable)
+                shape, address = tensor.shape, tensor.data_ptr()
+            addresses.append(address)
+            place = None if tensor.is_cpu else (tensor.device, address % ALIGNMENT)
+            key[position] = shape, tensor.stride(), tensor.dtype, place
+        key.append(torch.get_num_threads())
+        return addresses
 
-    def draw_seed(self, like: Tensor) -> Tensor:
-        return views.to_array(random_state(like.device))
+    def maker(self, device: Device, allocation: Allocation) -> Maker:
+        shape, dtype, zeroed = allocation
+        if device is not CPU:
+            make = torch.zeros if zeroed else torch.empty
+            kind, home = views.TORCH_DTYPES[dtype], torch.device(str(device))
+            return lambda: (x := make(shape, dtype=kind, device=home), x.data_ptr())
+        # NumPy allocates faster, and asks for huge pages.
+        array, wrap = np.zeros if zeroed else np.empty, torch.from_numpy
+        if dtype == BFLOAT16:
+            return lambda: (x := wrap(array(shape, np.int16)).view(torch.bfloat16), x.data_ptr())
+        return lambda: (x := wrap(array(shape, dtype)), x.data_ptr())
 
-    def mark_written(self, tensor: Tensor) -> None:
-        torch.autograd.graph.increment_version(tensor)
+    def next_seed(self, device: Device) -> tuple[Tensor, int]:
+        """From the device's generator, which checkpointing restores."""
+        return (state := torch.randint(STATE_LIMIT, (2,), device=str(device))), state.data_ptr()
+
+    def team(self) -> OpenMpTeam | None:
+        return threads.team(torch.get_num_threads())
+
+    def within(
+        self, device: Device, allocates: bool, function: Callable[..., Result], *args: Any
+    ) -> Result:
+        if device is CPU:
+            return function(*args)
+        with cuda.allocating_from_torch(torch.device(str(device))) if allocates else nullcontext():
+            return cuda.on_current_stream(device.ordinal, lambda: function(*args))
+
+    def mark_written(self, op: Op, position: int, tensor: Tensor) -> None:
+        self.admit(op, position, tensor, _note_write)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.copy() if isinstance(tensor, np.ndarray) else tensor.detach().clone()
 
     def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(tensors), axis)
@@ -47,20 +107,6 @@ class TorchLibrary(Library):
         """A symbolic size is unknown."""
         sizes = [size if isinstance(size, int) else None for size in tensor.shape]
         return MetaTensor(sizes, views.numpy_dtype(tensor))
-
-    def converted(self, op: Op, args: Sequence[Any], convert: Callable[[Tensor], Any]) -> list[Any]:
-        for position in op.forward_positions.written:
-            tensor = args[position]
-            if isinstance(tensor, torch.Tensor) and (tensor.is_neg() or tensor._is_zerotensor()):
-                raise TypeError(
-                    f"{op.name}: {op.args[position].name} is a lazily negated or zero tensor, "
-                    "whose memory does not hold its values; write into its clone()"
-                )
-        return super().converted(op, args, convert)
-
-    def run(self, like: Tensor, function: Callable[[], Result]) -> Result:
-        with cuda.allocating_from_torch(like.device) if like.is_cuda else nullcontext():
-            return self.replayable.run(like, function)
 
     def autocast(self, op: Op, args: list[Any]) -> list[Any]:
         device = args[op.lead].device.type
@@ -105,4 +151,4 @@ class TorchLibrary(Library):
                 raise NotImplementedError(f"{op.name}: there is no forward-mode derivative")
 
 
-TORCH = TorchLibrary()
+TORCH = LOADED["torch"] = TorchLibrary()

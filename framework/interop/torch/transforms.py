@@ -8,7 +8,7 @@ from torch.fx import traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
 from framework.base.registry import Op
-from framework.interop.torch.tensors import STATE_LIMIT
+from framework.interop.torch.library import STATE_LIMIT
 
 
 def refuse_func_grad(op: Op, tensor: Any) -> None:
@@ -22,7 +22,7 @@ def refuse_func_grad(op: Op, tensor: Any) -> None:
 
 
 def repeatable_state(device: torch.device) -> torch.Tensor:
-    """`random_state`, which comes out the same if a compiler draws it again to save memory.
+    """A `(seed, offset)` that comes out the same if a compiler draws it again to save memory.
 
     The compiler restores the generator only for draws that are marked as a checkpoint marks them.
     """

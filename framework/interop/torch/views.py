@@ -37,8 +37,10 @@ class _Exporter:
         return torch._C._to_dlpack_versioned(self.tensor)
 
 
-def _materialized(tensor: torch.Tensor) -> torch.Tensor:
-    """For a tensor whose values may not be in its memory."""
+def readable(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, or a copy if its values are not in its memory."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError("must be a dense tensor, got a sparse or nested one")
     if tensor._is_zerotensor():  # some of autograd's gradients
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if tensor.numel() and not tensor.data_ptr():
@@ -50,11 +52,7 @@ def _materialized(tensor: torch.Tensor) -> torch.Tensor:
 
 def to_array(tensor: torch.Tensor) -> Tensor:
     """Nothing is synchronised: use a CuPy array on PyTorch's current stream."""
-    dtype = numpy_dtype(tensor)
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise TypeError("must be a dense tensor, got a sparse or nested one")
-    if tensor.is_neg() or not tensor.data_ptr():
-        tensor = _materialized(tensor)
+    dtype, tensor = numpy_dtype(tensor), readable(tensor)
     if tensor.is_cuda:
         return importlib.import_module("cupy").from_dlpack(_Exporter(tensor).__dlpack__())
     if not tensor.is_cpu:

@@ -15,7 +15,7 @@ class Activation(NamedTuple):
     step: Step  # without `x` and `out`
 
     def forward(self, tools: Tools, hidden: Tensor, keep: bool, backend: str) -> Tensor:
-        out = tools.empty(hidden.shape, hidden.dtype) if keep else hidden
+        out = tools.program.empty(hidden.shape, hidden.dtype) if keep else hidden
         tools.forward(Step(hidden, out, *self.step[2:]))
         return out
 
@@ -49,7 +49,7 @@ class Block(NamedTuple):
     def _input(self, tools: Tools) -> Tensor:
         if self.pre_norm is None:
             return self.x
-        normed = tools.empty(self.x.shape, self.x.dtype)
+        normed = tools.program.empty(self.x.shape, self.x.dtype)
         tools.forward(Step(self.x, normed, norm=self.pre_norm))
         return normed
 
@@ -57,26 +57,28 @@ class Block(NamedTuple):
         if self.gain != 1:
             tools.forward(Step(rows, rows, gain=self.gain))
 
-    def _sum_over_ring(self, rows: Tensor) -> None:
+    def _sum_over_ring(self, tools: Tools, rows: Tensor) -> None:
         if self.ring_id != NO_RING:
-            collective.all_reduce(rows, self.ring_id)
+            tools.program.call(collective.all_reduce, rows, self.ring_id)
 
     def forward(self, tools: Tools, backend: str) -> None:
         hidden, projected, keep = self.hidden, self.closing.x, self.hidden is not None
         if not keep:
-            hidden = tools.empty((self.x.shape[0], self.first_weight.shape[1]), self.x.dtype)
+            hidden = tools.program.empty(
+                (self.x.shape[0], self.first_weight.shape[1]), self.x.dtype
+            )
             projected = self.closing.out
         tools.matmul(self._input(tools), self.first_weight, hidden)
         mixed = self.middle.forward(tools, hidden, keep, backend)
         tools.matmul(mixed, self.second_weight, projected)
         self._apply_gain(tools, projected)
-        self._sum_over_ring(projected)
+        self._sum_over_ring(tools, projected)
         tools.forward(Step(projected, *self.closing[1:]))
 
     def backward(self, tools: Tools, grads: "Block", backend: str) -> None:
         x, x_grad = self.x, grads.x
-        projected_grad = tools.empty(x.shape, x.dtype)
-        skip_grad = None if self.closing.residual is None else tools.empty(x.shape, x.dtype)
+        projected_grad = tools.program.empty(x.shape, x.dtype)
+        skip_grad = None if self.closing.residual is None else tools.program.empty(x.shape, x.dtype)
         closing_grads = grads.closing._replace(x=projected_grad, residual=skip_grad)
         tools.backward(self.closing, closing_grads)
         self._apply_gain(tools, projected_grad)
@@ -84,7 +86,7 @@ class Block(NamedTuple):
         if grads.second_weight is not None:
             mixed = self.middle.result(tools, self.hidden)
             tools.matmul(mixed.T, projected_grad, grads.second_weight)
-        mixed_grad = tools.empty((x.shape[0], self.second_weight.shape[0]), x.dtype)
+        mixed_grad = tools.program.empty((x.shape[0], self.second_weight.shape[0]), x.dtype)
         tools.matmul(projected_grad, self.second_weight.T, mixed_grad)
         middle_grads: Any = grads.middle  # of the same kind as `self.middle`
         hidden_grad = self.middle.backward(tools, self.hidden, mixed_grad, middle_grads, backend)
@@ -92,7 +94,7 @@ class Block(NamedTuple):
         if grads.first_weight is not None:
             tools.matmul(self._input(tools).T, hidden_grad, grads.first_weight)
         tools.matmul(hidden_grad, self.first_weight.T, x_grad)
-        self._sum_over_ring(x_grad)
+        self._sum_over_ring(tools, x_grad)
         if self.pre_norm is not None:
             normed = Step(x, None, norm=self.pre_norm)
             tools.backward(normed, Step(x_grad, x_grad, norm=grads.pre_norm))

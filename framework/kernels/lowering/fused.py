@@ -9,15 +9,16 @@ from framework.kernels.dropout import Dropout
 from framework.kernels.lowering.block import Activation, Block
 from framework.kernels.lowering.self_attention import SelfAttention
 from framework.kernels.lowering.step import GELU, IDENTITY, RELU, Norm, Step
+from framework.kernels.program import Builder
 
 _SECOND_STREAM = 0x5851F42D4C957F2D  # flips bits of the seed, so a block's two masks are unrelated
 
 
-def _matrix(tensor: Tensor | None, column_axes: int = 1) -> Tensor:
+def _matrix(program: Builder, tensor: Tensor | None, column_axes: int = 1) -> Tensor:
     if tensor is None:
         return None
     shape = tensor.shape
-    return tensor.reshape(math.prod(shape[:-column_axes]), math.prod(shape[-column_axes:]))
+    return program.reshape(tensor, math.prod(shape[:-column_axes]), math.prod(shape[-column_axes:]))
 
 
 def _dropping(
@@ -30,13 +31,14 @@ def _dropping(
     return dropout, dropout.gain if mode == UPSCALE else 1.0
 
 
-def _known_ring(ring_id: int) -> int:
+def _known_ring(program: Builder, ring_id: int) -> int:
     if ring_id != NO_RING:
-        collective.check_ring(ring_id)
+        program.check(collective.check_ring, ring_id)
     return ring_id
 
 
 def bias_dropout_residual_layer_norm(
+    program: Builder,
     x: Tensor,
     residual: Tensor,
     bias: Tensor | None,
@@ -51,10 +53,20 @@ def bias_dropout_residual_layer_norm(
 ) -> Step:
     dropout, gain = _dropping(rate, training, mode, seed_offset)
     norm = Norm(ln_scale, ln_bias, epsilon)
-    return Step(_matrix(x), _matrix(out), bias, IDENTITY, dropout, gain, _matrix(residual), norm)
+    return Step(
+        _matrix(program, x),
+        _matrix(program, out),
+        bias,
+        IDENTITY,
+        dropout,
+        gain,
+        _matrix(program, residual),
+        norm,
+    )
 
 
 def feedforward(
+    program: Builder,
     x: Tensor,
     linear1_weight: Tensor,
     linear2_weight: Tensor,
@@ -79,13 +91,13 @@ def feedforward(
     projected: Tensor | None,
     seed_offset: Tensor | None,
 ) -> Block:
-    rows = _matrix(x)
+    rows = _matrix(program, x)
     middle = Step(
         *(None, None, linear1_bias, RELU if activation == "relu" else GELU),
         *_dropping(dropout1_rate, training, mode, seed_offset),
     )
     closing = Step(
-        *(_matrix(projected), _matrix(out), linear2_bias, IDENTITY),
+        *(_matrix(program, projected), _matrix(program, out), linear2_bias, IDENTITY),
         *_dropping(dropout2_rate, training, mode, seed_offset, _SECOND_STREAM),
         residual=rows if add_residual else None,
         norm=None if pre_layer_norm else Norm(ln2_scale, ln2_bias, ln2_epsilon),
@@ -94,16 +106,17 @@ def feedforward(
         x=rows,
         pre_norm=Norm(ln1_scale, ln1_bias, ln1_epsilon) if pre_layer_norm else None,
         first_weight=linear1_weight,
-        hidden=_matrix(hidden),
+        hidden=_matrix(program, hidden),
         middle=Activation(middle),
         second_weight=linear2_weight,
         gain=1.0,
-        ring_id=_known_ring(ring_id),
+        ring_id=_known_ring(program, ring_id),
         closing=closing,
     )
 
 
 def multi_head_attention(
+    program: Builder,
     x: Tensor,
     qkv_weight: Tensor | None,
     linear_weight: Tensor | None,
@@ -134,14 +147,14 @@ def multi_head_attention(
     projected: Tensor | None,
     seed_offset: Tensor | None,
 ) -> Block:
-    rows, heads, size = _matrix(x), 0, 0
+    rows, heads, size = _matrix(program, x), 0, 0
     if qkv_weight is not None and transpose_qkv_wb:
         heads, size = num_heads, qkv_weight.shape[1] // (3 * num_heads)
     elif qkv_weight is not None:
-        (heads, size), qkv_weight = qkv_weight.shape[1:3], _matrix(qkv_weight).T
+        (heads, size), qkv_weight = qkv_weight.shape[1:3], _matrix(program, qkv_weight).T
     middle = SelfAttention(
         sizes=(x.shape[0], x.shape[1], heads, size),
-        bias=None if qkv_bias is None else qkv_bias.reshape(-1),
+        bias=None if qkv_bias is None else program.reshape(qkv_bias, qkv_bias.size),
         cache=cache_kv,
         new_cache=cache_kv_out,
         mask=attn_mask,
@@ -151,7 +164,7 @@ def multi_head_attention(
         state=softmax_state,
     )
     closing = Step(
-        *(_matrix(projected), _matrix(out), linear_bias, IDENTITY),
+        *(_matrix(program, projected), _matrix(program, out), linear_bias, IDENTITY),
         *_dropping(dropout_rate, training, mode, seed_offset, _SECOND_STREAM),
         residual=rows if add_residual else None,
         norm=None if pre_layer_norm else Norm(ln_scale, ln_bias, ln_epsilon),
@@ -160,12 +173,12 @@ def multi_head_attention(
         x=rows,
         pre_norm=Norm(pre_ln_scale, pre_ln_bias, pre_ln_epsilon) if pre_layer_norm else None,
         first_weight=qkv_weight,
-        hidden=_matrix(qkv, 3),
+        hidden=_matrix(program, qkv, 3),
         middle=middle,
         second_weight=linear_weight,
         # Attention always upscales in training. The other mode is that times 1 - rate, in
         # training and in inference alike.
         gain=1.0 if mode == UPSCALE else 1 - attn_dropout_rate,
-        ring_id=_known_ring(ring_id),
+        ring_id=_known_ring(program, ring_id),
         closing=closing,
     )

@@ -2,59 +2,91 @@
 
 import numpy as np
 
-from framework.base.devices import device_of
+from framework.base.devices import CPU, device_of
 from framework.base.dtypes import INT64, Tensor
+from framework.base.hooks import BadInputError
+from framework.base.view import View
 from framework.kernels.lowering.problem import Rows
+from framework.kernels.program import Builder
 
 
-def extremes(values: Tensor) -> tuple[int, int]:
+def on_host(*views: View | None) -> bool:
+    """Kernels check values on a GPU themselves, with no sync."""
+    return all(view is None or view.device is CPU for view in views)
+
+
+def extremes(values: np.ndarray) -> tuple[int, int]:
     if values.size > 64:
         return int(values.min()), int(values.max())
     listed = values.ravel().tolist()  # for so few, faster than NumPy's reductions
     return min(listed), max(listed)
 
 
-def check_range(name: str, values: Tensor, low: int, high: int, meaning: str = "") -> None:
-    """Refuse host values outside `[low, high]`. Kernels check device values, with no sync."""
-    if not isinstance(values, np.ndarray) or values.size == 0:
-        return
-    least, most = extremes(values)
-    if least < low or most > high:
-        raise ValueError(
+def refuse_outside(values: np.ndarray, name: str, low: int, high: int, meaning: str = "") -> None:
+    least, most = extremes(values) if values.size else (low, high)
+    if values.size and (least < low or most > high):
+        raise BadInputError(
             f"{name} must be from {low} to {high}{meaning and f' ({meaning})'}, "
             f"got {least if least < low else most}"
         )
 
 
-def padded_rows(name: str, lengths: Tensor, longest: int) -> Rows:
-    check_range(name, lengths, 0, longest, "the rows that are stored")
+def check_range(
+    program: Builder, name: str, values: View | None, low: int, high: int, meaning: str = ""
+) -> None:
+    if values is not None and on_host(values):
+        program.check(refuse_outside, values, name, low, high, meaning)
+
+
+def padded_rows(program: Builder, name: str, lengths: View, longest: int) -> Rows:
+    check_range(program, name, lengths, 0, longest, "the rows that are stored")
     return Rows(lengths, longest)
 
 
-def packed_rows(name: str, bounds: Tensor, total: int, longest: int, padded: bool = False) -> Rows:
-    """Sequences from prefix sums. If `padded`, each one starts at a multiple of `longest`."""
+def steps_of(bounds: Tensor) -> Tensor:
     bounds = bounds.astype(INT64, copy=False)
-    lengths = bounds[1:] - bounds[:-1]
-    check_range(f"each step of {name}", lengths, 0, longest, "the longest sequence")
-    starts = device_of(bounds).xp.arange(lengths.shape[0]) * longest if padded else bounds[:-1]
-    if isinstance(bounds, np.ndarray):
-        check_range(name, starts, 0, 2**62)
-        check_range(
-            f"the row where a sequence of {name} ends", starts + lengths, 0, total, "the tokens"
-        )
-        longest = int(lengths.max(initial=0))
-    return Rows(lengths, min(longest, total), starts)
+    return bounds[1:] - bounds[:-1]
 
 
-def check_pages(table: Tensor, lengths: Tensor, pool: Tensor, firsts: Tensor = 0) -> None:
-    """Refuse a bad host page among those that hold positions `firsts` to `lengths - 1`."""
-    pages, page_size = pool.shape[:2]
-    if not isinstance(table, np.ndarray) or not isinstance(lengths, np.ndarray) or not table.size:
-        return
-    least, most = extremes(table)
-    if least >= 0 and most < pages:
-        return
+def _multiples(bounds: Tensor, longest: int) -> Tensor:
+    return device_of(bounds).xp.arange(bounds.shape[0] - 1) * longest
+
+
+def _refuse_bad_sums(bounds: np.ndarray, name: str, total: int, longest: int, padded: bool) -> None:
+    lengths = steps_of(bounds)
+    refuse_outside(lengths, f"each step of {name}", 0, longest, "the longest sequence")
+    starts = _multiples(bounds, longest) if padded else bounds[:-1].astype(INT64, copy=False)
+    refuse_outside(starts, name, 0, 2**62)
+    ends = f"the row where a sequence of {name} ends"
+    refuse_outside(starts + lengths, ends, 0, total, "the tokens")
+
+
+def packed_rows(
+    program: Builder, name: str, bounds: View, total: int, longest: int, padded: bool = False
+) -> Rows:
+    """Sequences from prefix sums. If `padded`, each one starts at a multiple of `longest`."""
+    if on_host(bounds):
+        program.check(_refuse_bad_sums, bounds, name, total, longest, padded)
+    starts = bounds[:-1]
+    lengths = program.derive(starts.shape, INT64, steps_of, bounds)
+    if padded:
+        starts = program.derive(starts.shape, INT64, _multiples, bounds, longest)
+    steepest = bounds.memory.steepest
+    return Rows(lengths, min(longest, total, longest if steepest is None else steepest), starts)
+
+
+def refuse_bad_pages(
+    table: np.ndarray, lengths: np.ndarray, pool: tuple[int, ...], firsts: Tensor = 0
+) -> None:
+    """Among the pages that hold positions `firsts` to `lengths - 1`, in a pool of this shape."""
+    pages, page_size = pool[:2]
     start = np.arange(table.shape[1]) * page_size
     ends, firsts = lengths[:, None], np.reshape(firsts, (-1, 1))
     used = (start < ends) & (start + page_size > firsts) & (firsts < ends)
-    check_range("a page number in block_table", table[used], 0, pages - 1, "the pool's pages")
+    refuse_outside(table[used], "a page number in block_table", 0, pages - 1, "the pool's pages")
+
+
+def has_only_pages(table: np.ndarray, pages: int) -> bool:
+    """Then there is no need to find out which entries are used."""
+    least, most = extremes(table) if table.size else (0, -1)
+    return least >= 0 and most < pages

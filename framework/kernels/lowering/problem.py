@@ -1,6 +1,7 @@
 """The one record that every attention op lowers to, and that every backend understands.
 
-A forward kernel is `forward(problem)`. A backward kernel is `backward(problem, grads)`, where
+A backend has `forward(program, problem)` and `backward(program, problem, grads)`, whose tensors are
+views. `math` has no `program`, and gets arrays.
 `grads` is the same lowering applied to the gradients: `grads.out` and `grads.lse` are read, and
 `grads.query`, `.key`, `.value`, `.mask`, `.sinks` and `.hook_tensors` are written. `lse`, `mask`,
 `sinks` and each hook tensor are None where there is no gradient; those three kinds of output arrive
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 from framework.base.dtypes import Tensor
 from framework.base.hooks import NO_GRADIENT, BoundHook
+from framework.base.view import Slot
 from framework.kernels.dropout import Dropout
 
 
@@ -20,13 +22,19 @@ class Rows(NamedTuple):
     """Which rows of a tensor belong to each sequence.
 
     Kernels neither read nor write other rows, so an op with lengths declares `zeroed` outputs.
-    Index arrays have any integer dtype and strides. A NumPy one has been checked, even in a GPU
-    call. A CuPy one has not: a length outside `[0, longest]`, or rows outside the tensor, give NaN.
+    Index arrays have any integer dtype and strides. One on the host is checked first, even in a GPU
+    call. One on a GPU is not: lengths outside `[0, longest]`, or rows outside the tensor, give NaN.
     """
 
     lengths: Tensor  # [sequences]
     longest: int
     starts: Tensor | None = None  # [sequences], ascending: all lie in batch entry 0, from this row
+
+    @property
+    def bound(self) -> int:
+        """`longest`, or less if the lengths are known to be."""
+        ceiling = self.lengths.memory.ceiling
+        return self.longest if ceiling is None else min(self.longest, ceiling)
 
 
 @dataclass(slots=True)
@@ -37,6 +45,8 @@ class Problem:
     `p = i + offset[b]` and sees the keys `p - left <= j <= p + right` that the mask and the hook
     keep. Dropout and the mask are indexed by `i`, the hook by `p`.
     """
+
+    holds_tensors = True
 
     query: Tensor  # [B, Sq, H, D]
     key: Tensor  # [B, Sk, Hk, D], or [pages, page size, Hk, D] with a block table
@@ -50,7 +60,7 @@ class Problem:
     mask: Tensor | None = None  # bool or any float dtype; rank 4, each axis 1 or [B, H, Sq, Sk]
     dropout: Dropout | None = None
     left: int | None = None
-    offset: int | Tensor | None = 0  # None means key length minus query length
+    offset: int | Slot | Tensor | None = 0  # None means key length minus query length
     queries: Rows | None = None
     keys: Rows | None = None
     block_table: Tensor | None = None  # [B, pages per sequence]; `keys` is then set

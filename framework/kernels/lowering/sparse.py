@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from framework.base.dtypes import BOOL, Tensor
-from framework.kernels.lowering.indices import check_range
-from framework.kernels.views import unbroadcast
+from framework.base.hooks import BadInputError
+from framework.base.view import View, unbroadcast
+from framework.kernels.lowering.indices import on_host, refuse_outside
+from framework.kernels.program import Builder
 
 
 class SparseProblem(NamedTuple):
@@ -38,15 +40,17 @@ class SparseProblem(NamedTuple):
 
 
 def _check_offsets(offsets: np.ndarray, entries: int) -> None:
-    check_range("the first of sparse_csr_offset", offsets[..., 0], 0, 0, "row pointers start at 0")
+    refuse_outside(
+        offsets[..., 0], "the first of sparse_csr_offset", 0, 0, "row pointers start at 0"
+    )
     falls = offsets[..., 1:] < offsets[..., :-1]
     if falls.any():
         b, h, row = np.argwhere(falls)[0]
-        raise ValueError(
+        raise BadInputError(
             "sparse_csr_offset must hold row pointers, which never decrease; got "
             f"{offsets[b, h, row]} and then {offsets[b, h, row + 1]} for row {row}"
         )
-    check_range("sparse_csr_offset", offsets[..., -1], 0, entries, "sparse_csr_columns' size")
+    refuse_outside(offsets[..., -1], "sparse_csr_offset", 0, entries, "sparse_csr_columns' size")
 
 
 def _check_columns(columns: np.ndarray, offsets: np.ndarray, keys: int) -> None:
@@ -56,28 +60,26 @@ def _check_columns(columns: np.ndarray, offsets: np.ndarray, keys: int) -> None:
         return
     used = np.arange(columns.shape[2]) < offsets[..., -1:]
     columns, used = np.broadcast_arrays(columns, used)
-    check_range("sparse_csr_columns", columns[used], 0, keys - 1, "the keys")
+    refuse_outside(columns[used], "sparse_csr_columns", 0, keys - 1, "the keys")
 
 
-def _check_mask(name: str, mask: Tensor | None) -> None:
-    if not isinstance(mask, np.ndarray) or mask.dtype == BOOL or mask.size == 0:
-        return
-    mask = unbroadcast(mask)
+def _check_mask(name: str, mask: np.ndarray) -> None:
     # NumPy compares half types slowly, so look for a sign bit first.
     if mask.view(f"i{mask.itemsize}").min() < 0 and (negative := mask[mask < 0]).size:
-        raise ValueError(
+        raise BadInputError(
             f"{name} must hold 0 to hide and a positive value to keep, got {negative[0]}; "
             f"for an additive mask, pass {name} == 0"
         )
 
 
-def lower(*operands: Tensor) -> SparseProblem:
+def lower(program: Builder, *operands: View) -> SparseProblem:
     problem = SparseProblem(*operands)
     offsets, columns = problem.offsets, problem.columns
-    if isinstance(offsets, np.ndarray):
-        _check_offsets(unbroadcast(offsets), columns.shape[2])
-        if isinstance(columns, np.ndarray):
-            _check_columns(columns, offsets, problem.key.shape[2])
-    _check_mask("key_padding_mask", problem.key_mask)
-    _check_mask("attn_mask", problem.pair_mask)
+    if on_host(offsets):
+        program.check(_check_offsets, unbroadcast(offsets), columns.shape[2])
+        if on_host(columns):
+            program.check(_check_columns, columns, offsets, problem.key.shape[2])
+    for name, mask in (("key_padding_mask", problem.key_mask), ("attn_mask", problem.pair_mask)):
+        if mask is not None and on_host(mask) and mask.dtype != BOOL and mask.size:
+            program.check(_check_mask, name, unbroadcast(mask))
     return problem

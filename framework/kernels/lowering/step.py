@@ -1,9 +1,11 @@
 """The one row-wise step that every fused block is made of, and what a backend must supply."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
-from framework.base.dtypes import DType, Tensor
+from framework.base.dtypes import Tensor
 from framework.kernels.dropout import Dropout
+from framework.kernels.program import Builder
 
 IDENTITY, RELU, GELU = range(3)
 MOST_BAND_ROWS = 1024  # that a kernel sums in float32; the bands' sums add up in float64
@@ -41,14 +43,11 @@ class Step(NamedTuple):
         return (self.bias, None, None) if norm is None else (self.bias, norm.scale, norm.shift)
 
 
-class Tools(Protocol):
-    """One backend's operations, for the length of one call. Any operand may be empty."""
+class Tools(NamedTuple):
+    """One backend's operations, each of which adds steps to `program`. Any operand may be empty."""
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor: ...
-
-    def matmul(self, a: Tensor, b: Tensor, out: Tensor) -> None:
-        """`out = a @ b`, summed in the accumulator dtype. `out` or `out.T` is contiguous."""
-
-    def forward(self, step: Step) -> None: ...
-
-    def backward(self, step: Step, grads: Step) -> None: ...
+    program: Builder
+    # `(a, b, out)`: `out = a @ b`, summed in the accumulator dtype. `out` or `out.T` is contiguous.
+    matmul: Callable[..., None]
+    forward: Callable[..., None]  # of a `Step`
+    backward: Callable[..., None]  # of a `Step` and its gradients

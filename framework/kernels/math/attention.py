@@ -1,5 +1,7 @@
 """Attention and its gradients, with the whole score matrix in memory."""
 
+import operator
+
 import numpy as np
 
 from framework.base.devices import device_of
@@ -148,7 +150,7 @@ def forward(problem: Problem) -> None:
 
 @np.errstate(all="ignore")
 def backward(problem: Problem, grads: Problem) -> None:
-    with adding_both_uses(grads) as apart:
+    with adding_both_uses(grads, device_of(problem.query).xp.zeros, operator.call) as apart:
         _backward(problem, apart)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from framework.base.devices import Device
 from framework.base.dtypes import INT64, DType, Tensor
-from framework.base.hooks import BadIndexError, BoundHook, Program
+from framework.base.hooks import BadInputError, BoundHook, Program
 
 
 @functools.cache
@@ -25,7 +25,10 @@ class ArrayHook:
     def __init__(self, hook: BoundHook, device: Device, real: DType, **positions: Tensor) -> None:
         xp = self.xp = device.xp
         self.code = hook.code
-        self.tensors = hook.operands(device, real)
+        self.tensors = [
+            xp.asarray(tensor, dtype=real if spec.is_real else INT64)
+            for spec, tensor in zip(hook.code.tensors, hook.tensors, strict=True)
+        ]
 
         def trunc(x: Tensor) -> Tensor:
             return xp.clip(xp.where(x == x, x, 0), -(2.0**62), 2.0**62).astype(INT64)
@@ -79,7 +82,7 @@ class ArrayHook:
         )
         name, shape = self.code.tensors[number].name, self.tensors[number].shape
         where = ", ".join(f"{n}={x}" for n, x in zip("bhij", pair, strict=True))
-        raise BadIndexError(
+        raise BadInputError(
             f"{name} has shape {shape}, so its index on axis {axis} must be from 0 to "
             f"{shape[axis] - 1}, but the expression gives {index} at {where}; pass a tensor of the "
             f"right size, or clamp the index: min(max(index, 0), {shape[axis] - 1})"

@@ -9,7 +9,6 @@ from types import ModuleType
 from framework.base.hooks import Hook, Program
 from framework.kernels.cpu.attention import hook_terms
 from framework.kernels.cpu.attention.records import HOOK_SLOTS, HookOperand
-from framework.kernels.cpu.host.records import packer
 from framework.kernels.cpu.simd import build, elementary, memory
 from framework.kernels.cpu.simd import vectors as simd
 from framework.kernels.cpu.simd.language import inline, native
@@ -71,7 +70,7 @@ def _indented(lines: list[str], levels: int) -> str:
 
 
 def _source(hook: Hook) -> str:
-    size = packer(HookOperand).size
+    size = 8 * len(HookOperand._fields)
     operands = [
         *(f"real{n} = real(doubles_at(job.hook)[{n}])" for n in range(len(hook.reals))),
         *(f"int{n} = ints_at(job.hook)[{HOOK_SLOTS + n}]" for n in range(len(hook.ints))),

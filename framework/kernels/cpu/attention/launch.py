@@ -2,66 +2,87 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from framework.base.dtypes import ACCUMULATOR, BYTE, FLOAT32, FLOAT64, INT64, DType, Tensor
+from framework.base.numbers import ceil_div
+from framework.base.view import View
 from framework.kernels.cpu.attention import schedule
-from framework.kernels.cpu.attention.job import launch, longest_first, optional_fields, shapes_of
-from framework.kernels.cpu.attention.records import TILE_BYTES, Gradients
-from framework.kernels.cpu.host import pool
-from framework.kernels.cpu.host.records import pin
+from framework.kernels.cpu.attention.job import (
+    hook_table,
+    launch,
+    longest_first,
+    optional_fields,
+    shapes_of,
+)
+from framework.kernels.cpu.attention.records import TILE_BYTES, Gradients, Plan
+from framework.kernels.cpu.host.launch import thread_count
 from framework.kernels.guards import guarded
 from framework.kernels.lowering.problem import Problem
 from framework.kernels.math.attention import refuse_bad_indices
+from framework.kernels.program import Builder
 from framework.kernels.shared_gradients import adding_both_uses, needs_exact_deltas
-from framework.kernels.tracing import allocate, refuse
 
 _COPY_BYTES = 256 << 20  # for the tasks' own copies of a shared gradient, beyond two copies
 _MOST_TERMS = 512  # that an element of a mask's gradient sums in float32
 
 
-def forward(problem: Problem) -> None:
+def forward(program: Builder, problem: Problem) -> None:
     checked = guarded(problem)
-    _forward(checked)
+    _forward(program, checked)
     if checked is not problem:
-        refuse()
-        refuse_bad_indices(problem)
+        program.call(refuse_bad_indices, problem)
 
 
-def _forward(problem: Problem) -> None:
+def _task_ends(lengths: Tensor, order: Tensor, plan: Plan, dtype: DType) -> Tensor:
+    tiles = schedule.tiles_in_unit(plan, lengths[order], dtype)
+    return np.cumsum(ceil_div(tiles, plan.tiles) * plan.key_heads)
+
+
+def _most_chunks(problem: Problem, plan: Plan) -> int:
+    """Packed sequences share their rows, so they cannot all be the longest."""
+    rows, lanes = math.prod(problem.query.shape[:2]), schedule.lanes_per_tile(problem.query.dtype)
+    tiles = (rows * plan.fold // lanes + plan.sequences) * (plan.group // plan.fold)
+    return min(plan.chunks, (tiles // plan.tiles + plan.sequences) * plan.key_heads)
+
+
+def _forward(program: Builder, problem: Problem) -> None:
     shapes = shapes_of(problem)
     if not (shapes.sequences and shapes.query_length):
         return
-    work = shapes.work
-    scheduled = schedule.forward(shapes, pool.thread_count(work))
+    work = shapes.work * _share(problem, shapes)
+    scheduled = schedule.forward(shapes, thread_count(program, work))
     plan, tasks = scheduled.plan, scheduled.tasks
-    fields = optional_fields(problem, plan, scheduled.narrow)
+    fields = optional_fields(program, problem, plan, scheduled.narrow)
+    if problem.hook is not None:
+        fields["hook"] = hook_table(program, problem, problem.hook)
     if problem.queries is not None and not scheduled.narrow:
-        order, share = longest_first(fields)
-        tiles = schedule.tiles_in_unit(plan, fields["query_lengths"][order], shapes.dtype)
-        ends = np.cumsum(-(-tiles // plan.tiles) * plan.key_heads)
-        fields |= {"order": order, "task_ends": ends}
-        tasks, work = -(-int(ends[-1]) * plan.splits // plan.grain), work * share
+        order = fields["order"] = longest_first(program, fields)
+        fields["task_ends"] = program.derive(
+            order.shape, INT64, _task_ends, fields["query_lengths"], order, plan, shapes.dtype
+        )
+        tasks = ceil_div(_most_chunks(problem, plan) * plan.splits, plan.grain)
     if plan.splits > 1:
-        fields["partials"] = allocate(np, (tasks, plan.tiles, (plan.row + 2) * TILE_BYTES), BYTE)
-        fields["arrivals"] = allocate(np, (tasks // plan.splits,), INT64, True)
-    launch("attention.forward:task", problem, scheduled, fields, tasks, work)
+        fields["partials"] = program.empty((tasks, plan.tiles, (plan.row + 2) * TILE_BYTES), BYTE)
+        fields["arrivals"] = program.zeros((tasks // plan.splits,), INT64)
+    launch(program, "forward", problem, scheduled, fields, tasks, work)
 
 
-def _sink_grad(sinks: Tensor, state: Tensor, delta: Tensor) -> Tensor:
+def _share(problem: Problem, shapes: schedule.Shapes) -> float:
+    """The most of the longest lengths' work that the rows which are stored can make."""
+    return min(
+        1, math.prod(problem.query.shape[:2]) / (shapes.sequences * shapes.query_length or 1)
+    )
+
+
+def _sink_grad(sinks: Tensor, state: Tensor, delta: Tensor, grad: Tensor) -> None:
     maximum, total = state[..., 0], state[..., 1]
     with np.errstate(all="ignore"):
         weight = np.where(
             total == 0, 0, np.exp(sinks.astype(state.dtype)[:, None] - maximum) / total
         )
-    return -(weight * delta).sum(axis=(0, 2), dtype=np.float64)
-
-
-def _mask_copies(grad: Tensor, count: int, real: DType) -> Tensor | None:
-    """Where tasks sum a mask's gradient, unless the gradient itself serves."""
-    return None if count == 1 and grad.dtype == real else np.zeros((count, *grad.shape), real)
+    grad[...] = -(weight * delta).sum(axis=(0, 2), dtype=np.float64)
 
 
 def _add_up(copies: Tensor, grad: Tensor) -> None:
@@ -70,31 +91,42 @@ def _add_up(copies: Tensor, grad: Tensor) -> None:
     grad[...] = copies[0]
 
 
-def _with_exact_deltas(problem: Problem, grads: Problem) -> Problem:
-    """`grads`, with a gradient of `lse` that also makes up for the output's rounding."""
-    query, key, value = (x.astype(FLOAT32) for x in (problem.query, problem.key, problem.value))
-    out = np.zeros(problem.out.shape, FLOAT32)
-    _forward(replace(problem, query=query, key=key, value=value, out=out, state=None, lse=None))
+def _rounding_error(exact: Tensor, out: Tensor, out_grad: Tensor, lse_grad: Tensor) -> Tensor:
     with np.errstate(all="ignore"):  # rows past a length may hold anything
-        out -= problem.out.astype(FLOAT32)
-        error = -np.einsum("bshd,bshd->bhs", out, grads.out.astype(FLOAT32))
-        return replace(grads, lse=error if grads.lse is None else grads.lse + error)
+        exact -= out.astype(FLOAT32)
+        error = -np.einsum("bshd,bshd->bhs", exact, out_grad.astype(FLOAT32))
+        return error if lse_grad is None else lse_grad + error
 
 
-def backward(problem: Problem, grads: Problem) -> None:
+def _with_exact_deltas(program: Builder, problem: Problem, grads: Problem) -> Problem:
+    """`grads`, with a gradient of `lse` that also makes up for the output's rounding."""
+    wide = {
+        name: program.dense(getattr(problem, name), FLOAT32) for name in ("query", "key", "value")
+    }
+    out = program.zeros(problem.out.shape, FLOAT32)
+    _forward(program, replace(problem, **wide, out=out, state=None, lse=None))
+    entries, rows, heads, _ = out.shape
+    given = out, problem.out, grads.out, grads.lse
+    return replace(
+        grads, lse=program.derive((entries, heads, rows), FLOAT32, _rounding_error, *given)
+    )
+
+
+def backward(program: Builder, problem: Problem, grads: Problem) -> None:
     problem = guarded(problem)
     if needs_exact_deltas(problem, grads):
-        grads = _with_exact_deltas(problem, grads)
-    with adding_both_uses(grads) as apart:
-        _backward(problem, apart)
+        grads = _with_exact_deltas(program, problem, grads)
+    with adding_both_uses(grads, program.zeros, program.call) as apart:
+        _backward(program, problem, apart)
 
 
-def _backward(problem: Problem, grads: Problem) -> None:
+def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
     shapes = shapes_of(problem)
     if not shapes.sequences:
         return
-    real, work = ACCUMULATOR[shapes.dtype], 2.5 * shapes.work
-    threads, scores = pool.thread_count(work), (shapes.sequences, shapes.heads, *problem.sizes[1:])
+    real, work = ACCUMULATOR[shapes.dtype], 2.5 * shapes.work * _share(problem, shapes)
+    threads = thread_count(program, work)
+    scores = (shapes.sequences, shapes.heads, *problem.sizes[1:])
     # Where tasks would add into the same elements, each gets a copy, and the copies are summed.
     shared_mask = grads.mask if grads.mask is not None and grads.mask.shape != scores else None
     shared = sum(8 * grad.size for grad in (shared_mask, *grads.hook_tensors) if grad is not None)
@@ -103,36 +135,56 @@ def _backward(problem: Problem, grads: Problem) -> None:
     scheduled = schedule.backward(shapes, threads, ragged, most_tasks)
     plan, tasks = scheduled.plan, scheduled.tasks
 
-    fields = optional_fields(problem, plan, scheduled.narrow)
+    fields = optional_fields(program, problem, plan, scheduled.narrow)
     if ragged:
-        fields["order"], share = longest_first(fields)
-        work *= share
-    hook_copies = [None if g is None else np.zeros((tasks, *g.shape)) for g in grads.hook_tensors]
-    mask_copies: Tensor = None
+        fields["order"] = longest_first(program, fields)
+    hook_copies = [
+        None if grad is None else program.zeros((tasks, *grad.shape), FLOAT64)
+        for grad in grads.hook_tensors
+    ]
+    if problem.hook is not None:
+        fields["hook"] = hook_table(program, problem, problem.hook, hook_copies)
     is_double = shared_mask is not None and math.prod(scores) > _MOST_TERMS * shared_mask.size
+    mask_copies: View | None = None  # unless the gradient itself cannot take the sums
     if grads.mask is not None:
-        count = 1 if shared_mask is None else tasks
-        mask_copies = _mask_copies(grads.mask, count, FLOAT64 if is_double else real)
-    first_copy = grads.mask if mask_copies is None else mask_copies[0]
-    delta = None if grads.sinks is None else allocate(np, scores[:3], real)
+        count, dtype = 1 if shared_mask is None else tasks, FLOAT64 if is_double else real
+        if count > 1 or grads.mask.dtype != dtype:
+            mask_copies = program.zeros((count, *grads.mask.shape), dtype)
+    delta = None if grads.sinks is None else program.empty(scores[:3], real)
     key_sums = query_sums = None
     if plan.parts > 1:
         units = shapes.sequences * shapes.key_heads
-        key_sums = allocate(np, (units, *schedule.key_sums_shape(plan)), real)
-        query_sums = allocate(np, (units, plan.unit_tiles, plan.row * TILE_BYTES), BYTE)
-    arrays = grads.out, grads.lse, grads.query, grads.key, grads.value, delta, first_copy
-    copy_bytes = 0 if shared_mask is None or mask_copies is None else mask_copies.strides[0]
-    record: tuple[Any, ...] = (*arrays, key_sums, query_sums, int(is_double), copy_bytes)
-    fields["grads"] = pin(Gradients(*record))
-    function = "attention.narrow_backward:task" if scheduled.narrow else "attention.backward:task"
+        key_sums = program.empty((units, *schedule.key_sums_shape(plan)), real)
+        query_sums = program.empty((units, plan.unit_tiles, plan.row * TILE_BYTES), BYTE)
+    fields["grads"] = Gradients(
+        out=grads.out,
+        lse=grads.lse,
+        query=grads.query,
+        key=grads.key,
+        value=grads.value,
+        delta=delta,
+        mask=grads.mask if mask_copies is None else mask_copies[0],
+        key_sums=key_sums,
+        query_sums=query_sums,
+        mask_is_double=is_double,
+        mask_copy_bytes=mask_copies.strides[0] if shared_mask and mask_copies else 0,
+    )
+    function = "narrow_backward" if scheduled.narrow else "backward"
     for phase in range(plan.parts):
-        fields["phase"] = phase
-        launch(function, problem, scheduled, fields, tasks, work / plan.parts, hook_copies)
+        launch(
+            program,
+            function,
+            problem,
+            scheduled,
+            fields | {"phase": phase},
+            tasks,
+            work / plan.parts,
+        )
 
     for copies, grad in zip(
         (mask_copies, *hook_copies), (grads.mask, *grads.hook_tensors), strict=True
     ):
         if copies is not None:
-            _add_up(copies, grad)
+            program.call(_add_up, copies, grad)
     if grads.sinks is not None:
-        grads.sinks[...] = _sink_grad(problem.sinks, problem.state, delta)
+        program.call(_sink_grad, problem.sinks, problem.state, delta, grads.sinks)

@@ -4,14 +4,13 @@ Queries lie along the SIMD lanes, in tiles. Keys come in blocks. A tile's scores
 `[key][lane]`, so softmax needs no step across lanes, and K and V are never transposed.
 """
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
-from framework.kernels.cpu.host.records import Array, Int32s, Ints, Lookahead, Matrix, Reals
+from framework.kernels.cpu.host.records import ABSENT, Array, Int32s, Ints, Lookahead, Matrix, Reals
 
 TILE_BYTES = 256  # a tile has this many bytes of lanes: 64 in float32, 32 in float64
 BLOCK = 64  # keys
 OPEN = 2**40  # a window side that hides nothing
-ABSENT: Any = 0  # a null pointer
 KEY_SUM_TERMS = 512  # the tiles that add to a key's gradients between two carries
 HOOK_SLOTS = 8  # the most reals, integers and tensors that a hook has
 

@@ -1,12 +1,12 @@
 """Cuts an attention problem into tiles, chunks and tasks, from its shapes alone."""
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from framework.base.addresses import CACHE_LINE
 from framework.base.dtypes import ACCUMULATOR, DType, Tensor
+from framework.base.numbers import ceil_div, round_up
 from framework.kernels.cpu.attention.records import (
     BLOCK,
     KEY_SUM_TERMS,
@@ -16,7 +16,7 @@ from framework.kernels.cpu.attention.records import (
     Work,
 )
 from framework.kernels.cpu.host.compiler import Build, processor
-from framework.kernels.cpu.host.records import Pinned, pin, round_up, size_of
+from framework.kernels.cpu.host.records import size_of
 
 _CHUNK_BYTES = 256 << 10  # of tile matrices in a chunk, which should stay in the L2 cache
 _MAX_TILES = 8
@@ -27,10 +27,8 @@ _MOST_NARROW_BACKWARD_ROWS = 8
 _MEMORY_BOUND_ROWS = 16  # reading a key takes as long as multiplying it with this many queries
 
 
-@dataclass(eq=False)
+@dataclass
 class Shapes:
-    """Made through a cache, so that one object stands for one set of sizes."""
-
     sequences: int
     query_length: int
     key_length: int
@@ -46,7 +44,7 @@ class Shapes:
         """The query rows of one key head."""
         return self.query_length * self.heads // self.key_heads
 
-    @functools.cached_property
+    @property
     def work(self) -> float:
         rows = max(self.rows, _MEMORY_BOUND_ROWS) * self.key_heads
         per_score = self.dtype.itemsize / 2 if self.dtype.itemsize > 4 else 2
@@ -59,11 +57,6 @@ class Schedule(NamedTuple):
     narrow: bool
     tasks: int
     scratch_bytes: int
-    pinned: Pinned
-
-
-def _divide_up(count: int, unit: int) -> int:
-    return -(-count // unit)
 
 
 def lanes_per_tile(dtype: DType) -> int:
@@ -71,7 +64,7 @@ def lanes_per_tile(dtype: DType) -> int:
 
 
 def tiles_in_unit(plan: Plan, query_length: Tensor, dtype: DType) -> Tensor:
-    return _divide_up(query_length * plan.fold, lanes_per_tile(dtype)) * (plan.group // plan.fold)
+    return ceil_div(query_length * plan.fold, lanes_per_tile(dtype)) * (plan.group // plan.fold)
 
 
 def key_sums_shape(plan: Plan) -> tuple[int, int]:
@@ -114,23 +107,23 @@ def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Plan:
 
 def _in_chunks(plan: Plan, at_least: int) -> Plan:
     """Even chunks, and `at_least` of them in a unit if it has the tiles."""
-    chunks = max(_divide_up(plan.unit_tiles, plan.tiles), at_least)
-    tiles = max(1, _divide_up(plan.unit_tiles, chunks))
-    return plan._replace(tiles=tiles, unit_chunks=_divide_up(plan.unit_tiles, tiles))
+    chunks = max(ceil_div(plan.unit_tiles, plan.tiles), at_least)
+    tiles = max(1, ceil_div(plan.unit_tiles, chunks))
+    return plan._replace(tiles=tiles, unit_chunks=ceil_div(plan.unit_tiles, tiles))
 
 
 def _in_head_groups(plan: Plan, shapes: Shapes, at_least: int) -> Plan:
     """Narrow tiles of as many key heads as fit, but `at_least` tiles if heads allow."""
     fitting = lanes_per_tile(shapes.dtype) // shapes.rows
-    groups = max(_divide_up(plan.key_heads, fitting), _divide_up(at_least, plan.sequences))
-    tile_heads = _divide_up(plan.key_heads, groups)
-    chunks = plan.sequences * _divide_up(plan.key_heads, tile_heads)
+    groups = max(ceil_div(plan.key_heads, fitting), ceil_div(at_least, plan.sequences))
+    tile_heads = ceil_div(plan.key_heads, groups)
+    chunks = plan.sequences * ceil_div(plan.key_heads, tile_heads)
     return plan._replace(tiles=1, unit_tiles=1, tile_heads=tile_heads, chunks=chunks)
 
 
 def _scheduled(plan: Plan, narrow: bool, tasks: int, extra_bytes: int = 0) -> Schedule:
     scratch_bytes = plan.work_bytes + plan.tiles * plan.tile_bytes + extra_bytes
-    return Schedule(plan, narrow, tasks, scratch_bytes, pin(plan))
+    return Schedule(plan, narrow, tasks, scratch_bytes)
 
 
 def _is_narrow(shapes: Shapes) -> bool:
@@ -146,30 +139,28 @@ def _is_narrow(shapes: Shapes) -> bool:
     return 0 < rows <= lanes_per_tile(shapes.dtype) and (narrow < wide or rows <= lanes // 4)
 
 
-@functools.lru_cache(maxsize=1024)
 def forward(shapes: Shapes, threads: int) -> Schedule:
     narrow = _is_narrow(shapes)
     plan = _whole_units(shapes, narrow, matrices=2)
     wanted = 1 if threads == 1 else _TASKS_PER_THREAD * threads
     most_splits = max(1, shapes.key_length // _MIN_SPLIT)
     if narrow:
-        plan = _in_head_groups(plan, shapes, _divide_up(threads, most_splits))
+        plan = _in_head_groups(plan, shapes, ceil_div(threads, most_splits))
         chunks = plan.chunks
     else:
         units = shapes.sequences * shapes.key_heads
-        plan = _in_chunks(plan, _divide_up(wanted, units))
+        plan = _in_chunks(plan, ceil_div(wanted, units))
         chunks = units * plan.unit_chunks
-    splits = min(most_splits, _divide_up(wanted, max(chunks, 1)))
+    splits = min(most_splits, ceil_div(wanted, max(chunks, 1)))
     grain = 1
     if splits == 1 and chunks:
         grain = max(
             1, min(_MAX_GRAIN, chunks // (2 * wanted), int(_TASK_WORK * chunks / shapes.work))
         )
     plan = plan._replace(chunks=chunks, splits=splits, grain=grain)
-    return _scheduled(plan, narrow, _divide_up(chunks * splits, grain))
+    return _scheduled(plan, narrow, ceil_div(chunks * splits, grain))
 
 
-@functools.lru_cache(maxsize=1024)
 def backward(shapes: Shapes, threads: int, ragged: bool, most_tasks: int | None) -> Schedule:
     """Each unit is cut into parts x parts cells. A phase runs cells that share no row or key.
 

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextvars import ContextVar
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
@@ -25,9 +24,6 @@ class OpenMpTeam(NamedTuple):
 
     library: ctypes.CDLL  # resolves GOMP_parallel
     threads: int
-
-
-host_team: ContextVar[OpenMpTeam | None] = ContextVar("host_team", default=None)
 
 
 def _was_forked() -> bool:

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import struct
 import sys
 import threading
 from collections.abc import Callable
@@ -15,24 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from framework.base.addresses import aligned_bytes
 from framework.base.shelter import sheltered, takes_signals
-from framework.kernels import tracing
 from framework.kernels.cpu.host import compiler, limits, openmp, workspace
-from framework.kernels.cpu.host.openmp import OpenMpTeam, host_team
+from framework.kernels.cpu.host.openmp import OpenMpTeam
 from framework.kernels.cpu.host.records import (
     CANCELLED,
-    JOB_OFFSET,
     Launch,
-    packer,
-    round_up,
-    to_words,
 )
 from framework.kernels.cpu.host.workspace import Block
-
-# `work` is counted in floating-point operations, or what would take as long.
-WORK_PER_THREAD = 6e5  # below this, handing over costs more than it saves
-LONG_WORK = 2e10  # above this, the main thread stays free to take Ctrl-C
 
 # The board's cells, as native/workers.py uses them. Each worker adds a pair (asleep, lock).
 SEATS, FINISHED, FUNCTION, ARGUMENT, HELPERS, ACQUIRE, RELEASE, WORKERS, FIRST_WORKER = range(9)
@@ -96,9 +87,8 @@ class _Caller(threading.local):
 
 
 _workers, _caller = _Workers(), _Caller()
-_jobs, _scratch = workspace.Kept(), workspace.Kept()  # a job's memory starts with its `Launch`
-_pack_launch = packer(Launch).pack_into
-_num_threads = tracing.setting(limits.get_num_threads)
+_scratch = workspace.Kept()
+_pack_launch = struct.Struct(f"{len(Launch._fields)}q").pack_into
 
 
 def _after_fork() -> None:
@@ -107,14 +97,6 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-def thread_count(work: float) -> int:
-    """How many threads are worth using for this much work."""
-    if work < 2 * WORK_PER_THREAD:
-        return 1
-    team, most = host_team.get(), _num_threads()
-    return min(most if team is None else min(most, team.threads), int(work / WORK_PER_THREAD))
 
 
 def _alone(entry: int, argument: int, threads: int) -> None:
@@ -161,12 +143,18 @@ def _run(entry: int, job: Block, threads: int, team: OpenMpTeam | None, is_long:
             _caller.has_turn = False
 
 
-def _starter(
-    entry: int, job: Block, tasks: int, work: float, scratch_bytes: int
+def starter(
+    entry: int,
+    words: np.ndarray,
+    tasks: int,
+    threads: int,
+    scratch_bytes: int,
+    is_long: bool,
+    team: OpenMpTeam | None,
 ) -> Callable[[], None]:
-    threads = 1 if tasks <= 1 else min(thread_count(work), tasks)
-    scratch_bytes, (buffer, argument) = round_up(scratch_bytes, 4096), job
-    function, team, is_long = _callable(entry), host_team.get(), work > LONG_WORK
+    """What runs a kernel. Its `words` are room for a `Launch`, and then its job."""
+    job = buffer, argument = words.view(np.uint8), words.ctypes.data
+    function = _callable(entry)
 
     def start() -> None:
         # Handlers run only between short jobs, so those can use the scratch without taking it.
@@ -182,18 +170,3 @@ def _starter(
             _scratch.give_back(scratch)
 
     return start
-
-
-def launch(
-    entry: int, job: tuple[Any, ...], tasks: int, work: float, scratch_bytes: int = 0
-) -> None:
-    """Run a `compiler.kernel` on `tasks` tasks. Each thread gets `scratch_bytes` of its own."""
-    trace, words, form = tracing.current.get(), to_words(job), packer(type(job))
-    memory = (_jobs.take if trace is None else aligned_bytes)(JOB_OFFSET + form.size)
-    form.pack_into(memory[0], JOB_OFFSET, *words)
-    tracing.launch(_starter(entry, memory, tasks, work, scratch_bytes))
-    if trace is None:
-        _jobs.give_back(memory)
-    else:
-        trace.note_addresses(memory[0], words, JOB_OFFSET // 8)
-        trace.kept.append(job)

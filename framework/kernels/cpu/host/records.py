@@ -5,19 +5,14 @@ memory. A field is an `int`, a `float`, an `Array`, a pointer, a buffer, or a re
 """
 
 import functools
-import operator
-import struct
-from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from framework.base.addresses import CACHE_LINE, data_pointer
-from framework.base.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, ByDType, Tensor
-from framework.base.view import Phantom
-from framework.kernels import tracing
+from framework.base.addresses import CACHE_LINE
+from framework.base.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, ByDType
+from framework.base.numbers import round_up
 
 LOOKAHEAD_LINES = 8192
+ABSENT: Any = 0  # a null pointer
 # How a job names a dtype.
 HALF, BFLOAT, SINGLE, DOUBLE, BOOLEAN = range(5)
 KINDS = ByDType({FLOAT16: HALF, FLOAT32: SINGLE, FLOAT64: DOUBLE, BOOL: BOOLEAN}, bfloat16=BFLOAT)
@@ -35,10 +30,10 @@ Lookahead: TypeAlias = Annotated[Ints, 8 * LOOKAHEAD_LINES]
 
 
 class Array(NamedTuple):
-    """A NumPy array object, as its C ABI lays it out after the object header."""
+    """What a job's view becomes."""
 
     data: int
-    ndim: int  # only its low 32 bits are defined
+    ndim: int
     shape: Ints
     strides: Ints
 
@@ -57,7 +52,7 @@ class Layout(NamedTuple):
 
 @functools.cache
 def layout(record: type) -> Layout:
-    fields, offset, matrices = {}, object.__basicsize__ if record is Array else 0, 0
+    fields, offset, matrices = {}, 0, 0
     for name, annotation in record.__annotations__.items():
         holds, *size = getattr(annotation, "__metadata__", (annotation,))
         if size == ["matrix"]:
@@ -74,20 +69,6 @@ def size_of(record: type, matrix_bytes: int = 0) -> int:
     return layout(record).fixed_bytes + layout(record).matrices * matrix_bytes
 
 
-@functools.cache
-def packer(record: type) -> struct.Struct:
-    fields = layout(record).fields.values()
-    return struct.Struct("".join("d" if field.holds is float else "q" for field in fields))
-
-
-def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
-def data_address(array: Tensor) -> int:
-    return array.data.ptr if type(array) is Phantom else data_pointer(id(array) >> 3)
-
-
 class Launch(NamedTuple):
     """What precedes every job in memory. Threads change the first two fields atomically."""
 
@@ -102,48 +83,3 @@ class Launch(NamedTuple):
 
 CANCELLED, LATE = map(Launch._fields.index, ("cancelled", "late"))
 JOB_OFFSET = 2 * CACHE_LINE  # keeps the job off the line that threads contend for
-
-
-class Pinned(NamedTuple):
-    """Words in memory, for a job to point at. The buffer and what it points at live as long."""
-
-    address: int
-    buffer: Tensor
-    members: Sequence[Any]
-
-
-def pin(members: Sequence[Any], form: struct.Struct | None = None) -> Pinned:
-    """`members` are a record, or else `form` says how they are packed."""
-    words, buffer = to_words(members), np.empty(len(members), np.int64)
-    (form or packer(type(members))).pack_into(buffer.data, 0, *words)
-    if (trace := tracing.current.get()) is not None:
-        trace.note_addresses(buffer, words)
-    return Pinned(data_address(buffer), buffer, members)
-
-
-def _describe(phantom: Phantom) -> int:
-    """The address of an `Array` that stands for `phantom` for as long as the trace lives."""
-    trace: Any = tracing.current.get()
-    header, rank = object.__basicsize__ // 8, phantom.ndim
-    buffer = np.zeros(header + len(Array._fields) + 2 * rank, np.int64)
-    shape_at = data_address(buffer) + 8 * (header + len(Array._fields))
-    words = Array(phantom.data.ptr, rank, shape_at, shape_at + 8 * rank)
-    buffer[header:] = (*words, *phantom.shape, *phantom.strides)
-    trace.note_addresses(buffer, words, header)
-    return data_address(buffer)
-
-
-_POINTERS: dict[type, Callable[[Any], int]] = {
-    type(None): lambda _: 0,
-    np.ndarray: id,
-    Pinned: operator.itemgetter(0),
-    Phantom: _describe,
-}
-
-
-def to_words(members: Sequence[Any]) -> list[Any]:
-    """A record's numbers. An array stands for its `Array`, and None for a null pointer."""
-    return [
-        x if (kind := type(x)) is int or kind not in _POINTERS else _POINTERS[kind](x)
-        for x in members
-    ]

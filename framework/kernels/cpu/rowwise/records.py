@@ -3,7 +3,7 @@
 from typing import Annotated, NamedTuple
 
 from framework.kernels.cpu.attention.records import TILE_BYTES
-from framework.kernels.cpu.host.records import Array, Ints, Lookahead, Matrix, Reals
+from framework.kernels.cpu.host.records import ABSENT, Array, Ints, Lookahead, Matrix, Reals
 
 STRETCH = 64  # the stored entries that a sparse row takes at a time
 MOST_LANES = 16  # a row padded to a multiple of this is whole vectors on any processor
@@ -29,12 +29,16 @@ class SparseJob(NamedTuple):
     scale: float
     row: int  # the reals in a scratch row, which holds either head size
     band: int  # the query rows, or for key gradients the keys, of one task
-    copies_head: int  # whether a task first copies its keys and values to aligned, whole vectors
-    out_grad: Array
-    query_grad: Array
-    key_grad: Array
-    value_grad: Array
-    factors: Array  # [B, H, entries, 2], zeroed: each entry's weight and its score's gradient
+    copies_head: int = (
+        0  # whether a task first copies its keys and values to aligned, whole vectors
+    )
+    out_grad: Array = ABSENT
+    query_grad: Array = ABSENT
+    key_grad: Array = ABSENT
+    value_grad: Array = ABSENT
+    factors: Array = (
+        ABSENT  # [B, H, entries, 2], zeroed: each entry's weight and its score's gradient
+    )
 
 
 class SparseWork:
@@ -70,9 +74,11 @@ class StepJob(NamedTuple):
     gain: float
     epsilon: float  # negative for no norm
     band: int  # the rows of one task
-    x_grad: Array
-    residual_grad: Array
-    column_sums: Array  # [tasks, 3, padded columns], zeroed: for the bias, the scale and the shift
+    x_grad: Array = ABSENT
+    residual_grad: Array = ABSENT
+    column_sums: Array = (
+        ABSENT  # [tasks, 3, padded columns], zeroed: for the bias, the scale and the shift
+    )
 
 
 class BandSumJob(NamedTuple):
@@ -137,10 +143,10 @@ class MergeJob(NamedTuple):
     lse_b_kind: int
     out: Array  # in backward these two are gradients, and `lse` is optional
     lse: Array
-    out_a_grad: Array
-    lse_a_grad: Array
-    out_b_grad: Array
-    lse_b_grad: Array
+    out_a_grad: Array = ABSENT
+    lse_a_grad: Array = ABSENT
+    out_b_grad: Array = ABSENT
+    lse_b_grad: Array = ABSENT
 
 
 class MergeWork:

@@ -1,17 +1,16 @@
 """The fused step on the CPU."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from framework.base.dtypes import ACCUMULATOR, Tensor
-from framework.kernels.cpu.host import pool
-from framework.kernels.cpu.host.compiler import Build, kernel
-from framework.kernels.cpu.host.records import KINDS, round_up, size_of
+from framework.base.dtypes import ACCUMULATOR
+from framework.base.numbers import ceil_div, round_up
+from framework.base.view import View
+from framework.kernels.cpu.host.compiler import Build
+from framework.kernels.cpu.host.launch import launch_kernel
+from framework.kernels.cpu.host.records import KINDS, size_of
 from framework.kernels.cpu.rowwise.records import MOST_LANES, BandSumJob, StepJob, StepWork
 from framework.kernels.lowering.step import MOST_BAND_ROWS, Step
-from framework.kernels.tracing import allocate
+from framework.kernels.program import Builder
 
 _ELEMENT_COST = 30  # operations that take as long as one element's passes through memory
 _LEAST_TASK = 16384  # elements
@@ -21,44 +20,48 @@ _ENOUGH_TASKS = 128
 def _bands(step: Step) -> tuple[int, int]:
     """The rows of a task, and the tasks. They fix the order of sums, so they ignore the threads."""
     rows, columns = step.x.shape
-    band = max(-(-_LEAST_TASK // (columns or 1)), -(-rows // _ENOUGH_TASKS))
+    band = max(ceil_div(_LEAST_TASK, columns or 1), ceil_div(rows, _ENOUGH_TASKS))
     band = min(band, MOST_BAND_ROWS)
-    return band, -(-rows // band)
+    return band, ceil_div(rows, band)
 
 
-def _kinds(parameters: Sequence[Tensor | None]) -> list[int]:
-    return [0 if array is None else KINDS[array.dtype] for array in parameters]
+def _parameter_fields(step: Step) -> dict[str, Any]:
+    views = dict(zip(("bias", "scale", "shift"), step.parameters, strict=True))
+    return views | {f"{name}_kind": KINDS[x.dtype] if x else 0 for name, x in views.items()}
 
 
-def _launch(function: str, step: Step, out: Tensor, *grads: Tensor | None) -> None:
-    x, _, _, activation, dropout, gain, residual, norm = step
+def _launch(program: Builder, path: str, step: Step, out: View, **grads: View | None) -> None:
+    x, dropout = step.x, step.dropout
     if not x.size:
         return
     band, tasks = _bands(step)
-    fields: tuple[Any, ...] = (
-        *(x, out, residual, *step.parameters, *_kinds(step.parameters), activation),
-        *(
-            (None, 0, 0)
-            if dropout is None
-            else (dropout.seed_offset, dropout.flip, dropout.threshold)
-        ),
-        *(gain, -1.0 if norm is None else norm.epsilon, band, *grads),
+    job = StepJob(
+        x=x,
+        out=out,
+        residual=step.residual,
+        activation=step.activation,
+        seed_offset=dropout and dropout.seed_offset,
+        flip=dropout.flip if dropout else 0,
+        threshold=dropout.threshold if dropout else 0,
+        gain=step.gain,
+        epsilon=-1.0 if step.norm is None else step.norm.epsilon,
+        band=band,
+        **_parameter_fields(step),
+        **grads,
     )
     row_bytes = round_up(x.shape[1], MOST_LANES) * ACCUMULATOR[x.dtype].itemsize
-    entry = kernel(function, StepJob, Build(x.dtype))
-    pool.launch(
-        entry, StepJob(*fields), tasks, x.size * _ELEMENT_COST, size_of(StepWork, row_bytes)
-    )
+    work, scratch_bytes = x.size * _ELEMENT_COST, size_of(StepWork, row_bytes)
+    launch_kernel(program, path, Build(x.dtype), job, tasks, work, scratch_bytes)
 
 
-def forward(step: Step) -> None:
-    _launch("rowwise.step:forward", step, step.out, None, None, None)
+def forward(program: Builder, step: Step) -> None:
+    _launch(program, "rowwise.step:forward", step, step.out)
 
 
-def backward(step: Step, grads: Step) -> None:
+def backward(program: Builder, step: Step, grads: Step) -> None:
     columns, real = step.x.shape[1], ACCUMULATOR[step.x.dtype]
-    sums = allocate(np, (_bands(step)[1], 3, round_up(columns, MOST_LANES)), real, True)
-    _launch("rowwise.step:backward", step, grads.out, grads.x, grads.residual, sums)
-    fields: tuple[Any, ...] = (sums, *grads.parameters, *_kinds(grads.parameters))
-    entry = kernel("rowwise.step:sum_bands", BandSumJob, Build(real))
-    pool.launch(entry, BandSumJob(*fields), 3, sums.size * _ELEMENT_COST)
+    sums = program.zeros((_bands(step)[1], 3, round_up(columns, MOST_LANES)), real)
+    results = {"x_grad": grads.x, "residual_grad": grads.residual, "column_sums": sums}
+    _launch(program, "rowwise.step:backward", step, grads.out, **results)
+    job = BandSumJob(column_sums=sums, **_parameter_fields(grads))
+    launch_kernel(program, "rowwise.step:sum_bands", Build(real), job, 3, sums.size * _ELEMENT_COST)

@@ -7,7 +7,6 @@ from typing import Any
 
 from framework.base.devices import device_of
 from framework.base.dtypes import ACCUMULATOR, FLOAT16, FLOAT32, FLOAT64, ByDType, Tensor
-from framework.kernels import tracing
 from framework.kernels.cuda.host import libraries
 
 # From the enumerations in library_types.h and cublas_api.h.
@@ -49,7 +48,6 @@ def _described(matrices: Tensor) -> tuple[Any, ...]:
 
 def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
     """`out = a @ b`, with one dtype and the same leading axes. `out` or `out.T` is contiguous."""
-    tracing.refuse()
     if not out.flags.c_contiguous:
         a, b, out = b.T, a.T, out.T
     if not (a.size and b.size):

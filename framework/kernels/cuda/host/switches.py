@@ -2,8 +2,7 @@
 
 import os
 
-from framework.kernels import tracing
-
+HOPPER = "FRAMEWORK_HOPPER"  # 0 keeps every call on the portable kernels
 UNPROVEN = "FRAMEWORK_UNPROVEN_KERNELS"  # 1 allows kernels that have run only on the emulator
 
 
@@ -14,6 +13,10 @@ def is_on(name: str, default: bool) -> bool:
     return choice == "1" if choice else default
 
 
-@tracing.setting
+def current() -> tuple[str | None, ...]:
+    """For a program's key."""
+    return os.environ.get(HOPPER), os.environ.get(UNPROVEN)
+
+
 def runs_unproven() -> bool:
     return is_on(UNPROVEN, default=False)

@@ -1,0 +1,263 @@
+"""A call as plain data: what to check, what to allocate, and the steps that fill its outputs.
+
+Lowerings and backends add to a `Builder`, and see only views. Nothing is compiled, loaded or run
+until the runtime gives a finished `Program` a frame: memory for its records, with the slots filled.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from framework.base.devices import Device
+from framework.base.dtypes import DType, Tensor
+from framework.base.numbers import round_up
+from framework.base.view import Memory, Slot, View
+
+SCRATCH, ZEROS = -2, -1  # the slots of the two blocks that temporaries are cut from
+_TEMPORARY_ALIGNMENT = 256
+_RECORD_ALIGNMENT = 8  # words
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A run of a program's words. As a word itself, it stands for their address on the host."""
+
+    first: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """A word that `encode(address)` overwrites, along with those after it, at each call."""
+
+    address: Slot
+    encode: Callable[[int], Sequence[int]]
+
+
+Word = int | float | Slot | Record | Encoded  # a float is stored as a double
+
+
+class Allocation(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+    zeroed: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Launch(Protocol):
+    """A kernel and its arguments. As text, it is a line of `explain`."""
+
+    def starter(self, words: Tensor, team: Any) -> Callable[[], None]:
+        """Load the kernel. `words` is a frame's int64 array, and `team` the caller's threads."""
+
+
+class Call(NamedTuple):
+    """A Python function. It gets an array for each view in `args`, and a number for each slot."""
+
+    function: Callable[..., None]
+    args: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        function = self.args[0] if self.function is _store_result else self.function
+        function = getattr(function, "func", function)
+        module = (getattr(function, "__module__", None) or "").removeprefix("framework.kernels.")
+        return f"Python: {module}.{getattr(function, '__name__', type(function).__name__)}"
+
+
+class Program(NamedTuple):
+    device: Device
+    given_slots: int  # the inputs' addresses, and then a growing cache's length and strides
+    apart: tuple[tuple[int, int, range], ...]  # two inputs, and the distances at which they overlap
+    checks: tuple[Call, ...]  # of host inputs, before anything is allocated
+    outputs: tuple[Allocation, ...]  # they take the slots after the given ones
+    numbers: tuple[View, ...]  # host integers, whose values take the slots after those
+    scratch_bytes: int
+    zeroed_bytes: int
+    temporaries: Mapping[Memory, Allocation]
+    words: tuple[Word, ...]
+    steps: tuple[Launch | Call, ...]
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        steps = (f"{number}. {step}" for number, step in enumerate(self.steps, 1))
+        return "\n".join(
+            [
+                *self.notes,
+                *(f"check in {check}" for check in self.checks),
+                *steps,
+                f"outputs: {sum(output.nbytes for output in self.outputs):,} bytes",
+                f"scratch: {self.scratch_bytes + self.zeroed_bytes:,} bytes",
+            ]
+        )
+
+
+def _store(target: Tensor, source: Tensor) -> None:
+    target[...] = source
+
+
+def _store_result(function: Callable[..., Tensor], target: Tensor, *args: Any) -> None:
+    target[...] = function(*args)
+
+
+def _upload(device: Device, target: Tensor, source: Tensor) -> None:
+    target[...] = device.xp.asarray(source)
+
+
+class Builder(ABC):
+    def __init__(self, device: Device, threads: int, given_slots: int) -> None:
+        """`threads` is the most that a CPU kernel may use."""
+        self.device, self.threads, self._given_slots = device, threads, given_slots
+        self._apart: list[tuple[int, int, range]] = []
+        self._checks: dict[Call, None] = {}
+        self._outputs: list[Allocation] = []
+        self._numbers: list[View] = []
+        self._temporaries: dict[Memory, Allocation] = {}
+        self._used, self._most = {SCRATCH: 0, ZEROS: 0}, {SCRATCH: 0, ZEROS: 0}
+        self._derived: dict[tuple[Any, ...], View] = {}
+        self._words: list[Word] = []
+        self._steps: list[Launch | Call] = []
+        self._notes: list[str] = []
+
+    @abstractmethod
+    def op(self, name: str, backend: str, /, **named: Any) -> None:
+        """Add the steps of another op. `named` has its arguments, and views for its outputs."""
+
+    @abstractmethod
+    def op_backward(self, name: str, backend: str, /, **named: Any) -> None:
+        """Likewise for its backward: `named` also has each gradient, as `<name>_grad`."""
+
+    def output(self, name: str, allocation: Allocation) -> View:
+        assert not self._numbers
+        slot = Slot(self._given_slots + len(self._outputs))
+        self._outputs.append(allocation)
+        return View.dense(Memory(name, slot, self.device), *allocation[:2])
+
+    def _temporary(self, allocation: Allocation, device: Device) -> View:
+        start = None
+        if device == self.device:
+            block = ZEROS if allocation.zeroed else SCRATCH
+            start = Slot(block, self._used[block])
+            self._used[block] += round_up(allocation.nbytes, _TEMPORARY_ALIGNMENT)
+            self._most[block] = max(self._most[block], self._used[block], 1)
+        self._temporaries[memory := Memory("a temporary", start, device)] = allocation
+        return View.dense(memory, *allocation[:2])
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> View:
+        return self._temporary(Allocation(tuple(shape), dtype), self.device)
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> View:
+        return self._temporary(Allocation(tuple(shape), dtype, True), self.device)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What `empty` gives within it may be given again afterwards."""
+        used, derived = self._used[SCRATCH], dict(self._derived)
+        yield
+        self._used[SCRATCH], self._derived = used, derived
+
+    def number(self, view: View) -> Slot:
+        """The value of a host input that has one integer."""
+        if view not in self._numbers:
+            self._numbers.append(view)
+        return Slot(self._given_slots + len(self._outputs) + self._numbers.index(view))
+
+    def record(self, words: Sequence[Word]) -> Record:
+        """Words that a kernel reads. They start on a cache line."""
+        self._words += [0] * (-len(self._words) % _RECORD_ALIGNMENT)
+        self._words += words
+        return Record(len(self._words) - len(words), len(words))
+
+    def launch(self, launch: Launch) -> None:
+        self._steps.append(launch)
+
+    def call(self, function: Callable[..., None], *args: Any) -> None:
+        """A step in Python. Views may also lie within tuples, dicts and dataclasses."""
+        self._steps.append(Call(function, args))
+
+    def check(self, function: Callable[..., None], *args: Any) -> None:
+        """Before the steps, `function` may refuse the values of inputs."""
+        views = [x for x in args if isinstance(x, View)]
+        if all(view.memory.is_input for view in views):
+            self._checks[Call(function, args)] = None
+        else:
+            self.call(function, *args)
+
+    def keep_apart(self, source: View, target: View) -> None:
+        """If the inputs may overlap, the call runs on a copy of `source`."""
+        if source.size and target.size and source.memory.is_input and target.memory.is_input:
+            (low, high), (target_low, target_high) = source.reach, target.reach
+            distances = range(target_low - high + 1, target_high - low)
+            self._apart.append((source.address.index, target.address.index, distances))
+
+    def note(self, text: str) -> None:
+        """A choice and its reason, for `explain`."""
+        self._notes.append(text)
+
+    def copy(self, target: View, source: View | int) -> None:
+        if isinstance(source, View) and source.device != target.device:
+            self.call(_upload, target.device, target, source)
+        elif target.size:
+            self.call(_store, target, source)
+
+    def _once(self, key: tuple[Any, ...], make: Callable[[], View]) -> View:
+        """Backward lowers a call twice. What follows from inputs alone serves both times."""
+        views = [x for x in key if isinstance(x, View)]
+        settled = {view.memory for view in self._derived.values()}
+        if not all(view.memory.is_input or view.memory in settled for view in views):
+            return make()
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    def derive(
+        self, shape: Sequence[int], dtype: DType, function: Callable[..., Tensor], *args: Any
+    ) -> View:
+        """A temporary that holds `function(*args)`, on the device of the first of them."""
+
+        def make() -> View:
+            target = self._temporary(Allocation(tuple(shape), dtype), args[0].device)
+            self.call(_store_result, function, target, *args)
+            return target
+
+        return self._once((function, dtype, *args), make)
+
+    def dense(self, view: View, dtype: DType) -> View:
+        """`view` on the program's device, in C order and in `dtype`."""
+        if view.device == self.device and view.dtype == dtype and view.is_contiguous:
+            return view
+
+        def make() -> View:
+            self.copy(target := self.empty(view.shape, dtype), view)
+            return target
+
+        return self._once((view, dtype), make)
+
+    def on_device(self, view: View) -> View:
+        """An index array, which may have been left on the host."""
+        return view if view.device == self.device else self.dense(view, view.dtype)
+
+    def reshape(self, view: View, *shape: int) -> View:
+        """It may be a copy, so it is not for writing to unless `view` is contiguous."""
+        return view.reshaped(*shape) or self.dense(view, view.dtype).reshape(*shape)
+
+    def finish(self) -> Program:
+        return Program(
+            device=self.device,
+            given_slots=self._given_slots,
+            apart=tuple(self._apart),
+            checks=tuple(self._checks),
+            outputs=tuple(self._outputs),
+            numbers=tuple(self._numbers),
+            scratch_bytes=self._most[SCRATCH],
+            zeroed_bytes=self._most[ZEROS],
+            temporaries=self._temporaries,
+            words=tuple(self._words),
+            steps=tuple(self._steps),
+            notes=tuple(dict.fromkeys(self._notes)),
+        )

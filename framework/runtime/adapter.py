@@ -1,0 +1,274 @@
+"""What a call needs of a tensor library. This class is NumPy's and CuPy's; the others derive."""
+
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from framework.base.addresses import data_pointer
+from framework.base.devices import CPU, Device, device_of, is_native
+from framework.base.dtypes import INT64, Tensor
+from framework.base.numbers import coarse_ceiling
+from framework.base.registry import Op, Positions, resolve
+from framework.base.view import ALIGNMENT, Memory, Slot, View
+from framework.infermeta.meta_tensor import MetaTensor
+from framework.kernels.cpu.host.limits import get_num_threads
+from framework.kernels.cuda.host.context import OnDevice
+from framework.kernels.program import Allocation
+from framework.runtime import programs, random
+from framework.runtime.arguments import admit_tensor, named
+from framework.runtime.building import OpBuilder, Request, backward_routine, forward_routine
+from framework.runtime.frame import Frame, Routine, mapped
+from framework.runtime.planning import Plan
+from framework.runtime.selection import enabled
+
+Result = TypeVar("Result")
+Maker = Callable[[], tuple[Tensor, int]]  # gives a new tensor and its address
+_MOST_LISTED = 64  # for so few, Python is faster than NumPy's reductions
+
+
+def _bounds(indices: np.ndarray) -> tuple[int | None, int | None]:
+    """A list's `Memory.ceiling`, and if it could be prefix sums, its `steepest`."""
+    if not indices.ndim or indices.size != len(indices) or indices.dtype.kind not in "iu":
+        return None, None
+    if indices.size <= _MOST_LISTED:
+        values = indices.ravel().tolist()
+        top, is_sorted = max(values, default=0), len(values) > 1 and values == sorted(values)
+        rise = max(map(operator.sub, values[1:], values)) if is_sorted else None
+    else:
+        rises = np.diff(indices.ravel().astype(INT64))
+        top, rise = int(indices.max()), int(rises.max()) if rises.min() >= 0 else None
+    return coarse_ceiling(max(top, 0)), rise and coarse_ceiling(rise)
+
+
+def _view_of(array: Tensor, name: str, slot: int, bounds: Sequence[int | None]) -> View:
+    device = device_of(array)
+    misalignment = 0 if device is CPU else array.data.ptr % ALIGNMENT
+    memory = Memory(name, Slot(slot), device, True, misalignment, *bounds)
+    return View(memory, tuple(array.shape), tuple(array.strides), array.dtype)
+
+
+class Adapter:
+    """One kind of tensor. `args` is always one value for each of `op.args`."""
+
+    kind = "a NumPy or CuPy array"
+    tensor_type: Any = ()
+    counts_elements = False  # whether the strides in its layouts do, rather than bytes
+
+    def to_array(self, tensor: Tensor) -> Tensor:
+        """A NumPy or CuPy array on the same memory. Raises TypeError if there can be none."""
+        return tensor
+
+    def meta(self, tensor: Tensor) -> MetaTensor:
+        return MetaTensor.of(self.to_array(tensor))
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tensor.copy()
+
+    def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return device_of(tensors[0]).xp.concatenate(tensors, axis)
+
+    def mark_written(self, op: Op, position: int, tensor: Tensor) -> None:
+        """Tell the library that a kernel is about to write into `tensor`, or refuse that."""
+        if isinstance(tensor, np.ndarray) and not tensor.flags.writeable:
+            raise ValueError(
+                f"{op.name}: {op.names[position]} is read-only, but the op writes into it"
+            )
+
+    def team(self) -> Any:
+        """The library's own threads, if CPU kernels should run on those."""
+        return None
+
+    def within(
+        self, device: Device, allocates: bool, function: Callable[..., Result], *args: Any
+    ) -> Result:
+        """Call `function` on the library's current stream. It `allocates` if CuPy may."""
+        if device is CPU:
+            return function(*args)
+        with OnDevice(device.xp.cuda, device.ordinal):
+            return function(*args)
+
+    def maker(self, device: Device, allocation: Allocation) -> Maker:
+        shape, dtype, zeroed = allocation
+        make = device.xp.zeros if zeroed else device.xp.empty
+        if device is CPU:
+            return lambda: (array := make(shape, dtype), data_pointer(id(array) >> 3))
+        return lambda: (array := make(shape, dtype), array.data.ptr)
+
+    def next_seed(self, device: Device) -> tuple[Tensor, int]:
+        """The next `(seed, offset)`, and its address."""
+        seed_offset, address = self.maker(device, Allocation((2,), INT64))()
+        random.draw(device, seed_offset)
+        return seed_offset, address
+
+    def admit(self, op: Op, position: int, value: Any, convert: Callable[[Tensor], Any]) -> Any:
+        """`convert` of a tensor of this library. Index arrays may also be NumPy's, or lists."""
+        arg = op.value_arg(position)
+        try:
+            if isinstance(value, self.tensor_type):
+                try:
+                    return convert(value)
+                except TypeError as error:
+                    raise TypeError(f"{arg.name} {error}") from None
+            other = adapter_of(value)
+            is_index = arg.type == "IntArray" and isinstance(value, np.ndarray)
+            if (
+                other.tensor_type is not self.tensor_type
+                and hasattr(value, "__dlpack__")
+                and not is_index
+            ):
+                kind = "a NumPy array" if isinstance(value, np.ndarray) else "a CuPy array"
+                call = f"{op.data_type} is {self.kind}"
+                raise TypeError(
+                    f"{arg.name} is {kind if other is ARRAYS else other.kind}, but "
+                    f"{'the call is on NumPy or CuPy arrays' if self is ARRAYS else call}; "
+                    "expected one kind of tensor"
+                )
+            return admit_tensor(arg, value)
+        except (ValueError, TypeError) as error:
+            raise named(op, error) from None
+
+    def converted(self, op: Op, args: Sequence[Any], convert: Callable[[Tensor], Any]) -> list[Any]:
+        """`args` with `convert` applied to each tensor. Lists and `MetaTensor`s stay."""
+        values = list(args)
+        for position in op.tensor_positions:
+            if hasattr(values[position], "__dlpack__"):
+                values[position] = self.admit(op, position, values[position], convert)
+        return values
+
+    def describe_data(
+        self, op: Op, values: list[Any], positions: Sequence[int], key: list[Any]
+    ) -> list[int]:
+        """Gives the tensors' addresses, and puts their layouts in `key`.
+
+        A layout is a shape, strides, a dtype, and a place, which is None on the host.
+        """
+        addresses = []
+        for position in positions:
+            if (array := values[position]) is None:
+                continue
+            if type(array) is not np.ndarray and type(array) is not getattr(
+                sys.modules.get("cupy"), "ndarray", None
+            ):
+                array = values[position] = self.admit(op, position, array, self.to_array)
+            if type(array) is np.ndarray:
+                key[position] = array.shape, array.strides, array.dtype, None
+                addresses.append(data_pointer(id(array) >> 3))
+            else:
+                addresses.append(address := array.data.ptr)
+                place = type(array), array.device.id, address % ALIGNMENT
+                key[position] = array.shape, array.strides, array.dtype, place
+        return addresses
+
+    def _on_host(self, tensor: Tensor) -> Tensor:
+        """An index tensor as a NumPy array, unless it is on a GPU."""
+        return array if type(array := self.to_array(tensor)) is np.ndarray else tensor
+
+    def describe(
+        self, op: Op, values: list[Any], positions: Positions, key: list[Any]
+    ) -> list[int]:
+        addresses = self.describe_data(op, values, positions.data, key)
+        for position in positions.indices:
+            if (array := values[position]) is None:
+                continue
+            if type(array) is not np.ndarray:
+                array = values[position] = self.admit(op, position, array, self._on_host)
+            if type(array) is np.ndarray:
+                key[position] = array.shape, array.strides, array.dtype, None, *_bounds(array)
+                addresses.append(data_pointer(id(array) >> 3))
+            else:
+                addresses += self.describe_data(op, values, (position,), key)
+        return addresses
+
+    def request(self, op: Op, values: list[Any], positions: Positions, key: list[Any]) -> Request:
+        """For values that `describe` has seen."""
+        views = list(values)
+        inputs = tuple(p for p in (*positions.data, *positions.indices) if values[p] is not None)
+        for slot, position in enumerate(inputs):
+            array = self.admit(op, position, values[position], self.to_array)
+            views[position] = _view_of(array, op.value_arg(position).name, slot, key[position][4:])
+        team = self.team()
+        threads = get_num_threads() if team is None else min(get_num_threads(), team.threads)
+        return Request(views, inputs, len(inputs), threads)
+
+    def stride_unit(self, view: View) -> int:
+        return view.itemsize if self.counts_elements else 1
+
+    def forward(
+        self,
+        op: Op,
+        args: list[Any],
+        for_backward: bool = False,
+        seed_offset: Tensor | None = None,
+        repeatable: bool = False,
+    ) -> tuple[Plan, list[Tensor]]:
+        """Run `op` outside autograd, and give all of its outputs, with None for absent ones."""
+        positions = op.forward_positions
+        for position in positions.written:
+            self.mark_written(op, position, args[position])
+        values = [*args]
+        if seed_offset is not None:
+            positions = positions._replace(data=(*positions.data, len(values)))
+            values.append(seed_offset)
+        context = op, enabled.get(), for_backward, repeatable
+        return programs.run(self, forward_routine, values, positions, context)
+
+    def backward(
+        self,
+        op: Op,
+        values: list[Any],
+        backend: str,
+        wrt: tuple[str, ...] | None,
+        skip_unused: bool = False,
+    ) -> dict[str, Tensor]:
+        """The gradients by name. `backward_routine` describes the arguments."""
+        context = op, backend, wrt, skip_unused
+        pulled, grads = programs.run(self, backward_routine, values, op.backward_positions, context)
+        return dict(zip(pulled.names, grads, strict=True))
+
+    def call(self, op: Op, args: list[Any]) -> Any:
+        """The public function's result, from its own arguments."""
+        plan, outputs = self.forward(op, args if op.unpack is None else op.unpacked(args))
+        return op.result(outputs, plan.returned)
+
+
+ARRAYS = Adapter()
+# Each tensor library's adapter, which is imported on first sight of its tensors.
+_LIBRARIES = {
+    "torch": "framework.interop.torch.library:TORCH",
+    "paddle": "framework.interop.paddle:PADDLE",
+}
+LOADED: dict[str, Adapter] = {}  # `torch.compile` can follow a look-up here, but not an import
+
+
+def adapter_of(value: object) -> Adapter:
+    """`ARRAYS` for anything that is no other library's tensor."""
+    for name, path in _LIBRARIES.items():
+        if name in sys.modules and isinstance(value, sys.modules[name].Tensor):
+            if name not in LOADED:
+                LOADED[name] = resolve(path)  # type: ignore[assignment]
+            return LOADED[name]
+    if is_native(value) or not hasattr(value, "__dlpack__"):
+        return ARRAYS
+    return resolve("framework.interop.dlpack:library_for")(type(value))
+
+
+def run_on_arrays(kernel: Callable[..., None], *operands: Any) -> None:
+    """Build and run a backend's function once, for operands that hold NumPy or CuPy arrays."""
+    arrays: list[Tensor] = []
+
+    def as_view(value: Any) -> Any:
+        if not is_native(value):
+            return value
+        arrays.append(value)
+        bounds = _bounds(value) if isinstance(value, np.ndarray) else ()
+        return _view_of(value, "an operand", len(arrays) - 1, bounds)
+
+    views = mapped(operands, as_view)
+    words = [data_pointer(id(x) >> 3) if isinstance(x, np.ndarray) else x.data.ptr for x in arrays]
+    program = OpBuilder(device_of(arrays[0]), get_num_threads(), len(arrays))
+    kernel(program, *views)
+    routine = Routine(program.finish(), tuple(range(len(arrays))), (), None, None)
+    ARRAYS.within(program.device, True, lambda: Frame(routine, ARRAYS).run(arrays, words))

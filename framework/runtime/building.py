@@ -1,0 +1,266 @@
+"""Builds a call's routine, forward or backward: its plan, its lowering, and its kernel's steps."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from framework.base.devices import CPU, Device
+from framework.base.dtypes import is_float
+from framework.base.hooks import NO_GRADIENT, BadInputError
+from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT, Op, lookup, resolve
+from framework.base.view import View
+from framework.kernels.cuda.host.graphs import is_capturing
+from framework.kernels.program import Allocation, Builder
+from framework.runtime.frame import Routine
+from framework.runtime.growth import Growth
+from framework.runtime.planning import Plan, backward_of, gradient_metas, make_plan
+from framework.runtime.selection import select
+
+
+class Request(NamedTuple):
+    """A call, with a view in place of each tensor."""
+
+    values: list[Any]
+    inputs: tuple[int, ...]  # the positions of those, by slot
+    given_slots: int
+    threads: int
+    growth: Growth | None = None
+
+
+class Pulled(NamedTuple):
+    backend: str
+    names: tuple[str, ...]  # of the gradients
+
+
+def builds_steps(path: str) -> bool:
+    """Whether a function takes a builder and views. `math` and outside code take arrays."""
+    is_math = path.startswith("framework.kernels.math.") and ".block:" not in path
+    return path.startswith("framework.kernels.") and not is_math
+
+
+def _lowered(program: Builder | None, op: Op, values: Mapping[str, Any]) -> tuple[Any, ...]:
+    """A kernel's arguments, from the op's arguments and outputs."""
+    picked = {name: values[name] for name in (*op.kernels.params, *op.names[len(op.args) :])}
+    if op.kernels.lower is None:
+        return tuple(picked.values())
+    given = picked.values() if op.variant is None else (op.variant, picked)
+    if program is not None:
+        lowered = resolve(op.kernels.lower)(program, *given)
+    else:
+        try:
+            lowered = resolve(op.kernels.lower)(*given)
+        except (ValueError, TypeError) as error:
+            raise BadInputError(error) from None
+    return lowered if type(lowered) is tuple else (lowered,)
+
+
+def _lower_and_run(op: Op, run: Callable[..., None], *sides: Mapping[str, Any]) -> None:
+    """The one step of an op whose lowering is outside code."""
+    run(*(operand for side in sides for operand in _lowered(None, op, side)))
+
+
+def _add_kernel(
+    program: Builder, op: Op, path: str, backend: str | None, *sides: Mapping[str, Any]
+) -> None:
+    """`sides` are the call's values by name and, in backward, the same for the gradients."""
+    run = functools.partial(resolve(path), **({"backend": backend} if backend else {}))
+    if op.kernels.lower is not None and not builds_steps(op.kernels.lower):
+        if builds_steps(path):
+            run = functools.partial(resolve("framework.runtime.adapter:run_on_arrays"), run)
+        program.call(functools.partial(_lower_and_run, op, run), *sides)
+        return
+    operands = [operand for side in sides for operand in _lowered(program, op, side)]
+    _add_steps(program, path, run, operands)
+
+
+def _add_steps(
+    program: Builder, path: str, run: Callable[..., None], operands: Sequence[Any]
+) -> None:
+    if builds_steps(path):
+        run(program, *operands)
+    else:
+        program.call(run, *operands)
+
+
+def _add_forward(program: Builder, op: Op, plan: Plan, values: Mapping[str, Any]) -> None:
+    if plan.has_work:
+        backend = plan.backend if op.kernels.calls_ops else None
+        _add_kernel(program, op, plan.selection.kernel.run, backend, values)
+    elif op.kernels.lower is not None and builds_steps(op.kernels.lower):
+        _lowered(program, op, values)  # for its checks
+
+
+def _add_backward(program: Builder, op: Op, plan: Plan, values: Mapping[str, Any]) -> None:
+    """`values` also has each gradient, as `<name>_grad`."""
+    backward = backward_of(op)
+    path = select(op, plan.device, plan.metas, [plan.backend], backward=True).kernel.run
+    backend = plan.backend if backward.kernels.calls_ops else None
+    if op.kernels.lower is None:
+        run = functools.partial(resolve(path), **({"backend": backend} if backend else {}))
+        names = (*backward.kernels.params, *(output.name for output in backward.outputs))
+        _add_steps(program, path, run, [values.get(name) for name in names])
+        return
+    # A gradient is laid out like its tensor, so the same lowering serves both.
+    mirrored, gradients = dict(values), {*backward.args, *(out.name for out in backward.outputs)}
+    for name in op.names:
+        if f"{name}_grad" in gradients and values[name] is not None:
+            mirrored[name] = values.get(f"{name}_grad")
+            if mirrored[name] is None and op.variant and op.variant.depends_on(name):
+                mirrored[name] = NO_GRADIENT
+    _add_kernel(program, op, path, backend, values, mirrored)
+
+
+def _checked(op: Op, plan: Plan, values: Sequence[Any]) -> dict[str, Any]:
+    """The arguments by name, with each attribute as it was admitted."""
+    named = dict(zip(op.names, values[: len(op.args)], strict=False))
+    return named | {arg.name: plan.metas[arg.name] for _, arg in op.attributes}
+
+
+class OpBuilder(Builder):
+    """A builder in which one op's kernel may add the steps of another op."""
+
+    def _planned(self, name: str, backend: str, named: Mapping[str, Any]) -> tuple[Op, Plan, Any]:
+        op = lookup(name)
+        parameters = inspect.signature(op.function).parameters
+        args = op.bind(**{name: named[name] for name in parameters if name in named})
+        plan = make_plan(op, args, (backend,), True)
+        return op, plan, dict.fromkeys(op.names) | dict(named) | _checked(op, plan, args)
+
+    def op(self, name: str, backend: str, /, **named: Any) -> None:
+        _add_forward(self, *self._planned(name, backend, named))
+
+    def op_backward(self, name: str, backend: str, /, **named: Any) -> None:
+        op, plan, values = self._planned(name, backend, named)
+        for output in backward_of(op).outputs:
+            if (grad := named.get(output.name)) is not None and (
+                output.zeroed or not plan.has_work
+            ):
+                self.copy(grad, 0)
+        if plan.has_work:
+            _add_backward(self, op, plan, values)
+
+
+def _refuse_in_capture(device: Device, name: str) -> None:
+    if is_capturing(device.xp.cuda):
+        raise BadInputError(
+            f"{name} is on the host, from where a CUDA graph cannot copy it; "
+            "put it on the GPU before the capture"
+        )
+
+
+def _builder(request: Request, op: Op, plan: Plan) -> OpBuilder:
+    program = OpBuilder(plan.device, request.threads, request.given_slots)
+    for position in op.forward_positions.indices if plan.device is not CPU else ():
+        view = request.values[position]
+        if view is not None and view.device is CPU and view.ndim and view.size:
+            program.check(functools.partial(_refuse_in_capture, plan.device, op.names[position]))
+    return program
+
+
+def _slot(view: View | None) -> int | None:
+    return None if view is None else view.address.index
+
+
+def forward_routine(
+    request: Request, op: Op, order: tuple[str, ...], for_backward: bool, repeatable: bool
+) -> Routine:
+    """A value after the arguments is the random state to use.
+
+    Kernels leave an intermediate's padding rows unwritten. `repeatable` makes them zero.
+    """
+    args, given = request.values[: len(op.args)], request.values[len(op.args) :]
+    plan = make_plan(op, args, order, for_backward)
+    if request.growth is not None:
+        args = request.growth.applied(args, len(request.inputs))
+    program, values, drawn = _builder(request, op, plan), _checked(op, plan, args), None
+    for output, recipe in zip(op.outputs, plan.recipes, strict=True):
+        if isinstance(recipe, Allocation):
+            zeroed = recipe.zeroed or (repeatable and output.intermediate)
+            values[output.name] = program.output(output.name, recipe._replace(zeroed=zeroed))
+        else:
+            values[output.name] = None if recipe is None else args[recipe]
+    if (seed := values.get(SEED_OUTPUT)) is not None:
+        if (fixed := values.get(FIXED_SEED_ARG) or next(iter(given), None)) is not None:
+            program.copy(seed, fixed)
+        else:
+            drawn = seed.address.index - request.given_slots
+    _add_forward(program, op, plan, values)
+    results = tuple(_slot(values[output.name]) for output in op.outputs)
+    return Routine(program.finish(), request.inputs, results, drawn, plan)
+
+
+def _saved(program: Builder, name: str, view: View, recipe: Allocation, is_internal: bool) -> View:
+    """An output of forward. An autograd hook may have handed back another layout, or worse."""
+    if (view.shape, view.dtype) != recipe[:2]:
+        raise BadInputError(
+            TypeError(
+                f"{name} was saved as {recipe.dtype} {recipe.shape}, "
+                f"but came back as {view.dtype} {view.shape}"
+            )
+        )
+    return program.dense(view, recipe.dtype) if is_internal else view
+
+
+def _output_grad(program: Builder, plan: Plan, name: str, grad: View, is_made: bool) -> View:
+    output = plan.metas[name]
+    if not is_made:
+        raise BadInputError(f"got a gradient for {name}, which this call did not return")
+    if grad.device != plan.device or not is_float(grad.dtype):
+        raise BadInputError(
+            TypeError(
+                f"the gradient of {name} must be a float array on {plan.device}, "
+                f"got {grad.dtype} on {grad.device}"
+            )
+        )
+    if grad.shape != output.shape:
+        raise BadInputError(
+            f"the gradient of {name} must have shape {output.shape}, got {grad.shape}"
+        )
+    return grad if grad.dtype == output.dtype else program.dense(grad, output.dtype)
+
+
+def backward_routine(
+    request: Request, op: Op, backend: str, wrt: tuple[str, ...] | None, skip_unused: bool
+) -> Routine:
+    """The values are forward's arguments, its outputs, and a gradient or None for each of those.
+
+    With `skip_unused`, a tensor that the call did not use gets no gradient rather than an error.
+    """
+    args, count = request.values[: len(op.args)], len(op.names)
+    plan, backward = make_plan(op, args, (backend,), True), backward_of(op)
+    metas = gradient_metas(op, plan.metas)
+    known = {output.name.removesuffix("_grad") for output in backward.outputs}
+    wanted = [
+        x for x in (metas if wrt is None else wrt) if x in metas or not (skip_unused and x in known)
+    ]
+    for name in wanted:
+        if name not in metas:
+            raise BadInputError(
+                f"wrt names {name!r}, but this call has gradients for {list(metas)}"
+            )
+
+    program, values = _builder(request, op, plan), _checked(op, plan, args)
+    for output in backward.outputs:
+        name, values[output.name] = output.name.removesuffix("_grad"), None
+        if name in metas and (name in wanted or not output.optional):
+            room = Allocation(
+                metas[name].shape, metas[name].dtype, output.zeroed or not plan.has_work
+            )
+            values[output.name] = program.output(output.name, room)
+    sides = request.values[len(args) : count], request.values[count:]
+    for output, recipe, saved, grad in zip(op.outputs, plan.recipes, *sides, strict=True):
+        name = output.name
+        values[name] = None if recipe is None else saved
+        if saved is not None and isinstance(recipe, Allocation):
+            is_internal = output.intermediate or name == SEED_OUTPUT
+            values[name] = _saved(program, name, saved, recipe, is_internal)
+        if grad is not None:
+            values[f"{name}_grad"] = _output_grad(program, plan, name, grad, recipe is not None)
+    first = op.outputs[plan.returned[0]].name
+    if f"{first}_grad" not in values:
+        values[f"{first}_grad"] = program.zeros(plan.metas[first].shape, plan.metas[first].dtype)
+    if plan.has_work and wanted:
+        _add_backward(program, op, plan, values)
+    results = tuple(_slot(values[f"{name}_grad"]) for name in wanted)
+    return Routine(program.finish(), request.inputs, results, None, Pulled(backend, tuple(wanted)))
