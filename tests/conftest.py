@@ -1,7 +1,10 @@
+from collections import OrderedDict
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import framework
+from framework.runtime import programs
 from framework.testing import CPU, GPU, available_targets
 
 settings.register_profile(
@@ -25,6 +28,20 @@ def target(request):
         chosen = CPU if request.param == "cpu" else GPU
     with chosen.context():
         yield chosen
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """Lists the op of each program that is built. None has been yet."""
+    names, built = [], programs.built
+
+    def noting(build, request, context):
+        names.append(context[0].name)
+        return built(build, request, context)
+
+    monkeypatch.setattr(programs, "built", noting)
+    monkeypatch.setattr(programs, "_entries", OrderedDict())
+    return names
 
 
 @pytest.fixture

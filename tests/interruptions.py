@@ -11,8 +11,8 @@ import time
 import numpy as np
 
 import framework
-from framework.kernels.cpu.host import pool
-from framework.runtime import replay
+from framework.kernels.cpu.host import launch
+from framework.runtime import programs
 from framework.testing import assert_close
 from tests.support import normal, qkv
 
@@ -66,13 +66,12 @@ def with_answer(call):
 
 
 def in_each_state(call):
-    """Brings `call` to its first time, its trace and its replay; as a short job and a long one."""
-    usual = pool.LONG_WORK
-    for pool.LONG_WORK, earlier_calls in itertools.product((0, usual), range(3)):
+    """Brings `call` to its first time and a later one; as a short job and a long one."""
+    usual = launch.LONG_WORK
+    for launch.LONG_WORK, earlier_calls in itertools.product((0, usual), range(2)):
 
         def prepare(count=earlier_calls):
-            replay._scripts.clear()
-            replay._seen.clear()
+            programs._entries.clear()
             for _ in range(count):
                 call()
 
@@ -155,7 +154,6 @@ def at_chosen_points(makers, handler_calls_ops):
                     run(call, point, other if handler_calls_ops else interrupt)
                 other()
                 call()
-                assert not any(x and x.lock.locked() for x in replay._scripts.values())
 
 
 POINTS = 40

@@ -12,7 +12,6 @@ from framework import MetaTensor, SDPBackend, explain, infer_meta, vjp
 from framework import scaled_dot_product_attention as sdpa
 from framework.base import registry
 from framework.kernels.cpu.attention import launch as cpu
-from framework.runtime import dispatch
 from framework.testing import CPU, opcheck
 from tests.support import normal, python, qkv
 
@@ -200,17 +199,15 @@ def _skew_gradient(problem, grads):
         ("math.attention:backward", _skew_gradient, "finite differences"),
     ],
 )
-def test_opcheck_finds_planted_faults(monkeypatch, kernel, fault, complaint):
+def test_opcheck_finds_planted_faults(builds, monkeypatch, kernel, fault, complaint):
     real = registry.resolve(f"framework.kernels.{kernel}")
 
     def faulty(*args):
         real(*args)
         fault(*args)
 
-    monkeypatch.setattr(dispatch, "_plans", {})
-    monkeypatch.setattr("framework.runtime.replay._scripts", {})
     monkeypatch.setattr(
-        "framework.runtime.planning.resolve",
+        "framework.runtime.building.resolve",
         lambda path: faulty if path.endswith(kernel) else registry.resolve(path),
     )
     with pytest.raises(AssertionError, match=complaint):

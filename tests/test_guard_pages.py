@@ -65,7 +65,7 @@ def attend_between_guards(dtypes, count):
     for number in range(count):
         call = random_call(rng, dtypes[number % len(dtypes)])
         expected, state = reference(framework.attention, **call), rng.bit_generator.state
-        for _ in range(3):  # the same layouts in new memory: direct, traced, replayed
+        for _ in range(2):  # the same program, on new memory
             rng.bit_generator.state = state
             assert_results_close(run(target, framework.attention, **call), expected)
 

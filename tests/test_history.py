@@ -22,7 +22,7 @@ from tests.support import qkv
 )
 def test_an_equal_value_of_a_refused_type_stays_refused(library, op, name, good, bad):
     inputs = [pytest.importorskip(library).asarray(x) for x in qkv(1, 3, 3, 1, 1, 8).values()]
-    for _ in range(4):  # before any plan, with one, and with a replay
+    for _ in range(2):  # before there is a program, and with one
         with pytest.raises(TypeError, match=name):
             op(*inputs, **{name: bad})
         op(*inputs, **{name: good})

@@ -1,12 +1,8 @@
 """After Ctrl-C at any moment, or an op in a signal handler, calls are right and nothing hangs."""
 
-import signal
-
 import pytest
 
-import framework
-from framework.runtime import dispatch, replay
-from tests.support import python, qkv
+from tests.support import python
 
 PRELUDE = """
 import faulthandler, signal, time
@@ -70,20 +66,3 @@ except KeyboardInterrupt:
     print(np.array_equal(framework.attention(**inputs), expected))
 """
     assert python("-c", PRELUDE + body).stdout == "True\nTrue\n"
-
-
-def test_a_handlers_exception_is_not_taken_for_a_failed_trace(monkeypatch):
-    def time_out(*_):
-        raise TimeoutError
-
-    inputs, before = qkv(1, 3, 5, 1, 1, 16), signal.signal(signal.SIGUSR1, time_out)
-    monkeypatch.setattr(replay, "_scripts", {})
-    monkeypatch.setattr(replay, "_seen", set())
-    framework.attention(**inputs)
-    monkeypatch.setattr(dispatch, "_launch", lambda *_: signal.raise_signal(signal.SIGUSR1))
-    try:
-        with pytest.raises(TimeoutError):
-            framework.attention(**inputs)
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-    assert not replay._scripts

@@ -1,43 +1,37 @@
 """Planted bugs, which show that `opcheck` can fail."""
 
-from collections import OrderedDict
-
 import pytest
 
 import framework
-from framework.runtime import replay
-from framework.runtime.script import Script
+from framework.runtime.frame import Frame
 from framework.testing import CPU, opcheck
 
 
-def sevens(made, script, remembered):
+def sevens(made, first):
     for array in made:
         array[...] = 7
 
 
-def stale(made, script, remembered):
-    """Every replay gives what the script's first one did."""
-    for array, old in zip(
-        made, remembered.setdefault(script, [x.copy() for x in made]), strict=True
-    ):
+def stale(made, first):
+    for array, old in zip(made, first, strict=True):
         array[...] = old
 
 
 @pytest.mark.parametrize("bug", [sevens, stale])
 @pytest.mark.parametrize("direction", ["inference", "backward"])
-def test_a_wrong_replay_is_caught(bug, direction, monkeypatch):
-    op, play, remembered = framework.scaled_dot_product_attention, Script.play, {}
+def test_a_program_that_goes_wrong_when_it_is_reused_is_caught(bug, direction, builds, monkeypatch):
+    op, run, firsts = framework.scaled_dot_product_attention, Frame.run, {}
 
-    def planted(script, values, addresses):
-        constant, made = play(script, values, addresses)
-        made_now = [x for x in made if x is not None]
+    def planted(frame, values, words):
+        results = run(frame, values, words)
+        made = [x for x in results if x is not None]
         is_backward = len(values) > len(op.op.args)
-        if is_backward if direction == "backward" else not is_backward and len(made_now) == 1:
-            bug(made_now, script, remembered)
-        return constant, made
+        if frame not in firsts:
+            firsts[frame] = [x.copy() for x in made]
+        elif is_backward if direction == "backward" else not is_backward and len(made) == 1:
+            bug(made, firsts[frame])
+        return results
 
-    monkeypatch.setattr(replay, "_scripts", OrderedDict())
-    monkeypatch.setattr(replay, "_seen", set())
-    monkeypatch.setattr(Script, "play", planted)
-    with pytest.raises(AssertionError, match=r"a repeated call: relative error|bits differ"):
+    monkeypatch.setattr(Frame, "run", planted)
+    with pytest.raises(AssertionError, match=r"relative error|bits differ"):
         opcheck(op, [CPU], ["float32"])

@@ -10,7 +10,7 @@ from tests.support import assert_results_close, normal, qkv, reference, run
 
 @pytest.mark.parametrize("step", [1, 2], ids=["dense", "strided"])
 def test_a_source_that_overlaps_the_cache_is_read_as_it_was(target, step):
-    """The calls share their layouts, so that those with an overlap meet a recorded replay."""
+    """The calls share their layouts, so that those with an overlap meet a kept program."""
     n = 300
     for source, end in [(2, n), (2, n), (2, n), (0, n), (1, n), (0, n - 4), (1, n - 4)] * 2:
         for rows in (slice(4, None), slice(None, -4)):

@@ -9,7 +9,6 @@ import pytest
 
 from framework.base import registry
 from framework.base.dtypes import FLOAT16, FLOAT32, FLOATS
-from framework.runtime import replay
 from framework.testing import CPU, Case
 from framework.testing.checks import check_forward, check_gradients
 from tests.support import python
@@ -88,13 +87,12 @@ def odd_samples(op, count):
 
 
 @pytest.mark.parametrize("op", registry.built_in(), ids=lambda op: op.name)
-def test_no_stray_access_and_every_element_written(op, target, monkeypatch):
+def test_no_stray_access_and_every_element_written(op, target, builds, monkeypatch):
     """The emulator fences and poisons its own memory; on a GPU, compute-sanitizer does."""
     fences, dtypes = Fences(), FLOATS if target is CPU else (FLOAT16, FLOAT32)
     samples = odd_samples(op, 12 if target is CPU else 4)
     if target is CPU:
         target = CPU._replace(to_device=fences.copy)
-        monkeypatch.setattr(replay, "_scripts", {})  # scripts hold the allocator
         monkeypatch.setattr(np, "empty", fences.empty)
         monkeypatch.setattr(np, "zeros", fences.zeros)
     for index, sample in enumerate(samples):

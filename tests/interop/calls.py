@@ -3,14 +3,12 @@
 import numpy as np
 import pytest
 
-import framework
 from framework.base import registry
 from framework.base.dtypes import FLOAT32
 from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT
-from framework.runtime import dispatch
-from framework.runtime.autodiff import gradient_metas, has_gradient
-from framework.runtime.planning import infer
-from framework.runtime.selection import enabled
+from framework.runtime.adapter import ARRAYS
+from framework.runtime.autodiff import has_gradient
+from framework.runtime.planning import gradient_metas, infer
 from framework.testing import samples
 
 every_op = pytest.mark.parametrize("op", registry.built_in(), ids=lambda op: op.name)
@@ -40,10 +38,8 @@ class Expected:
 
     def __init__(self, op, kwargs, seed_offset):
         args = op.bind(**converted(kwargs, np.copy))
-        plan = dispatch.prepare(op, args, enabled.get(), for_backward=True)
-        dispatch.run(op, plan, args, seed_offset)
-        execution = dispatch.Execution(op, plan, args)
-        self.result = op.result(args[len(op.args) :], plan.returned)
+        plan, outputs = ARRAYS.forward(op, args, True, seed_offset)
+        self.result = op.result(outputs, plan.returned)
         self.outputs, names = listed(self.result), [op.outputs[n].name for n in plan.returned]
         rng = np.random.default_rng(1)
         self.output_grads = {
@@ -51,9 +47,11 @@ class Expected:
             for index, (name, output) in enumerate(zip(names, self.outputs, strict=True))
             if has_gradient(op, name)
         }
-        by_name = {names[index]: grad for index, grad in self.output_grads.items()}
-        wanted = differentiable(op, kwargs)
-        self.grads = framework.runtime.autodiff.gradients(execution, by_name) if wanted else {}
+        grads = [None] * len(outputs)
+        for index, grad in self.output_grads.items():
+            grads[plan.returned[index]] = grad
+        values, wanted = [*args, *outputs, *grads], differentiable(op, kwargs)
+        self.grads = ARRAYS.backward(op, values, plan.backend, None) if wanted else {}
 
 
 def differentiable(op, kwargs):

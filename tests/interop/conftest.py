@@ -2,24 +2,31 @@ import sys
 
 import pytest
 
-from framework.runtime import dispatch
+from framework.runtime import programs
+from framework.runtime.building import forward_routine
 from framework.testing import GPU, available_targets
 from tests.emulator import EMULATOR
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Each forward call's arguments and outputs by name, as its kernel saw them."""
-    seen, run = [], dispatch.run
+    """Each forward call's arguments and outputs by name, as its program saw them."""
+    seen, run = [], programs.run
 
-    def watched(op, plan, values, seed_offset=None):
-        run(op, plan, values, seed_offset)
-        seen.append(dict(zip(op.names, values, strict=True)) | {"plan": plan})
+    def watched(adapter, build, values, positions, context):
+        with monkeypatch.context() as inner:
+            inner.setattr(programs, "run", run)
+            plan, outputs = run(adapter, build, values, positions, context)
+        if build is forward_routine:
+            op = context[0]
+            known = (*values[: len(op.args)], *outputs)
+            arrays = [
+                adapter.to_array(x) if isinstance(x, adapter.tensor_type) else x for x in known
+            ]
+            seen.append(dict(zip(op.names, arrays, strict=True)) | {"plan": plan})
+        return plan, outputs
 
-    monkeypatch.setattr(dispatch, "run", watched)
-    monkeypatch.setattr(
-        "framework.runtime.replay.attempt", lambda *_: None
-    )  # which would skip `run`
+    monkeypatch.setattr(programs, "run", watched)
     return seen
 
 

@@ -57,7 +57,7 @@ def check_call(op, kwargs, wanted):
 def test_samples_match_numpy(op, dtype):
     for kwargs in good_calls(op, dtype):
         names = differentiable(op, kwargs)
-        for wanted in (names, names, names[-1:], [], []):  # a repeat is a replay
+        for wanted in (names, names, names[-1:], [], []):
             check_call(op, kwargs, wanted)
 
 
@@ -207,7 +207,7 @@ def test_mixed_kinds_are_type_errors():
         framework.attention(torch.zeros(2, 9, 2, 8), key, value)
 
 
-def test_a_replay_finds_each_view_where_it_starts():
+def test_a_kept_program_finds_each_view_where_it_starts():
     packed = paddle.randn([4, 3, 2, 9, 16])
     for entry in range(4):
         views = [packed[entry : entry + 1, n].transpose([0, 2, 1, 3])[:, 2:] for n in range(3)]

@@ -31,7 +31,7 @@ def test_import_loads_no_heavy_library():
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
 def test_samples_match_numpy(op, dtype):
     for kwargs in good_calls(op, dtype):
-        for _ in range(2):  # the second time is a replay
+        for _ in range(2):  # the second finds a program
             check_call(op, kwargs, op.function)
             check_call(op, kwargs, op.function, wanted=[])
         check_call(op, kwargs, op.function, wanted=differentiable(op, kwargs)[-1:])
@@ -314,17 +314,13 @@ def test_every_op_runs_under_autocast(op):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds may lack GNU OpenMP")
 def test_kernels_run_on_torchs_threads(monkeypatch):
-    from framework.kernels.cpu.host.pool import host_team
-
-    teams, run = [], framework.runtime.dispatch.run
-    monkeypatch.setattr(
-        framework.runtime.dispatch, "run", lambda *a: teams.append(host_team.get()) or run(*a)
-    )
+    teams, run = [], openmp.run
+    monkeypatch.setattr(openmp, "run", lambda team, *rest: teams.append(team) or run(team, *rest))
     given = qkv(300)
     out = framework.attention(*given)
     assert np.array_equal(out.numpy(), framework.attention(*(x.numpy() for x in given)))
-    assert teams[0].threads == teams[0].library.omp_get_max_threads() == torch.get_num_threads()
-    assert teams[1] is None
+    (team,) = teams
+    assert team.threads == team.library.omp_get_max_threads() == torch.get_num_threads()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -336,7 +332,7 @@ def test_jit_trace_records_the_op_rather_than_its_result():
     assert torch.equal(traced(*other), model(*other))
 
 
-def test_a_replay_takes_no_tensor_whose_values_are_not_in_its_memory():
+def test_a_kept_program_takes_no_tensor_whose_values_are_not_in_its_memory():
     query, key, value = qkv()
     for _ in range(3):
         expected = framework.attention(query, key, -value)
@@ -346,7 +342,7 @@ def test_a_replay_takes_no_tensor_whose_values_are_not_in_its_memory():
         framework.attention(query, key, value)
 
 
-def test_a_replay_follows_index_tensors_and_marks_what_it_writes():
+def test_a_kept_program_follows_index_tensors_and_marks_what_it_writes():
     cache, table, lengths = torch.zeros(2, 4, 1, 8), torch.tensor([[1, 0]]), torch.tensor([1])
     for length in (1, 1, 1, 6, 6, 6):
         lengths[0], version, token = length, cache._version, torch.randn(1, 1, 1, 8)

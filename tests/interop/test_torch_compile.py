@@ -11,7 +11,7 @@ import framework
 from framework import attn_bias
 from framework.base import registry
 from framework.base.dtypes import BFLOAT16
-from framework.runtime import autodiff, dispatch
+from framework.runtime import building
 from tests.interop.calls import differentiable, every_op, good_calls, listed
 
 torch = pytest.importorskip("torch")
@@ -111,10 +111,9 @@ def test_a_size_that_depends_on_an_attribute_is_right_for_each_value():
         assert torch.equal(function(*qkv(), longest), weights(*qkv(), longest))
 
 
-def test_backend_is_selected_at_run_time_and_reused(launches, monkeypatch):
-    monkeypatch.setattr(dispatch, "_plans", {})  # a plan remembers its backward
-    orders, select = [], autodiff.select
-    monkeypatch.setattr(autodiff, "select", lambda *a, **k: orders.append(a[3]) or select(*a, **k))
+def test_backend_is_selected_at_run_time_and_reused(launches, builds, monkeypatch):
+    orders, select = [], building.select
+    monkeypatch.setattr(building, "select", lambda *a, **k: orders.append(a[3]) or select(*a, **k))
     counter = CompileCounterWithBackend("aot_eager")
     function = compiled(framework.attention, counter)
     for backend in ("math", "flash"):

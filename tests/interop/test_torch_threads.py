@@ -9,6 +9,7 @@ import pytest
 
 import framework
 from framework.kernels.cpu.host import openmp, pool
+from framework.runtime.adapter import Adapter
 from tests.support import python, qkv
 
 pytest.importorskip("torch")
@@ -66,15 +67,15 @@ def test_a_team_rests_only_after_waiting_for_a_late_thread(is_late, monkeypatch,
 
     framework.set_num_threads(2)
     inputs = qkv(1, 210, 200, 4, 4, 32)
-    monkeypatch.setattr("framework.runtime.dispatch.attempt", lambda *_: None)
     monkeypatch.setattr(openmp, "monotonic", lambda: clock.now)
     monkeypatch.setattr(openmp, "_resting_until", 0.0)
     expected = framework.attention(**inputs)
-    token = openmp.host_team.set(openmp.OpenMpTeam(SimpleNamespace(GOMP_parallel=parallel), 2))
-    try:
-        for pause in (0, 0.01, 0.01, 5):
-            clock.now += pause
-            np.testing.assert_array_equal(framework.attention(**inputs), expected)
-    finally:
-        openmp.host_team.reset(token)
+    adapter, team = Adapter(), openmp.OpenMpTeam(SimpleNamespace(GOMP_parallel=parallel), 2)
+    monkeypatch.setattr(Adapter, "team", lambda _: team)
+    for pause in (0, 0.01, 0.01, 5):
+        clock.now += pause
+        _, (out, *_) = adapter.forward(
+            framework.attention.op, framework.attention.op.bind(**inputs)
+        )
+        np.testing.assert_array_equal(out, expected)
     assert jobs == [2] * (2 if is_late else 4)

@@ -26,7 +26,7 @@ class ArrayHook:
         xp = self.xp = device.xp
         self.code = hook.code
         self.tensors = [
-            xp.asarray(tensor, dtype=real if spec.is_real else INT64)
+            xp.asarray(tensor, dtype=real if spec.is_real else INT64).copy()  # in C order
             for spec, tensor in zip(hook.code.tensors, hook.tensors, strict=True)
         ]
 
