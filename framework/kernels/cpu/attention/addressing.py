@@ -6,6 +6,7 @@ from framework.kernels.cpu.attention.records import BLOCK, Job, Tile, Work
 from framework.kernels.cpu.host.records import Array, Ints
 from framework.kernels.cpu.matmul.packing import Rows
 from framework.kernels.cpu.simd import build, lookahead
+from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.language import inline, native
 from framework.kernels.cpu.simd.memory import fetch_kind, ints_at, load, locate, store
 from framework.kernels.cpu.simd.rows import list_evenly
@@ -18,14 +19,14 @@ _as_work, _as_tile = viewer(Work), viewer(Tile)
 @inline
 def open_work(job: Job, task: int, scratch: int) -> Work:
     work = _as_work(scratch)
-    work.matrix_bytes, work.tiles_at = job.plan.matrix_bytes, scratch + job.plan.work_bytes
+    work.matrix_bytes, work.tiles_at = job.tiling.matrix_bytes, scratch + job.tiling.work_bytes
     work.task = task
     return work
 
 
 @inline
 def tile_in_slot(job: Job, work: Work, slot: int) -> Tile:
-    return _as_tile(work.tiles_at + slot * job.plan.tile_bytes)
+    return _as_tile(work.tiles_at + slot * job.tiling.tile_bytes)
 
 
 @inline
@@ -37,24 +38,22 @@ def entry(array: Array, index: int, default: int) -> int:
 @native
 def open_unit(job: Job, work: Work, sequence: int, key_head: int) -> int:
     """Gives the unit's number of tiles."""
-    plan = job.plan
+    tiling = job.tiling
     work.sequence, work.key_head = sequence, key_head
-    work.tile_heads = min(plan.tile_heads, plan.key_heads - key_head)
+    work.tile_heads = min(tiling.tile_heads, tiling.key_heads - key_head)
     work.query_start = entry(job.query_starts, sequence, 0)
     work.query_length = entry(job.query_lengths, sequence, job.query.shape[1])
     work.key_start = entry(job.key_starts, sequence, 0)
     work.key_length = entry(job.key_lengths, sequence, job.key.shape[1])
     from_end = job.offset_from_end * (work.key_length - work.query_length)
     work.offset = entry(job.offsets, sequence, job.offset + from_end)
-    return (
-        (work.query_length * plan.fold + build.TILE - 1) // build.TILE * (plan.group // plan.fold)
-    )
+    return ceil_div(work.query_length * tiling.fold, build.TILE) * (tiling.group // tiling.fold)
 
 
 @native
 def place_tile(job: Job, work: Work, tile: Tile, number: int) -> None:
     """Give each lane its query row and head."""
-    group, fold, length = job.plan.group, job.plan.fold, work.query_length
+    group, fold, length = job.tiling.group, job.tiling.fold, work.query_length
     start = number // (group // fold) * build.TILE
     head = work.key_head * group + number % (group // fold) * fold
     count = min(build.TILE, length * fold - start) * work.tile_heads

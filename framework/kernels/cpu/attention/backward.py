@@ -49,6 +49,7 @@ from framework.kernels.cpu.matmul.packing import (
 )
 from framework.kernels.cpu.matmul.register_tiles import matmul
 from framework.kernels.cpu.simd import build, lookahead
+from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.language import inline, native
 from framework.kernels.cpu.simd.memory import address_of, ints_at, locate, reals_at
 from framework.kernels.cpu.simd.rows import list_evenly
@@ -58,12 +59,12 @@ from framework.kernels.cpu.simd.structs import cancelled
 @native
 def _close_tile(job: Job, work: Work, tile: Tile) -> None:
     """Write the tile's query gradients, or keep their sums for the next phase."""
-    plan, size = job.plan, tile.count * job.plan.row
+    tiling, size = job.tiling, tile.count * job.tiling.row
     settle_sums(job, tile)
-    if plan.parts > 1:
-        unit = work.sequence * plan.key_heads + work.key_head
+    if tiling.parts > 1:
+        unit = work.sequence * tiling.key_heads + work.key_head
         earlier = reals_at(locate(job.grads.query_sums, unit, tile.number, 0))
-        if job.phase < plan.parts - 1:
+        if job.phase < tiling.parts - 1:
             carry(earlier, tile.sums, size, job.phase == 0)
             return
         add_to(tile.sums, earlier, size)
@@ -72,7 +73,7 @@ def _close_tile(job: Job, work: Work, tile: Tile) -> None:
 
 @native
 def _load_tile(job: Job, work: Work, tile: Tile) -> None:
-    grads, row = job.grads, job.plan.row
+    grads, row = job.grads, job.tiling.row
     queries = query_rows(work, tile, job.query)
     pack_lanes(tile.queries, tile.query_rows, row, queries, job.scale)
     if build.PAIRED:
@@ -96,7 +97,7 @@ def _add_weighted_lanes(
     size: int,
 ) -> None:
     """`sums[key][feature] += weights rows`, summed over the patch's lanes."""
-    row, sums_row = job.plan.row, job.plan.sums_row
+    row, sums_row = job.tiling.row, job.tiling.sums_row
     matmul(
         (sums + work.key0 * sums_row, sums_row),
         (pair_lanes(work.pairs, weights, work), build.TILE, 1),
@@ -113,12 +114,12 @@ def _add_weighted_lanes(
 @inline
 def _value_sums(job: Job, sums: Reals) -> Reals:
     """A key's row of sums holds its key's gradient, and then its value's."""
-    return sums + ((job.plan.size + 15) & -16)
+    return sums + ((job.tiling.size + 15) & -16)
 
 
 @native
 def _patch(job: Job, work: Work, tile: Tile, sums: Reals) -> None:
-    size, value_size = job.plan.size, job.plan.value_size
+    size, value_size = job.tiling.size, job.tiling.value_size
     scores, grads = work.scores, work.score_grads
     start_scores(job, work, tile)
     values = work.values_at, work.values_row
@@ -136,37 +137,41 @@ def _patch(job: Job, work: Work, tile: Tile, sums: Reals) -> None:
 
 @native
 def _pack_block(job: Job, work: Work, sums: Reals) -> None:
-    plan = job.plan
+    tiling = job.tiling
     if work.count < 0:
         list_keys(job, work)
     keys = listed_rows(work, work.key_rows, job.key)
     by_rows = not build.PAIRED  # one copy then serves both products
-    work.keys_at, work.keys_row = operand(work, work.keys, plan.row, keys, by_rows, 2 * plan.tiles)
+    work.keys_at, work.keys_row = operand(
+        work, work.keys, tiling.row, keys, by_rows, 2 * tiling.tiles
+    )
     if build.PAIRED:
-        pack_rows(work.keys_by_rows, plan.row, keys)
+        pack_rows(work.keys_by_rows, tiling.row, keys)
     values = listed_rows(work, work.value_rows, job.value)
     work.is_packed = 1
     work.values_at, work.values_row = operand(
-        work, work.values, plan.row, values, False, plan.tiles
+        work, work.values, tiling.row, values, False, tiling.tiles
     )
-    expect_block(job, work, work.block + plan.parts)
+    expect_block(job, work, work.block + tiling.parts)
     if not work.is_one_chunk:
-        list_evenly(work.addresses, address_of(sums), work.count, plan.sums_row * build.REAL_BYTES)
+        list_evenly(
+            work.addresses, address_of(sums), work.count, tiling.sums_row * build.REAL_BYTES
+        )
         lookahead.expect(
-            work.ahead, work.addresses, work.count, 0, plan.sums_row * build.REAL_BYTES
+            work.ahead, work.addresses, work.count, 0, tiling.sums_row * build.REAL_BYTES
         )
 
 
 @inline
 def _additions(job: Job, sums: Reals) -> Ints:
     """How many tiles have added to a block's sums. It lies in the gap after their first row."""
-    return ints_at(address_of(sums + job.plan.sums_row) - 8)
+    return ints_at(address_of(sums + job.tiling.sums_row) - 8)
 
 
 @inline
 def _carried(job: Job, sums: Reals) -> Reals:
     """Where a block's sums are carried to. See `schedule.key_sums_shape`."""
-    return sums + ((job.plan.key_length + BLOCK - 1) & -BLOCK) * job.plan.sums_row
+    return sums + ((job.tiling.key_length + BLOCK - 1) & -BLOCK) * job.tiling.sums_row
 
 
 @native
@@ -184,23 +189,23 @@ def _block(job: Job, work: Work, tiles: int, sums: Reals) -> None:
         count = additions[0] + 1
         if count % KEY_SUM_TERMS == 0:
             additions[0] = 0  # it lies among the sums
-            carry(_carried(job, sums), sums, BLOCK * job.plan.sums_row, count == KEY_SUM_TERMS)
+            carry(_carried(job, sums), sums, BLOCK * job.tiling.sums_row, count == KEY_SUM_TERMS)
         additions[0] = count
 
 
 @native
 def _put_block(job: Job, work: Work, sums: Reals) -> None:
-    plan, grads, (first, count), zeros, n = job.plan, job.grads, block_keys(work), work.spare, 0
+    tiling, grads, (first, count), zeros, n = job.tiling, job.grads, block_keys(work), work.spare, 0
     scale = job.scale if build.PAIRED else 1.0  # other queries were packed with it
-    clear(zeros, plan.sums_row)
+    clear(zeros, tiling.sums_row)
     if _additions(job, sums)[0] >= KEY_SUM_TERMS:
-        add_to(sums, _carried(job, sums), BLOCK * plan.sums_row)
+        add_to(sums, _carried(job, sums), BLOCK * tiling.sums_row)
     for key in range(first, first + count):
         is_listed = is_next_listed(job, work, n, key)
-        source, row = sums + n * plan.sums_row if is_listed else zeros, work.key_start + key
-        put_row(locate(grads.key, work.sequence, row, work.key_head), source, plan.size, scale)
+        source, row = sums + n * tiling.sums_row if is_listed else zeros, work.key_start + key
+        put_row(locate(grads.key, work.sequence, row, work.key_head), source, tiling.size, scale)
         target = locate(grads.value, work.sequence, row, work.key_head)
-        put_row(target, _value_sums(job, source), plan.value_size, 1.0)
+        put_row(target, _value_sums(job, source), tiling.value_size, 1.0)
         n += is_listed
 
 
@@ -208,14 +213,14 @@ def _put_block(job: Job, work: Work, sums: Reals) -> None:
 def _open_sums(job: Job, work: Work, unit_sums: Reals, block: int) -> Reals:
     """Open a block, and give its sums. In a unit of one chunk, all blocks use the same memory."""
     open_block(job, work, block)
-    return unit_sums + (0 if work.is_one_chunk else block * BLOCK * job.plan.sums_row)
+    return unit_sums + (0 if work.is_one_chunk else block * BLOCK * job.tiling.sums_row)
 
 
 @native
 def _chunk(
     job: Job, work: Work, first_tile: int, tiles: int, key_part: int, unit_sums: Reals
 ) -> None:
-    plan = job.plan
+    tiling = job.tiling
     begin, end = open_chunk(job, work, first_tile, tiles)
     lookahead.forget(work.ahead)
     for slot in range(tiles):
@@ -223,23 +228,23 @@ def _chunk(
         _load_tile(job, work, tile)
         expect_tile(work, tile, job.grads.query)
     if work.is_one_chunk:
-        begin, end = 0, (work.key_length + BLOCK - 1) // BLOCK
-    block = begin + (key_part - begin) % plan.parts
+        begin, end = 0, ceil_div(work.key_length, BLOCK)
+    block = begin + (key_part - begin) % tiling.parts
     while block < end:
         if cancelled(job):
             return
         sums = _open_sums(job, work, unit_sums, block)
         if work.is_one_chunk:
-            clear(sums, block_keys(work)[1] * plan.sums_row)
+            clear(sums, block_keys(work)[1] * tiling.sums_row)
             expect_rows(work, job.grads.key, block)
             expect_rows(work, job.grads.value, block)
         _block(job, work, tiles, sums)
         if work.is_one_chunk:
             _put_block(job, work, sums)
-        block += plan.parts
+        block += tiling.parts
         if build.hook.HIDES and not (work.is_packed or work.is_one_chunk):
             kept = first_kept(job, work, tiles, block, end)
-            block = kept + (key_part - kept) % plan.parts
+            block = kept + (key_part - kept) % tiling.parts
     for slot in range(tiles):
         _close_tile(job, work, tile_in_slot(job, work, slot))
 
@@ -247,29 +252,29 @@ def _chunk(
 @native
 def _cell(job: Job, work: Work, tiles: int, part: int, unit_sums: Reals) -> None:
     """One part of a unit's chunks against one part of its blocks."""
-    plan, parts = job.plan, job.plan.parts
-    work.is_one_chunk = parts == 1 and 0 < tiles <= plan.tiles
+    tiling, parts = job.tiling, job.tiling.parts
+    work.is_one_chunk = parts == 1 and 0 < tiles <= tiling.tiles
     key_part = (part + job.phase) % parts
-    blocks = 0 if work.is_one_chunk else (work.key_length + BLOCK - 1) // BLOCK
+    blocks = 0 if work.is_one_chunk else ceil_div(work.key_length, BLOCK)
     for block in range(key_part, blocks if job.phase == 0 else 0, parts):
-        clear(_open_sums(job, work, unit_sums, block), BLOCK * plan.sums_row)
-    for chunk in range((tiles + plan.tiles - 1) // plan.tiles):
+        clear(_open_sums(job, work, unit_sums, block), BLOCK * tiling.sums_row)
+    for chunk in range(ceil_div(tiles, tiling.tiles)):
         # Dealt back and forth, so that parts cost the same under a causal mask.
         turn = chunk % (2 * parts)
         if min(turn, 2 * parts - 1 - turn) == part and not cancelled(job):
-            first = chunk * plan.tiles
-            _chunk(job, work, first, min(plan.tiles, tiles - first), key_part, unit_sums)
+            first = chunk * tiling.tiles
+            _chunk(job, work, first, min(tiling.tiles, tiles - first), key_part, unit_sums)
     for block in range(key_part, blocks if job.phase == parts - 1 else 0, parts):
         _put_block(job, work, _open_sums(job, work, unit_sums, block))
 
 
 @native
 def task(job: Job, index: int, scratch: int) -> None:
-    plan, work = job.plan, open_work(job, index, scratch)
-    for number in range(index // plan.parts, plan.sequences * plan.key_heads, plan.slices):
-        rank, key_head = divmod(number, plan.key_heads)
+    tiling, work = job.tiling, open_work(job, index, scratch)
+    for number in range(index // tiling.parts, tiling.sequences * tiling.key_heads, tiling.slices):
+        rank, key_head = divmod(number, tiling.key_heads)
         tiles = open_unit(job, work, entry(job.order, rank, rank), key_head)
-        unit_sums = reals_at(work.tiles_at + plan.tiles * plan.tile_bytes)
-        if plan.parts > 1:
+        unit_sums = reals_at(work.tiles_at + tiling.tiles * tiling.tile_bytes)
+        if tiling.parts > 1:
             unit_sums = reals_at(locate(job.grads.key_sums, number, 0, 0))
-        _cell(job, work, tiles, index % plan.parts, unit_sums)
+        _cell(job, work, tiles, index % tiling.parts, unit_sums)

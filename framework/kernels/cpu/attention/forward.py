@@ -25,6 +25,7 @@ from framework.kernels.cpu.attention.visibility import (
 )
 from framework.kernels.cpu.host.records import Reals
 from framework.kernels.cpu.simd import build, lookahead
+from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.dropout import kept
 from framework.kernels.cpu.simd.language import inline, native
 from framework.kernels.cpu.simd.memory import atomic_add, ints_at, load, locate, reals_at, store
@@ -35,12 +36,12 @@ from framework.kernels.cpu.simd.vectors import where
 @native
 def _open_task(job: Job, work: Work, number: int) -> tuple[int, int]:
     """Open the unit of the chunk with this number. Gives its first tile and how many it has."""
-    plan = job.plan
-    groups = (plan.key_heads + plan.tile_heads - 1) // plan.tile_heads
-    sequence, within = divmod(number, groups * plan.unit_chunks)
-    chunks = plan.unit_chunks
+    tiling = job.tiling
+    groups = ceil_div(tiling.key_heads, tiling.tile_heads)
+    sequence, within = divmod(number, groups * tiling.unit_chunks)
+    chunks = tiling.unit_chunks
     if given(job.task_ends):
-        ends, low, high = ints_at(job.task_ends.data), 0, plan.sequences - 1
+        ends, low, high = ints_at(job.task_ends.data), 0, tiling.sequences - 1
         while low < high:
             middle = (low + high) >> 1
             low, high = (low, middle) if number < ends[middle] else (middle + 1, high)
@@ -50,10 +51,10 @@ def _open_task(job: Job, work: Work, number: int) -> tuple[int, int]:
             number - first,
             (ends[low] - first) // groups,
         )
-    tiles = open_unit(job, work, sequence, within // chunks * plan.tile_heads)
+    tiles = open_unit(job, work, sequence, within // chunks * tiling.tile_heads)
     # Late rows see the most keys under a causal mask, so they go first.
-    first_tile = (chunks - 1 - within % chunks) * plan.tiles
-    return first_tile, min(plan.tiles, tiles - first_tile)
+    first_tile = (chunks - 1 - within % chunks) * tiling.tiles
+    return first_tile, min(tiling.tiles, tiles - first_tile)
 
 
 @native
@@ -122,7 +123,7 @@ def _expect_chunk(job: Job, work: Work, number: int) -> None:
 
 @native
 def _chunk(job: Job, work: Work, index: int) -> None:
-    splits = job.plan.splits
+    splits = job.tiling.splits
     number, split = divmod(index, splits)
     first_tile, tiles = _open_task(job, work, number)
     begin, end = open_chunk(job, work, first_tile, tiles)
@@ -162,12 +163,12 @@ def _chunk(job: Job, work: Work, index: int) -> None:
 
 @native
 def task(job: Job, index: int, scratch: int) -> None:
-    work, plan = open_work(job, index, scratch), job.plan
+    work, tiling = open_work(job, index, scratch), job.tiling
     end = min(
-        (index + 1) * plan.grain,
-        entry(job.task_ends, plan.sequences - 1, plan.chunks) * plan.splits,
+        (index + 1) * tiling.grain,
+        entry(job.task_ends, tiling.sequences - 1, tiling.chunks) * tiling.splits,
     )
-    for number in range(index * plan.grain, end):
+    for number in range(index * tiling.grain, end):
         lookahead.forget(work.ahead)
         if not build.NARROW and number + 1 < end:
             _expect_chunk(job, work, number + 1)

@@ -5,6 +5,7 @@ import math
 from framework.kernels.cpu.attention.records import HookOperand, Work
 from framework.kernels.cpu.host.records import Ints, Reals, Vec
 from framework.kernels.cpu.simd import build
+from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.language import I64, Builder, Value, inline, native, primitive
 from framework.kernels.cpu.simd.memory import doubles_at, gather, ints_at, load, store
 from framework.kernels.cpu.simd.structs import viewer
@@ -122,9 +123,9 @@ def scatter(work: Work, tensor: HookOperand, index: Vec, amount: Vec) -> None:
         store(at, load(at) + doubles(reverse(amount)))
     else:
         store(work.addresses, index)
-        store(work.bias, amount)
+        store(work.amounts, amount)
         for lane in range(build.LANES):
-            sums[work.addresses[lane]] += work.bias[lane]
+            sums[work.addresses[lane]] += work.amounts[lane]
 
 
 @native
@@ -134,7 +135,7 @@ def _extreme(tensor: HookOperand, low: tuple[int, ...], high: tuple[int, ...], f
     cells, size, level = ints_at(tensor.data), tensor.size3, ints_at(tensor.summary)
     rows = tensor.size0 * tensor.size1 * tensor.size2
     while tensor.summary and last - first >= MOST_SEARCHED:
-        first, last, size = first // RUN, last // RUN, (size + RUN - 1) // RUN
+        first, last, size = first // RUN, last // RUN, ceil_div(size, RUN)
         cells, level = level + (flip + 1) * rows * size, level + 2 * rows * size
     count, largest = last - first + 1, splat(-(2**63))
     for i0 in range(_clamp(low[0], tensor.size0), _clamp(high[0], tensor.size0) + 1):

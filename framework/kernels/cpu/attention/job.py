@@ -11,7 +11,14 @@ from framework.base.dtypes import ACCUMULATOR, BOOL, FLOAT64, INT64, Tensor
 from framework.base.hooks import BoundHook
 from framework.base.numbers import ceil_div
 from framework.base.view import View
-from framework.kernels.cpu.attention.records import BLOCK, HOOK_SLOTS, OPEN, HookOperand, Job, Plan
+from framework.kernels.cpu.attention.records import (
+    BLOCK,
+    HOOK_SLOTS,
+    OPEN,
+    HookOperand,
+    Job,
+    Tiling,
+)
 from framework.kernels.cpu.attention.schedule import Schedule, Shapes
 from framework.kernels.cpu.host.compiler import Build
 from framework.kernels.cpu.host.launch import launch_kernel
@@ -60,26 +67,26 @@ def hook_table(
     return program.record(words)
 
 
-def _mask_fields(program: Builder, problem: Problem, plan: Plan, narrow: bool) -> Fields:
+def _mask_fields(program: Builder, problem: Problem, tiling: Tiling, narrow: bool) -> Fields:
     mask: View = problem.mask
     fields = {"mask": mask, "mask_kind": KINDS[mask.dtype], "pads_keys": problem.pads_keys}
-    blocks = ceil_div(plan.key_length, BLOCK)
+    blocks = ceil_div(tiling.key_length, BLOCK)
     if mask.dtype != BOOL:
-        fields["peaks"] = program.zeros((plan.sequences, plan.key_heads, blocks), FLOAT64)
+        fields["peaks"] = program.zeros((tiling.sequences, tiling.key_heads, blocks), FLOAT64)
     per_batch, per_head, *varies = (mask.shape[n] > 1 and mask.strides[n] != 0 for n in range(4))
     per_batch |= problem.queries is not None or problem.keys is not None
     per_batch |= problem.left is not None and isinstance(problem.offset, View)
-    shared = (plan.sequences if per_batch else 1, plan.key_heads if per_head else 1)
+    shared = (tiling.sequences if per_batch else 1, tiling.key_heads if per_head else 1)
     # Levels of a mask that repeats along the queries or the keys could outgrow the mask itself.
-    if all(varies) and not narrow and shared != (plan.sequences, plan.key_heads):
+    if all(varies) and not narrow and shared != (tiling.sequences, tiling.key_heads):
         if problem.left is not None and problem.right is not None:
             blocks = min(blocks, (problem.left + problem.right) // BLOCK + _BLOCKS_AT_THE_EDGES)
-        fields["levels"] = program.zeros((*shared, plan.unit_tiles, blocks), FLOAT64)
+        fields["levels"] = program.zeros((*shared, tiling.unit_tiles, blocks), FLOAT64)
     return fields
 
 
-def optional_fields(program: Builder, problem: Problem, plan: Plan, narrow: bool) -> Fields:
-    fields: Fields = {} if problem.mask is None else _mask_fields(program, problem, plan, narrow)
+def optional_fields(program: Builder, problem: Problem, tiling: Tiling, narrow: bool) -> Fields:
+    fields: Fields = {} if problem.mask is None else _mask_fields(program, problem, tiling, narrow)
     if problem.left is not None:
         fields["left"] = problem.left
     if problem.offset is None:
@@ -95,7 +102,7 @@ def optional_fields(program: Builder, problem: Problem, plan: Plan, narrow: bool
                 fields[f"{side}_starts"] = program.dense(rows.starts, INT64)
     if (table := problem.block_table) is not None:
         if not (table.dtype == INT64 and table.is_contiguous):
-            used = ceil_div(plan.key_length, problem.key.shape[1] or 1)
+            used = ceil_div(tiling.key_length, problem.key.shape[1] or 1)
             table = program.dense(table[:, :used], INT64)
         fields["block_table"] = table
     if problem.lse is not None:
@@ -128,7 +135,7 @@ def launch(
     work: float,
 ) -> None:
     job = Job(
-        plan=scheduled.plan,
+        tiling=scheduled.tiling,
         query=problem.query,
         key=problem.key,
         value=problem.value,

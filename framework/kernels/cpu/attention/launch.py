@@ -16,7 +16,7 @@ from framework.kernels.cpu.attention.job import (
     optional_fields,
     shapes_of,
 )
-from framework.kernels.cpu.attention.records import TILE_BYTES, Gradients, Plan
+from framework.kernels.cpu.attention.records import TILE_BYTES, Gradients, Tiling
 from framework.kernels.cpu.host.launch import thread_count
 from framework.kernels.guards import guarded
 from framework.kernels.lowering.problem import Problem
@@ -35,16 +35,16 @@ def forward(program: Builder, problem: Problem) -> None:
         program.call(refuse_bad_indices, problem)
 
 
-def _task_ends(lengths: Tensor, order: Tensor, plan: Plan, dtype: DType) -> Tensor:
-    tiles = schedule.tiles_in_unit(plan, lengths[order], dtype)
-    return np.cumsum(ceil_div(tiles, plan.tiles) * plan.key_heads)
+def _task_ends(lengths: Tensor, order: Tensor, tiling: Tiling, dtype: DType) -> Tensor:
+    tiles = schedule.tiles_in_unit(tiling, lengths[order], dtype)
+    return np.cumsum(ceil_div(tiles, tiling.tiles) * tiling.key_heads)
 
 
-def _most_chunks(problem: Problem, plan: Plan) -> int:
+def _most_chunks(problem: Problem, tiling: Tiling) -> int:
     """Packed sequences share their rows, so they cannot all be the longest."""
     rows, lanes = math.prod(problem.query.shape[:2]), schedule.lanes_per_tile(problem.query.dtype)
-    tiles = (rows * plan.fold // lanes + plan.sequences) * (plan.group // plan.fold)
-    return min(plan.chunks, (tiles // plan.tiles + plan.sequences) * plan.key_heads)
+    tiles = (rows * tiling.fold // lanes + tiling.sequences) * (tiling.group // tiling.fold)
+    return min(tiling.chunks, (tiles // tiling.tiles + tiling.sequences) * tiling.key_heads)
 
 
 def _forward(program: Builder, problem: Problem) -> None:
@@ -53,19 +53,21 @@ def _forward(program: Builder, problem: Problem) -> None:
         return
     work = shapes.work * _share(problem, shapes)
     scheduled = schedule.forward(shapes, thread_count(program, work))
-    plan, tasks = scheduled.plan, scheduled.tasks
-    fields = optional_fields(program, problem, plan, scheduled.narrow)
+    tiling, tasks = scheduled.tiling, scheduled.tasks
+    fields = optional_fields(program, problem, tiling, scheduled.narrow)
     if problem.hook is not None:
         fields["hook"] = hook_table(program, problem, problem.hook)
     if problem.queries is not None and not scheduled.narrow:
         order = fields["order"] = longest_first(program, fields)
         fields["task_ends"] = program.derive(
-            order.shape, INT64, _task_ends, fields["query_lengths"], order, plan, shapes.dtype
+            order.shape, INT64, _task_ends, fields["query_lengths"], order, tiling, shapes.dtype
         )
-        tasks = ceil_div(_most_chunks(problem, plan) * plan.splits, plan.grain)
-    if plan.splits > 1:
-        fields["partials"] = program.empty((tasks, plan.tiles, (plan.row + 2) * TILE_BYTES), BYTE)
-        fields["arrivals"] = program.zeros((tasks // plan.splits,), INT64)
+        tasks = ceil_div(_most_chunks(problem, tiling) * tiling.splits, tiling.grain)
+    if tiling.splits > 1:
+        fields["partials"] = program.empty(
+            (tasks, tiling.tiles, (tiling.row + 2) * TILE_BYTES), BYTE
+        )
+        fields["arrivals"] = program.zeros((tasks // tiling.splits,), INT64)
     launch(program, "forward", problem, scheduled, fields, tasks, work)
 
 
@@ -133,9 +135,9 @@ def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
     most_tasks = min(threads, max(2, _COPY_BYTES // shared)) if shared else None
     ragged = problem.queries is not None or problem.keys is not None
     scheduled = schedule.backward(shapes, threads, ragged, most_tasks)
-    plan, tasks = scheduled.plan, scheduled.tasks
+    tiling, tasks = scheduled.tiling, scheduled.tasks
 
-    fields = optional_fields(program, problem, plan, scheduled.narrow)
+    fields = optional_fields(program, problem, tiling, scheduled.narrow)
     if ragged:
         fields["order"] = longest_first(program, fields)
     hook_copies = [
@@ -152,10 +154,10 @@ def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
             mask_copies = program.zeros((count, *grads.mask.shape), dtype)
     delta = None if grads.sinks is None else program.empty(scores[:3], real)
     key_sums = query_sums = None
-    if plan.parts > 1:
+    if tiling.parts > 1:
         units = shapes.sequences * shapes.key_heads
-        key_sums = program.empty((units, *schedule.key_sums_shape(plan)), real)
-        query_sums = program.empty((units, plan.unit_tiles, plan.row * TILE_BYTES), BYTE)
+        key_sums = program.empty((units, *schedule.key_sums_shape(tiling)), real)
+        query_sums = program.empty((units, tiling.unit_tiles, tiling.row * TILE_BYTES), BYTE)
     fields["grads"] = Gradients(
         out=grads.out,
         lse=grads.lse,
@@ -170,7 +172,7 @@ def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
         mask_copy_bytes=mask_copies.strides[0] if shared_mask and mask_copies else 0,
     )
     function = "narrow_backward" if scheduled.narrow else "backward"
-    for phase in range(plan.parts):
+    for phase in range(tiling.parts):
         launch(
             program,
             function,
@@ -178,7 +180,7 @@ def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
             scheduled,
             fields | {"phase": phase},
             tasks,
-            work / plan.parts,
+            work / tiling.parts,
         )
 
     for copies, grad in zip(

@@ -47,11 +47,11 @@ def is_due(tile: Tile) -> bool:
 
 @inline
 def carry_sums(job: Job, tile: Tile) -> None:
-    carry(tile.carried, tile.sums, tile.count * job.plan.row, tile.additions == TERMS)
+    carry(tile.carried, tile.sums, tile.count * job.tiling.row, tile.additions == TERMS)
 
 
 @inline
 def settle_sums(job: Job, tile: Tile) -> None:
     """After the last addition, make the tile's sums whole."""
     if tile.additions >= TERMS:
-        add_to(tile.sums, tile.carried, tile.count * job.plan.row)
+        add_to(tile.sums, tile.carried, tile.count * job.tiling.row)

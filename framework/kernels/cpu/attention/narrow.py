@@ -22,7 +22,7 @@ _STRIP_BYTES, _LEAST_STRIP = 4096, 8
 @inline
 def _strip_keys(job: Job, work: Work) -> int:
     """A head's share of a strip is long enough to be worth a product, and the whole stays in L1."""
-    keys, row_bytes = BLOCK, max(job.plan.size, job.plan.value_size) * build.STORED_BYTES
+    keys, row_bytes = BLOCK, max(job.tiling.size, job.tiling.value_size) * build.STORED_BYTES
     while keys > _LEAST_STRIP and keys * row_bytes * min(work.tile_heads, 4) > 4 * _STRIP_BYTES:
         keys >>= 1
     return keys
@@ -33,7 +33,7 @@ def pack_tile(
     job: Job, work: Work, tile: Tile, target: Reals, tensor: Array, factor: float
 ) -> None:
     rows, _, size, stride = query_rows(work, tile, tensor)
-    pack_features(target, job.plan.row, (rows, tile.count, size, stride), factor)
+    pack_features(target, job.tiling.row, (rows, tile.count, size, stride), factor)
 
 
 @inline
@@ -48,9 +48,9 @@ def _strip(job: Job, work: Work, tensor: Array, rows: Ints, count: int, head: in
     shift = head * tensor.strides[2]
     for n in range(0, count, build.LANES):
         store(addresses + n, load(rows + n) + shift)
-    if stride != build.STORED_BYTES or (size % build.LANES and not build.AVX512):
+    if stride != build.STORED_BYTES or (size % build.LANES and not build.MASKS_LOADS):
         for n in range(count):
-            copy = address_of(work.spare + n * job.plan.row)
+            copy = address_of(work.spare + n * job.tiling.row)
             stage_row(copy, addresses[n], tensor)
             addresses[n] = copy
     return addresses
@@ -61,7 +61,7 @@ def dot_rows(
     job: Job, work: Work, tile: Tile, target: Reals, lanes: Reals, side: Side, later: Side
 ) -> None:
     """The patch of `target = side lanes^T`. Meanwhile the same keys of `later` are fetched."""
-    (tensor, listed), row, rows = side, job.plan.row, tile.count // work.tile_heads
+    (tensor, listed), row, rows = side, job.tiling.row, tile.count // work.tile_heads
     end, strip, size = (work.key1 + 3) & -4, _strip_keys(job, work), tensor.shape[3]
     for first in range(work.key0, end, strip):
         count = min(strip, end - first)
@@ -86,7 +86,7 @@ def _key_a_block_later(job: Job, work: Work, n: int) -> int:
 @native
 def add_weighted_rows(job: Job, work: Work, tile: Tile, weights: Reals, side: Side) -> None:
     """`tile.sums += weights^T side`. Meanwhile the next block's keys are fetched."""
-    (tensor, listed), row, rows = side, job.plan.row, tile.count // work.tile_heads
+    (tensor, listed), row, rows = side, job.tiling.row, tile.count // work.tile_heads
     strip, size = _strip_keys(job, work), tensor.shape[3]
     for first in range(work.key0, work.key1, strip):
         count = min(strip, work.key1 - first)

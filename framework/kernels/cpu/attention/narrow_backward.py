@@ -32,6 +32,7 @@ from framework.kernels.cpu.attention.visibility import next_patch, open_block
 from framework.kernels.cpu.host.records import Array, Reals
 from framework.kernels.cpu.matmul.packing import clear
 from framework.kernels.cpu.simd import build
+from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.language import inline, native
 from framework.kernels.cpu.simd.memory import load, locate, put
 from framework.kernels.cpu.simd.structs import cancelled
@@ -50,7 +51,7 @@ def _put_sum(target: int, size: int, weights: Reals, rows: tuple[Reals, int], co
 @native
 def _put_block(job: Job, work: Work, tile: Tile, grad: Array, weights: Reals, lanes: Reals) -> None:
     """`grad = weights lanes` for the patch's keys, and 0 for the block's other keys."""
-    (first, count), row, n = block_keys(work), job.plan.row, 0
+    (first, count), row, n = block_keys(work), job.tiling.row, 0
     rows, size, head_stride = tile.count // work.tile_heads, grad.shape[3], grad.strides[2]
     for key in range(first, first + count):
         is_listed = is_next_listed(job, work, n, key)
@@ -83,17 +84,17 @@ def _block(job: Job, work: Work, tile: Tile) -> None:
 
 @native
 def task(job: Job, index: int, scratch: int) -> None:
-    plan, work = job.plan, open_work(job, index, scratch)
-    rank, group = divmod(index, (plan.key_heads + plan.tile_heads - 1) // plan.tile_heads)
+    tiling, work = job.tiling, open_work(job, index, scratch)
+    rank, group = divmod(index, ceil_div(tiling.key_heads, tiling.tile_heads))
     tile = tile_in_slot(job, work, 0)
-    tile.count, tile.is_blank, tile.matrix_bytes = 0, 0, plan.matrix_bytes
-    if open_unit(job, work, entry(job.order, rank, rank), group * plan.tile_heads):
+    tile.count, tile.is_blank, tile.matrix_bytes = 0, 0, tiling.matrix_bytes
+    if open_unit(job, work, entry(job.order, rank, rank), group * tiling.tile_heads):
         open_chunk(job, work, 0, 1)
         load_queries(job, work, tile)
         pack_tile(job, work, tile, tile.out_grad_rows, job.grads.out, 1.0)
         load_rows(job, work, tile)
-        clear(tile.sums, tile.count * plan.row)
-    work.end_block = (work.key_length + BLOCK - 1) // BLOCK
+        clear(tile.sums, tile.count * tiling.row)
+    work.end_block = ceil_div(work.key_length, BLOCK)
     for block in range(work.end_block):
         if cancelled(job):
             return

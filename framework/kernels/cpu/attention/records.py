@@ -20,8 +20,8 @@ Words = Annotated[Int32s, TILE_BYTES]
 Scores = Annotated[Reals, (BLOCK + 1) * TILE_BYTES]
 
 
-class Plan(NamedTuple):
-    """What follows from the shapes. A unit is one sequence and one key head."""
+class Tiling(NamedTuple):
+    """How a call is cut into tiles, chunks and tasks. A unit is one sequence and one key head."""
 
     sequences: int
     key_length: int
@@ -73,7 +73,7 @@ class Gradients(NamedTuple):
 
 
 class Job(NamedTuple):
-    plan: Plan
+    tiling: Tiling
     query: Array
     key: Array
     value: Array
@@ -199,6 +199,10 @@ class Work:
     raw_scores: Scores
     score_grads: Scores
     pairs: Scores
+    factors: PerLane  # that a tile's sums are multiplied by
+    other_factors: PerLane  # and the other side's, in a merge
+    logs: PerLane  # log-sum-exps on their way out
+    amounts: PerLane  # that a hook's gradient scatters
     spare: Matrix
     keys: Matrix
     values: Matrix

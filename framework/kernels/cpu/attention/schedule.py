@@ -11,8 +11,8 @@ from framework.kernels.cpu.attention.records import (
     BLOCK,
     KEY_SUM_TERMS,
     TILE_BYTES,
-    Plan,
     Tile,
+    Tiling,
     Work,
 )
 from framework.kernels.cpu.host.compiler import Build, processor
@@ -53,7 +53,7 @@ class Shapes:
 
 
 class Schedule(NamedTuple):
-    plan: Plan
+    tiling: Tiling
     narrow: bool
     tasks: int
     scratch_bytes: int
@@ -63,25 +63,27 @@ def lanes_per_tile(dtype: DType) -> int:
     return TILE_BYTES // ACCUMULATOR[dtype].itemsize
 
 
-def tiles_in_unit(plan: Plan, query_length: Tensor, dtype: DType) -> Tensor:
-    return ceil_div(query_length * plan.fold, lanes_per_tile(dtype)) * (plan.group // plan.fold)
+def tiles_in_unit(tiling: Tiling, query_length: Tensor, dtype: DType) -> Tensor:
+    return ceil_div(query_length * tiling.fold, lanes_per_tile(dtype)) * (
+        tiling.group // tiling.fold
+    )
 
 
-def key_sums_shape(plan: Plan) -> tuple[int, int]:
+def key_sums_shape(tiling: Tiling) -> tuple[int, int]:
     """Where a unit's key and value gradients are summed, and then where long sums are carried."""
-    copies = 2 if plan.unit_tiles >= KEY_SUM_TERMS else 1
-    return copies * round_up(plan.key_length, BLOCK), plan.sums_row
+    copies = 2 if tiling.unit_tiles >= KEY_SUM_TERMS else 1
+    return copies * round_up(tiling.key_length, BLOCK), tiling.sums_row
 
 
-def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Plan:
-    """A plan with the largest chunks, and nothing split."""
+def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Tiling:
+    """A tiling with the largest chunks, and nothing split."""
     itemsize, group = ACCUMULATOR[shapes.dtype].itemsize, shapes.heads // shapes.key_heads
     # An odd number of cache lines to a row spreads a column over all the cache's sets.
     features = round_up(max(shapes.size, shapes.value_size, 1), 32)
     row = features + CACHE_LINE // itemsize
     sums_row = round_up(round_up(shapes.size, 16) + shapes.value_size, 32) + CACHE_LINE // itemsize
     matrix_bytes = BLOCK * row * itemsize
-    plan = Plan(
+    tiling = Tiling(
         *(shapes.sequences, shapes.key_length, shapes.key_heads, group),
         *(shapes.size, shapes.value_size, row, sums_row, matrix_bytes),
         *(size_of(Work, matrix_bytes), size_of(Tile, matrix_bytes)),
@@ -102,28 +104,28 @@ def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Plan:
             1,
         ),
     )
-    return plan._replace(unit_tiles=tiles_in_unit(plan, shapes.query_length, shapes.dtype))
+    return tiling._replace(unit_tiles=tiles_in_unit(tiling, shapes.query_length, shapes.dtype))
 
 
-def _in_chunks(plan: Plan, at_least: int) -> Plan:
+def _in_chunks(tiling: Tiling, at_least: int) -> Tiling:
     """Even chunks, and `at_least` of them in a unit if it has the tiles."""
-    chunks = max(ceil_div(plan.unit_tiles, plan.tiles), at_least)
-    tiles = max(1, ceil_div(plan.unit_tiles, chunks))
-    return plan._replace(tiles=tiles, unit_chunks=ceil_div(plan.unit_tiles, tiles))
+    chunks = max(ceil_div(tiling.unit_tiles, tiling.tiles), at_least)
+    tiles = max(1, ceil_div(tiling.unit_tiles, chunks))
+    return tiling._replace(tiles=tiles, unit_chunks=ceil_div(tiling.unit_tiles, tiles))
 
 
-def _in_head_groups(plan: Plan, shapes: Shapes, at_least: int) -> Plan:
+def _in_head_groups(tiling: Tiling, shapes: Shapes, at_least: int) -> Tiling:
     """Narrow tiles of as many key heads as fit, but `at_least` tiles if heads allow."""
     fitting = lanes_per_tile(shapes.dtype) // shapes.rows
-    groups = max(ceil_div(plan.key_heads, fitting), ceil_div(at_least, plan.sequences))
-    tile_heads = ceil_div(plan.key_heads, groups)
-    chunks = plan.sequences * ceil_div(plan.key_heads, tile_heads)
-    return plan._replace(tiles=1, unit_tiles=1, tile_heads=tile_heads, chunks=chunks)
+    groups = max(ceil_div(tiling.key_heads, fitting), ceil_div(at_least, tiling.sequences))
+    tile_heads = ceil_div(tiling.key_heads, groups)
+    chunks = tiling.sequences * ceil_div(tiling.key_heads, tile_heads)
+    return tiling._replace(tiles=1, unit_tiles=1, tile_heads=tile_heads, chunks=chunks)
 
 
-def _scheduled(plan: Plan, narrow: bool, tasks: int, extra_bytes: int = 0) -> Schedule:
-    scratch_bytes = plan.work_bytes + plan.tiles * plan.tile_bytes + extra_bytes
-    return Schedule(plan, narrow, tasks, scratch_bytes)
+def _scheduled(tiling: Tiling, narrow: bool, tasks: int, extra_bytes: int = 0) -> Schedule:
+    scratch_bytes = tiling.work_bytes + tiling.tiles * tiling.tile_bytes + extra_bytes
+    return Schedule(tiling, narrow, tasks, scratch_bytes)
 
 
 def _is_narrow(shapes: Shapes) -> bool:
@@ -141,24 +143,24 @@ def _is_narrow(shapes: Shapes) -> bool:
 
 def forward(shapes: Shapes, threads: int) -> Schedule:
     narrow = _is_narrow(shapes)
-    plan = _whole_units(shapes, narrow, matrices=2)
+    tiling = _whole_units(shapes, narrow, matrices=2)
     wanted = 1 if threads == 1 else _TASKS_PER_THREAD * threads
     most_splits = max(1, shapes.key_length // _MIN_SPLIT)
     if narrow:
-        plan = _in_head_groups(plan, shapes, ceil_div(threads, most_splits))
-        chunks = plan.chunks
+        tiling = _in_head_groups(tiling, shapes, ceil_div(threads, most_splits))
+        chunks = tiling.chunks
     else:
         units = shapes.sequences * shapes.key_heads
-        plan = _in_chunks(plan, ceil_div(wanted, units))
-        chunks = units * plan.unit_chunks
+        tiling = _in_chunks(tiling, ceil_div(wanted, units))
+        chunks = units * tiling.unit_chunks
     splits = min(most_splits, ceil_div(wanted, max(chunks, 1)))
     grain = 1
     if splits == 1 and chunks:
         grain = max(
             1, min(_MAX_GRAIN, chunks // (2 * wanted), int(_TASK_WORK * chunks / shapes.work))
         )
-    plan = plan._replace(chunks=chunks, splits=splits, grain=grain)
-    return _scheduled(plan, narrow, ceil_div(chunks * splits, grain))
+    tiling = tiling._replace(chunks=chunks, splits=splits, grain=grain)
+    return _scheduled(tiling, narrow, ceil_div(chunks * splits, grain))
 
 
 def backward(shapes: Shapes, threads: int, ragged: bool, most_tasks: int | None) -> Schedule:
@@ -170,14 +172,16 @@ def backward(shapes: Shapes, threads: int, ragged: bool, most_tasks: int | None)
     # A shared gradient is summed over whole vectors, and a narrow tile leaves some lanes unset.
     if 0 < shapes.rows <= _MOST_NARROW_BACKWARD_ROWS and units >= threads and most_tasks is None:
         wanted = 1 if threads == 1 else threads if shapes.sequences < threads else 2 * threads
-        plan = _in_head_groups(_whole_units(shapes, True, matrices=3), shapes, wanted)
-        return _scheduled(plan, True, plan.chunks)
-    plan = _whole_units(shapes, narrow=False, matrices=3)
+        tiling = _in_head_groups(_whole_units(shapes, True, matrices=3), shapes, wanted)
+        return _scheduled(tiling, True, tiling.chunks)
+    tiling = _whole_units(shapes, narrow=False, matrices=3)
     parts = 1
     if units < _TASKS_PER_THREAD * threads:
         parts = threads if ragged else threads // math.gcd(units, threads)
-        parts = max(1, min(parts, plan.unit_tiles, shapes.key_length // BLOCK, most_tasks or parts))
+        parts = max(
+            1, min(parts, tiling.unit_tiles, shapes.key_length // BLOCK, most_tasks or parts)
+        )
     slices = units if most_tasks is None else max(1, min(units, most_tasks // parts))
-    plan = _in_chunks(plan, 1 if parts == 1 else 2 * parts)._replace(slices=slices, parts=parts)
-    sums = math.prod(key_sums_shape(plan)) * ACCUMULATOR[shapes.dtype].itemsize
-    return _scheduled(plan, False, slices * parts, sums if parts == 1 else 0)
+    tiling = _in_chunks(tiling, 1 if parts == 1 else 2 * parts)._replace(slices=slices, parts=parts)
+    sums = math.prod(key_sums_shape(tiling)) * ACCUMULATOR[shapes.dtype].itemsize
+    return _scheduled(tiling, False, slices * parts, sums if parts == 1 else 0)

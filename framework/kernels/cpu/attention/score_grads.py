@@ -37,7 +37,7 @@ from framework.kernels.cpu.simd.vectors import fma, lane_sum, real, where
 @native
 def load_rows(job: Job, work: Work, tile: Tile) -> None:
     """Each row's softmax state, and its delta: dO . O, less the gradient of the log-sum-exp."""
-    grads, size = job.grads, job.plan.value_size
+    grads, size = job.grads, job.tiling.value_size
     rows = query_rows(work, tile, grads.out)[0]
     for lane in range(tile.count):
         start = locate(job.out, work.sequence, work.query_start + tile.row[lane], tile.head[lane])
@@ -137,4 +137,4 @@ def differentiate(job: Job, work: Work, tile: Tile) -> None:
 def put_query_grads(job: Job, work: Work, tile: Tile) -> None:
     rows = query_rows(work, tile, job.grads.query)[0]
     for lane in range(tile.count):
-        put_row(rows[lane], tile.sums + lane * job.plan.row, job.plan.size, job.scale)
+        put_row(rows[lane], tile.sums + lane * job.tiling.row, job.tiling.size, job.scale)

@@ -70,7 +70,7 @@ def start_scores(job: Job, work: Work, tile: Tile) -> None:
             work.ahead, tile.mask_rows + work.lane0, work.lane1 - work.lane0, first, size
         )
     keys, queries = (work.keys_at, work.keys_row), (tile.queries, tile.width)
-    keys_times_lanes(work, work.scores, keys, queries, job.plan.size, job.scale)
+    keys_times_lanes(work, work.scores, keys, queries, job.tiling.size, job.scale)
 
 
 @native
@@ -84,7 +84,7 @@ def add_weighted_keys(
     size: int,
 ) -> None:
     """`weights^T keys` over the patch's keys. `sums` is `[lane][feature]`, and whether to add."""
-    row = job.plan.row
+    row = job.tiling.row
     matmul(
         (sums[0] + work.lane0 * row, row),
         (pair_keys(work.pairs, weights, work), 1, build.TILE),

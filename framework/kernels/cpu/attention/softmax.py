@@ -26,7 +26,7 @@ from framework.kernels.cpu.simd.vectors import any_lane, first_lane, fma, maximu
 
 # A row's reference point may lag its true maximum by this much, so sums are rarely rescaled.
 _SLACK = 5.0
-_RUN = 8  # keys whose weights are computed in step
+_RUN = build.EXP_RUN or 1  # keys whose weights are computed in step
 
 
 @inline
@@ -64,16 +64,16 @@ def start(job: Job, tile: Tile, with_sinks: bool) -> None:
 def fill_blank(job: Job, tile: Tile) -> None:
     """Zero the sums if nothing has been written to them."""
     if tile.is_blank:
-        clear(tile.sums, tile.count * job.plan.row)
+        clear(tile.sums, tile.count * job.tiling.row)
         tile.is_blank = 0
 
 
 @native
 def _rescale(job: Job, work: Work, tile: Tile, rows: Reals, lane: int, factors: Vec) -> None:
-    store(work.bias, factors)
+    store(work.factors, factors)
     for n in range(min(build.LANES, tile.count - lane)):
-        sums, factor = rows + (lane + n) * job.plan.row, work.bias[n]
-        for feature in range(0, 0 if factor == 1 else job.plan.value_size, build.LANES):
+        sums, factor = rows + (lane + n) * job.tiling.row, work.factors[n]
+        for feature in range(0, 0 if factor == 1 else job.tiling.value_size, build.LANES):
             store(sums + feature, load(sums + feature) * factor)
 
 
@@ -115,7 +115,7 @@ def update(job: Job, work: Work, tile: Tile) -> None:
             store(tile.maximum + lane, reference)
 
         shift, added, n = shift_for(reference), real(0), first
-        while build.AVX512 and n + _RUN * row <= end:
+        while build.EXP_RUN and n + _RUN * row <= end:
             added += _weigh_run(column + n, shift)
             n += _RUN * row
         while n < end:
@@ -162,32 +162,32 @@ def save(job: Job, tile: Tile, partial: Reals) -> None:
     for lane in range(0, tile.width, build.LANES):
         store(partial + lane, load(tile.maximum + lane))
         store(partial + (build.TILE + lane), load(tile.total + lane))
-    for at in range(0, tile.count * job.plan.row, build.LANES):
+    for at in range(0, tile.count * job.tiling.row, build.LANES):
         store(partial + (2 * build.TILE + at), load(tile.sums + at))
 
 
 @native
 def merge(job: Job, work: Work, tile: Tile, partial: Reals, other: Reals) -> None:
     """Take `other` into `partial`."""
-    factors, row = work.bias, job.plan.row
+    factors, others, row = work.factors, work.other_factors, job.tiling.row
     for lane in range(0, tile.width, build.LANES):
         top, mine, theirs = factors_of_union(load(partial + lane), load(other + lane))
         totals = build.TILE + lane
         store(partial + lane, top)
         store(partial + totals, fma(load(partial + totals), mine, load(other + totals) * theirs))
         store(factors + lane, mine)
-        store(factors + totals, theirs)
+        store(others + lane, theirs)
     for lane in range(tile.count):
-        for feature in range(0, job.plan.value_size, build.LANES):
+        for feature in range(0, job.tiling.value_size, build.LANES):
             at = 2 * build.TILE + lane * row + feature
-            added = load(other + at) * factors[build.TILE + lane]
+            added = load(other + at) * others[lane]
             store(partial + at, fma(load(partial + at), factors[lane], added))
 
 
 @native
 def finish(job: Job, work: Work, tile: Tile, maxima: Reals, totals: Reals, sums: Reals) -> None:
     """Write the tile's outputs."""
-    factors, logs = work.bias, work.bias + build.TILE
+    factors, logs = work.factors, work.logs
     for lane in range(0, tile.width, build.LANES):
         total = load(totals + lane)
         store(factors + lane, reciprocal(total) * job.gain)
@@ -195,7 +195,7 @@ def finish(job: Job, work: Work, tile: Tile, maxima: Reals, totals: Reals, sums:
             store(logs + lane, load(maxima + lane) + log(total))
     rows = query_rows(work, tile, job.out)[0]
     for lane in range(tile.count):
-        put_row(rows[lane], sums + lane * job.plan.row, job.plan.value_size, factors[lane])
+        put_row(rows[lane], sums + lane * job.tiling.row, job.tiling.value_size, factors[lane])
     if given(job.state):
         rows = figure_rows(work, tile, job.state)
         for lane in range(tile.count):

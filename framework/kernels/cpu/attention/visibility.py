@@ -152,7 +152,7 @@ def first_kept(job: Job, work: Work, tiles: int, block: int, end: int) -> int:
     first, last = tile_in_slot(job, work, 0), tile_in_slot(job, work, tiles - 1)
     rows, heads = (first.first_row, last.last_row), (first.first_head, last.last_head)
     if first.first_row != last.first_row:  # the tiles then go through all of the group's heads
-        heads = work.key_head * job.plan.group, (work.key_head + 1) * job.plan.group - 1
+        heads = work.key_head * job.tiling.group, (work.key_head + 1) * job.tiling.group - 1
     run = 1
     while block < end and run:
         keys = block * BLOCK, min((block + run) * BLOCK, work.key_length) - 1
@@ -170,7 +170,7 @@ def _key_peak(job: Job, work: Work) -> float:
     if peak[0] == 0:
         if work.count < 0:
             list_keys(job, work)
-        size, strides, largest = job.plan.size, job.key.strides, real(1e-30)
+        size, strides, largest = job.tiling.size, job.key.strides, real(1e-30)
         for n in range(work.count):
             for head in range(work.tile_heads):
                 row = open_row(work.key_rows[n] + head * strides[2], strides[3], size)
@@ -184,7 +184,7 @@ def _key_peak(job: Job, work: Work) -> float:
 def underflows(job: Job, work: Work, tile: Tile, level: float) -> bool:
     """Whether a faint block's weights are all sure to be zero, given the rows' maxima so far."""
     if tile.reach < 0:
-        size, stride = job.plan.size, job.query.strides[3]
+        size, stride = job.tiling.size, job.query.strides[3]
         rows = query_rows(work, tile, job.query)[0]
         for lane in range(tile.count):
             total = real(0)

@@ -10,7 +10,9 @@ from framework.kernels.cpu.simd.language import inline
 
 @inline
 def load_queries(job: Job, work: Work, tile: Tile) -> None:
-    pack_lanes(tile.queries, work.spare, job.plan.row, query_rows(work, tile, job.query), job.scale)
+    pack_lanes(
+        tile.queries, work.spare, job.tiling.row, query_rows(work, tile, job.query), job.scale
+    )
 
 
 @inline
@@ -18,11 +20,11 @@ def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
     if not work.is_packed:
         keys = listed_rows(work, work.key_rows, job.key)
         work.keys_at, work.keys_row = operand(
-            work, work.keys, job.plan.row, keys, False, job.plan.tiles
+            work, work.keys, job.tiling.row, keys, False, job.tiling.tiles
         )
         values = listed_rows(work, work.value_rows, job.value)
         work.values_at, work.values_row = operand(
-            work, work.values, job.plan.row, values, True, job.plan.tiles
+            work, work.values, job.tiling.row, values, True, job.tiling.tiles
         )
         work.is_packed = 1
         if work.block + 1 < work.end_block:
@@ -35,4 +37,4 @@ def add_values(job: Job, work: Work, tile: Tile) -> None:
     if work.lane1 - work.lane0 < tile.width:
         fill_blank(job, tile)
     sums, values = (tile.sums, not tile.is_blank), (work.values_at, work.values_row)
-    add_weighted_keys(job, work, tile, sums, work.scores, values, job.plan.value_size)
+    add_weighted_keys(job, work, tile, sums, work.scores, values, job.tiling.value_size)

@@ -17,6 +17,7 @@ from framework.base.dtypes import FLOAT32, DType, is_bfloat16
 from framework.base.hooks import Hook
 from framework.base.shelter import sheltered
 from framework.kernels.cache import cached
+from framework.kernels.cpu.host.instruction_sets import InstructionSet, best_for
 
 ENTRY = "kernel"
 _CPU = "framework.kernels.cpu"
@@ -36,10 +37,12 @@ class Processor(NamedTuple):
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def instructions(self) -> InstructionSet:
+        return best_for(self.features)
+
+    @property
     def vector_bytes(self) -> int:
-        return (
-            64 if self.has("avx512dq") and self.has("avx512bw") else 32 if self.has("avx") else 16
-        )
+        return self.instructions.vector_bytes
 
 
 class Build(NamedTuple):
@@ -52,9 +55,8 @@ class Build(NamedTuple):
     @property
     def is_paired(self) -> bool:
         """Whether products run on pairs of bfloat16."""
-        return (
-            is_bfloat16(self.dtype) and processor().has("avx512bf16") and "narrow" not in self.flags
-        )
+        is_wide = "narrow" not in self.flags
+        return is_bfloat16(self.dtype) and is_wide and processor().instructions.multiplies_pairs
 
 
 def _llvm() -> Any:

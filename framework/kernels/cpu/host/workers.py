@@ -37,7 +37,7 @@ def _invoke(builder: Builder, function: Value, *args: Value) -> None:
 
 @primitive
 def _pause(builder: Builder) -> None:
-    if processor().has("sse2"):
+    if processor().instructions.is_x86:
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 

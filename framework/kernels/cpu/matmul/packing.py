@@ -7,6 +7,7 @@ over `build.DEPTH` factors in each word, so each form says along which axis it p
 from framework.kernels.cpu.attention.records import Work
 from framework.kernels.cpu.host.records import Ints, Reals
 from framework.kernels.cpu.simd import build
+from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.language import inline, native
 from framework.kernels.cpu.simd.memory import (
     fetch,
@@ -25,7 +26,7 @@ Rows = tuple[Ints, int, int, int]  # addresses, how many, their size, and its st
 
 @inline
 def words(factors: int) -> int:
-    return (factors + build.DEPTH - 1) // build.DEPTH
+    return ceil_div(factors, build.DEPTH)
 
 
 @native

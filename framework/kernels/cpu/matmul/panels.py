@@ -17,6 +17,7 @@ from framework.kernels.cpu.rowwise.records import (
     ProductWork,
 )
 from framework.kernels.cpu.simd import build, lookahead
+from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.language import inline, native
 from framework.kernels.cpu.simd.memory import reals_at
 from framework.kernels.cpu.simd.rows import list_evenly, row_of
@@ -119,7 +120,7 @@ def _carry_sums(job: ProductJob, work: ProductWork, panels_done: int, is_last: b
 def task(job: ProductJob, index: int, scratch: int) -> None:
     work, (height, depth) = _as_work(scratch), (job.a.shape[0], job.a.shape[1])
     width, span, reach = job.b.shape[1], job.panels * build.TILE, PANEL_DEPTH * build.DEPTH
-    band, group = divmod(index, (width + span - 1) // span)
+    band, group = divmod(index, ceil_div(width, span))
     top, bottom = band * job.band, min(height, (band + 1) * job.band)
     end = min(width, (group + 1) * span)
     work.matrix_bytes = 0

@@ -7,6 +7,7 @@ from numba.core import cgutils
 from framework.base.addresses import CACHE_LINE
 from framework.kernels.cpu.host.records import Ints, Reals
 from framework.kernels.cpu.simd import build, lookahead
+from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.language import (
     I32,
     I64,
@@ -23,9 +24,8 @@ from framework.kernels.cpu.simd.vectors import fma, real, spread, sums_of, vecto
 Terms = Iterable[tuple[Value, Value]]
 ROWS = 4
 _TALL = 6  # taller tiles load less; two of them make three of ROWS
-# A tile's sums and their operands fill the registers.
-_WIDE_VECTORS, _NARROW_VECTORS = (4, 4) if build.AVX512 else (2, 3)
-DOT_KEYS = 4 if build.AVX512 else 2
+_WIDE_VECTORS, _NARROW_VECTORS = build.INSTRUCTIONS.wide_vectors, build.INSTRUCTIONS.narrow_vectors
+DOT_KEYS = build.INSTRUCTIONS.dot_keys
 _ROW_DOT_KEYS = 8  # as many addresses as stay in registers
 
 
@@ -157,7 +157,7 @@ def matmul(
     """
     column, most = 0, _NARROW_VECTORS if build.NARROW else _WIDE_VECTORS
     while column < columns:
-        left = (columns - column + build.LANES - 1) // build.LANES
+        left = ceil_div(columns - column, build.LANES)
         vectors = most - 1 if left == most + 1 and most > 2 else min(left, most)
         panel = (
             b[0] + (0 if build.NARROW else column),

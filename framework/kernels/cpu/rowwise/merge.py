@@ -4,6 +4,7 @@ from framework.kernels.cpu.attention.softmax import factors_of_union, reciprocal
 from framework.kernels.cpu.host.records import Array, Vec
 from framework.kernels.cpu.rowwise.records import MergeJob, MergeWork
 from framework.kernels.cpu.simd import build
+from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.elementary import log
 from framework.kernels.cpu.simd.language import inline, native
 from framework.kernels.cpu.simd.memory import (
@@ -35,7 +36,7 @@ def _open(job: MergeJob, task: int, scratch: int) -> tuple[MergeWork, int, int, 
     """The task's scratch memory, sequence, first position and number of positions."""
     work, length = _as_work(scratch), job.out.shape[1]
     work.matrix_bytes = job.out.shape[2] * build.LANES * build.REAL_BYTES
-    b, band = divmod(task, (length + build.LANES - 1) // build.LANES)
+    b, band = divmod(task, ceil_div(length, build.LANES))
     return work, b, band * build.LANES, min(build.LANES, length - band * build.LANES)
 
 

@@ -12,7 +12,9 @@ from framework.kernels.cpu.attention.records import TILE_BYTES
 from framework.kernels.cpu.host.compiler import Build, processor
 from framework.kernels.cpu.host.records import KINDS
 
-AVX512 = processor().vector_bytes == 64
+INSTRUCTIONS = processor().instructions
+# Numba freezes plain numbers, so these are what `@native` functions branch on.
+MASKS_LOADS, EXP_RUN = INSTRUCTIONS.masks_loads, INSTRUCTIONS.exp_run
 KIND: int  # of the stored dtype
 REAL_KIND: int
 STORED_BYTES: int
@@ -38,7 +40,7 @@ def configure(build: Build, hook: Any, products: Any) -> None:
         REAL_KIND=KINDS[real],
         STORED_BYTES=build.dtype.itemsize,
         REAL_BYTES=real.itemsize,
-        LANES=processor().vector_bytes // real.itemsize,
+        LANES=INSTRUCTIONS.vector_bytes // real.itemsize,
         TILE=TILE_BYTES // real.itemsize,
         PAIRED=build.is_paired,
         DEPTH=2 if build.is_paired else 1,

@@ -72,7 +72,7 @@ def exp_in_step(builder: Builder, xs: Sequence[Value]) -> list[Value]:
 
     VREDUCE gives x - floor(x), and VSCALEF multiplies by 2**floor(x). Both handle infinities.
     """
-    if not build.AVX512:
+    if not build.EXP_RUN:
         return list(xs)
     kind, suffix = xs[0].type, "ps.512" if build.REAL_BYTES == 4 else "pd.512"
     every_lane, round_down, current_mode = ir.IntType(build.LANES)(-1), I32(9), I32(4)
@@ -86,7 +86,7 @@ def exp_in_step(builder: Builder, xs: Sequence[Value]) -> list[Value]:
     return [apply("scalef", power, x) for power, x in zip(powers, xs, strict=True)]
 
 
-_exp_avx512 = primitive(lambda builder, x: exp_in_step(builder, [x])[0])
+_exp_by_scaling = primitive(lambda builder, x: exp_in_step(builder, [x])[0])
 
 
 @inline
@@ -97,8 +97,8 @@ def _float_format() -> tuple[int, int]:
 
 @inline
 def exp(x: Vec) -> Vec:
-    if build.AVX512:
-        return _exp_avx512(real(x))
+    if build.EXP_RUN:
+        return _exp_by_scaling(real(x))
     x = real(x) * LOG2_E
     mantissa, bias = _float_format()
     x = minimum(bias + 1, maximum(-bias, x))

@@ -6,7 +6,7 @@ conversions are spelled out, in a way that never makes a subnormal float32, as t
 
 from llvmlite import ir
 
-from framework.kernels.cpu.host.compiler import processor
+from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.language import F32, I16, I32, Builder, Value
 from framework.kernels.cpu.simd.vectors import spread, vector_of
 
@@ -17,12 +17,8 @@ _SINGLE_INFINITY = 0x7F800000
 _SUBNORMAL_STEP = 2.0**-24  # which is also the spacing of float32 just above 0.5
 
 
-def _has_instructions() -> bool:
-    return processor().has("f16c") or not processor().has("sse2")
-
-
 def to_single(builder: Builder, raw: Value) -> Value:
-    if _has_instructions():
+    if build.INSTRUCTIONS.converts_float16:
         return builder.fpext(builder.bitcast(raw, vector_of(ir.HalfType())), vector_of(F32))
 
     def each(number: int) -> Value:
@@ -44,7 +40,7 @@ def to_single(builder: Builder, raw: Value) -> Value:
 
 def from_single(builder: Builder, x: Value) -> Value:
     """Rounded to nearest even."""
-    if _has_instructions():
+    if build.INSTRUCTIONS.converts_float16:
         return builder.bitcast(builder.fptrunc(x, vector_of(ir.HalfType())), vector_of(I16))
 
     def each(number: int) -> Value:

@@ -12,7 +12,7 @@ from numba.core import cgutils, config, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from framework.kernels.cpu.host.compiler import ENTRY, Build, processor, target_machine
+from framework.kernels.cpu.host.compiler import ENTRY, Build, target_machine
 from framework.kernels.cpu.host.records import JOB_OFFSET, Launch
 from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.language import (
@@ -32,7 +32,7 @@ _FLUSH_TO_ZERO = 0x8040  # MXCSR's FTZ and DAZ bits
 @contextmanager
 def _denormals_flushed(builder: Builder) -> Iterator[None]:
     """Sharply peaked scores give tiny weights, which x86 would otherwise multiply slowly."""
-    if not processor().has("sse2"):
+    if not build.INSTRUCTIONS.is_x86:
         yield
         return
     saved, changed = builder.alloca(I32), builder.alloca(I32)

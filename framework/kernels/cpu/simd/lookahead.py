@@ -17,7 +17,7 @@ from framework.kernels.cpu.simd.vectors import maximum
 
 # `ahead` is a stack. Cell 0 says which cell is its top, and the bottom is a line that is at hand.
 _BOTTOM = 1
-_SHORT_STEPS = 4  # to a line
+_STEPS_PER_LINE = build.INSTRUCTIONS.steps_per_prefetch
 
 
 @inline
@@ -41,8 +41,7 @@ def expect(ahead: Ints, rows: Ints, count: int, first: int, size: int) -> None:
 def fetcher(builder: Builder, ahead: Value, steps: Value) -> Callable[[Value], None]:
     """Take a register tile's share of lines off the stack. Gives what each of its steps calls."""
     top = builder.load(ahead)
-    # Narrower vectors make steps too short to spare the instructions, so their lines go at once.
-    share = steps if build.AVX512 else builder.udiv(steps, I64(_SHORT_STEPS))
+    share = builder.udiv(steps, I64(_STEPS_PER_LINE))
     left = maximum.source(builder, builder.sub(top, share), I64(_BOTTOM))
     builder.store(left, ahead)
 
@@ -50,8 +49,9 @@ def fetcher(builder: Builder, ahead: Value, steps: Value) -> Callable[[Value], N
         cell = maximum.source(builder, builder.sub(top, number), I64(_BOTTOM))
         prefetch.source(builder, builder.load(builder.gep(ahead, [cell])))
 
-    if build.AVX512:
+    if _STEPS_PER_LINE == 1:
         return fetch
+    # Narrower vectors make steps too short to spare the instructions, so their lines go at once.
     with cgutils.for_range(builder, builder.sub(top, left)) as loop:
         fetch(loop.index)
     return lambda step: None

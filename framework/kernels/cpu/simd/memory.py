@@ -130,10 +130,10 @@ def _load_first(builder: Builder, pointer: Value, count: Value) -> Value:
 
 
 def read_in_place(builder: Builder, address: Value, count: Value | None = None) -> Value:
-    """A vector of a dense row. AVX-512 stops after `count` elements; others need whole vectors."""
+    """A vector of a dense row. It stops after `count` elements only if `build.MASKS_LOADS`."""
     kind = build.KIND
     pointer = _typed(builder, address, kind)
-    if count is None or not build.AVX512:
+    if count is None or not build.MASKS_LOADS:
         return widen(builder, load_vector(builder, pointer), kind)
     return widen(builder, _load_first(builder, pointer, count), kind)
 

@@ -11,6 +11,7 @@ from framework.kernels.cpu.matmul.packing import clear, put_row
 from framework.kernels.cpu.matmul.register_tiles import matmul, row_dots
 from framework.kernels.cpu.rowwise.records import STRETCH, SparseJob, SparseWork
 from framework.kernels.cpu.simd import build
+from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.elementary import exp
 from framework.kernels.cpu.simd.language import I8, I16, I32, I64, inline, native, primitive
 from framework.kernels.cpu.simd.memory import (
@@ -84,7 +85,7 @@ def _open(job: SparseJob, scratch: int) -> SparseWork:
 def _band(job: SparseJob, tensor: Array, task: int) -> tuple[int, int, int, int]:
     """A task's batch entry and head of `tensor`, and the start and end of its rows."""
     heads, rows = tensor.shape[1], tensor.shape[2]
-    bands = (rows + job.band - 1) // job.band
+    bands = ceil_div(rows, job.band)
     first = task % bands * job.band
     return task // bands // heads, task // bands % heads, first, min(first + job.band, rows)
 

@@ -1,0 +1,53 @@
+"""All that differs between processors: a row of block sizes and instructions for each set."""
+
+import functools
+from typing import NamedTuple
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    needs: tuple[str, ...]  # features, as LLVM names them
+    vector_bytes: int
+    # A register tile's sums and their operands fill the registers.
+    wide_vectors: int = 2  # across a register tile of the wide kernels
+    narrow_vectors: int = 3  # and of the narrow ones
+    dot_keys: int = 2  # keys whose dot products with a few rows are summed together
+    exp_run: int = 0  # vectors whose exp goes stage by stage; 0 without VREDUCE and VSCALEF
+    # A product prefetches one line for this many steps: inside each step if 1, else all up front.
+    steps_per_prefetch: int = 4
+    masks_loads: bool = False  # a load can stop short of a whole vector
+    converts_float16: bool = True
+    multiplies_pairs: bool = False  # of bfloat16
+    is_x86: bool = True  # has MXCSR and PAUSE
+
+
+_AVX512 = InstructionSet(
+    "AVX-512",
+    ("avx512dq", "avx512bw"),
+    vector_bytes=64,
+    wide_vectors=4,
+    narrow_vectors=4,
+    dot_keys=4,
+    exp_run=8,
+    steps_per_prefetch=1,
+    masks_loads=True,
+)
+
+# The best comes first. The last is plain LLVM vectors, which become NEON on Arm.
+INSTRUCTION_SETS = (
+    _AVX512._replace(
+        name="AVX-512 BF16", needs=(*_AVX512.needs, "avx512bf16"), multiplies_pairs=True
+    ),
+    _AVX512,
+    InstructionSet("AVX with F16C", ("avx", "f16c"), vector_bytes=32),
+    InstructionSet("AVX", ("avx",), vector_bytes=32, converts_float16=False),
+    InstructionSet("SSE2", ("sse2",), vector_bytes=16, converts_float16=False),
+    InstructionSet("generic", (), vector_bytes=16, is_x86=False),
+)
+
+
+@functools.cache
+def best_for(features: str) -> InstructionSet:
+    """`features` is LLVM's list, such as "+sse2,+avx,-avx2"."""
+    present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    return next(row for row in INSTRUCTION_SETS if present.issuperset(row.needs))
