@@ -12,6 +12,7 @@ from framework import MetaTensor, SDPBackend, explain, infer_meta, vjp
 from framework import scaled_dot_product_attention as sdpa
 from framework.base import registry
 from framework.kernels.cpu.attention import launch as cpu
+from framework.kernels.program import Builder
 from framework.testing import CPU, opcheck
 from tests.support import normal, python, qkv
 
@@ -193,9 +194,9 @@ def _skew_gradient(problem, grads):
 @pytest.mark.parametrize(
     ("kernel", "fault", "complaint"),
     [
-        ("cpu.attention:forward", _skew_output, "output 0: relative error"),
-        ("cpu.attention:forward", _touch_input, "value was modified"),
-        ("cpu.attention:backward", _skew_gradient, "key's gradient: relative error"),
+        ("cpu.attention.launch:forward", _skew_output, "output 0: relative error"),
+        ("cpu.attention.launch:forward", _touch_input, "value was modified"),
+        ("cpu.attention.launch:backward", _skew_gradient, "key's gradient: relative error"),
         ("math.attention:backward", _skew_gradient, "finite differences"),
     ],
 )
@@ -204,7 +205,10 @@ def test_opcheck_finds_planted_faults(builds, monkeypatch, kernel, fault, compla
 
     def faulty(*args):
         real(*args)
-        fault(*args)
+        if isinstance(args[0], Builder):
+            args[0].call(fault, *args[1:])
+        else:
+            fault(*args)
 
     monkeypatch.setattr(
         "framework.runtime.building.resolve",

@@ -128,7 +128,7 @@ def test_explain_prints_the_program():
     assert not any(isinstance(step, Call) for step in program.steps)
     lines = str(program).splitlines()
     assert sum("CPU kernel matmul.panels:task (float32)" in line for line in lines) == 2
-    assert lines[-2] == "outputs: 1,280 bytes"
+    assert lines[-2] == f"outputs: {20 * 16 * 4 + 16:,} bytes"  # and the random state
     assert lines[-1].startswith("scratch: ")
 
 

@@ -73,7 +73,7 @@ class Case:
         return samples.build(self.op, self.sample, self.dtype)
 
     def fresh_kwargs(self) -> Kwargs:
-        """Other data in the same layouts, with the same indices: the same call, to a replay."""
+        """Other data in the same layouts, with the same indices: it reuses the program."""
         fresh = samples.build(self.op, self.sample, self.dtype, seed=1)
         indices = {arg.name for arg in self.op.args if arg.type == "IntArray"}
         return fresh | {name: x for name, x in self.kwargs().items() if name in indices}
@@ -144,8 +144,12 @@ class Case:
                     raise AssertionError(f"{self}: {check.__name__}: {error}") from error
 
 
+def _relaid(kwargs: Kwargs) -> Kwargs:
+    """In another layout, the reference has a program of its own, which other data never met."""
+    return _map_arrays(lambda array: array.copy(order="F"), kwargs)
+
+
 def _require_same_bits(first: Iterable[Tensor], again: Iterable[Tensor]) -> None:
-    """The later call is a replay, which must keep nothing of the data that it was traced with."""
     pairs = zip(first, again, strict=True)
     _require(
         all(a is b or a.tobytes() == b.tobytes() for a, b in pairs), "bits differ between runs"
@@ -177,7 +181,7 @@ def check_repeats(case: Case) -> None:
     # All are alive at once, so that an address kept from one call is wrong for the next.
     inputs = [_map_arrays(case.target.to_device, kwargs) for kwargs in given]
     first, fresh, again = map(case.to_host, [case.run(each) for each in inputs])
-    for outputs, kwargs in ((fresh, given[1]), (again, given[2])):
+    for outputs, kwargs in ((fresh, _relaid(given[1])), (again, given[2])):
         for index, pair in enumerate(zip(outputs, case.expected(kwargs), strict=True)):
             case.compare(*pair, f"output {index} of a repeated call")
     _require_same_bits(first, again)
@@ -249,7 +253,7 @@ def check_gradients(case: Case) -> None:
     repeated = case.backward(
         _map_arrays(case.target.to_device, fresh), [*map(case.target.to_device, fresh_grads)]
     )
-    for name, truth in case.expected_gradients(fresh, fresh_grads).items():
+    for name, truth in case.expected_gradients(_relaid(fresh), fresh_grads).items():
         case.compare(repeated[name], truth, f"{name}'s gradient, from a repeated call", 2)
     _require_same_bits(found.values(), case.backward(inputs, device_grads).values())
     for name in dict.fromkeys([*found][1:2] + [*found][-1:]):

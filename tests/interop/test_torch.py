@@ -8,6 +8,7 @@ import pytest
 import framework
 from framework import attn_bias
 from framework.base.dtypes import BFLOAT16, FLOAT32
+from framework.kernels.cpu.host import openmp
 from framework.runtime import autodiff
 from tests.interop.calls import bad_calls, differentiable, every_op, good_calls, listed
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from framework.interop.torch.tensors import random_state
+from framework.base.devices import CPU
+from framework.interop.torch.library import TORCH
 from framework.interop.torch.views import to_array, to_tensor
 from tests.interop.calls import Expected, assert_same, converted, differentiable, listed
 
@@ -25,7 +26,7 @@ def qkv(length=9, keys=None, dtype=torch.float32, requires_grad=False, batch=2):
 
 def check_call(op, kwargs, function, wanted=None):
     torch.manual_seed(0)
-    expected = Expected(op, kwargs, random_state(torch.device("cpu")).numpy())
+    expected = Expected(op, kwargs, TORCH.next_seed(CPU)[0].numpy())
     wanted = differentiable(op, kwargs) if wanted is None else wanted
     given = tensors(kwargs, wanted)
     torch.manual_seed(0)
