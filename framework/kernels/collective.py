@@ -5,6 +5,7 @@ from typing import Any
 
 from framework.base.dtypes import ACCUMULATOR, Tensor
 from framework.base.hooks import BadInputError
+from framework.base.libraries import ALL_REDUCE
 from framework.base.registry import resolve
 
 # Process groups by `ring_id`. 0 is always the default group, and is not listed.
@@ -37,6 +38,6 @@ def all_reduce(array: Tensor, ring_id: int) -> None:
     """Replace a NumPy or CuPy `array` with its sum over the processes of `ring_id`."""
     # Transports take contiguous memory, and would round a half type after each addition.
     total = array.astype(ACCUMULATOR[array.dtype], order="C", copy=False)
-    resolve("framework.interop.torch.collective:all_reduce")(total, _group(ring_id))
+    resolve(ALL_REDUCE)(total, _group(ring_id))
     if total is not array:
         array[...] = total.astype(array.dtype, copy=False)

@@ -10,6 +10,7 @@ import numpy as np
 from framework.base.addresses import data_pointer
 from framework.base.devices import CPU, Device, device_of, is_native
 from framework.base.dtypes import INT64, Tensor
+from framework.base.libraries import ADAPTERS, DLPACK_ADAPTER_FOR
 from framework.base.numbers import coarse_ceiling
 from framework.base.registry import Op, Positions, resolve
 from framework.base.view import ALIGNMENT, Memory, Slot, View
@@ -235,24 +236,19 @@ class Adapter:
 
 
 ARRAYS = Adapter()
-# Each tensor library's adapter, which is imported on first sight of its tensors.
-_LIBRARIES = {
-    "torch": "framework.interop.torch.library:TORCH",
-    "paddle": "framework.interop.paddle:PADDLE",
-}
 LOADED: dict[str, Adapter] = {}  # `torch.compile` can follow a look-up here, but not an import
 
 
 def adapter_of(value: object) -> Adapter:
     """`ARRAYS` for anything that is no other library's tensor."""
-    for name, path in _LIBRARIES.items():
+    for name, path in ADAPTERS.items():
         if name in sys.modules and isinstance(value, sys.modules[name].Tensor):
             if name not in LOADED:
                 LOADED[name] = resolve(path)  # type: ignore[assignment]
             return LOADED[name]
     if is_native(value) or not hasattr(value, "__dlpack__"):
         return ARRAYS
-    return resolve("framework.interop.dlpack:library_for")(type(value))
+    return resolve(DLPACK_ADAPTER_FOR)(type(value))
 
 
 def run_on_arrays(kernel: Callable[..., None], *operands: Any) -> None:

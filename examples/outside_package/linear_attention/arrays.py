@@ -1,6 +1,6 @@
 """Kernels in array code, for NumPy and CuPy. Each fills the outputs that follow its arguments."""
 
-from framework.base.dtypes import ACCUMULATOR
+from framework.dtypes import ACCUMULATOR
 
 
 def _widened(*arrays):
