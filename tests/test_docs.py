@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+import framework
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,14 +44,52 @@ def as_python(block):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_blocks_run_and_links_lead_somewhere(page, tmp_path):
+def test_code_blocks_run(page, tmp_path):
     text = page.read_text("utf-8")
-    for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", BLOCK.sub("", text)):
-        assert (page.parent / link).exists(), link
     script = "\n".join(filter(None, map(as_python, BLOCK.finditer(text))))
     if script:
         (tmp_path / "page.py").write_text(script, "utf-8")
         python("page.py", cwd=tmp_path)
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text("utf-8"))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    folders = ("framework", "codegen", "tests", "examples", "scripts", "benchmarks", "docs")
+    files = [*ROOT.iterdir(), *(file for name in folders for file in (ROOT / name).rglob("*"))]
+    paths = [file.as_posix() + "/" * file.is_dir() for file in files]
+    paths += [f"/{block['file']}" for block in BLOCK.finditer(page.read_text("utf-8"))]
+    named = re.findall(r"`(\w[\w/]*(?:/|\.(?:py|cuh?|sh|txt)))`", prose(page))
+    assert [name for name in named if not any(x.endswith(f"/{name}") for x in paths)] == []
+
+
+def test_the_readme_gives_the_cpu_figures_that_were_recorded():
+    page = (ROOT / "docs/performance.md").read_text("utf-8")
+    recorded = page.split("<!-- cpu best -->")[1].split("|")[0]
+    best, common = re.findall(r"\*\*([\d.]+x)\*\*", recorded)
+    cases, lost = re.search(r"(\d+) cases.*Slower than a peer: (\d+)", recorded, re.DOTALL).groups()
+    for figure in (f"of {cases} forward", f"| {best} |", f"| {common} |", f"faster in {lost} of"):
+        assert figure in prose(PAGES[0])
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"^## (.*)", prose(ROOT / "CHANGELOG.md"), re.M)[1] == framework.__version__
 
 
 def test_the_readme_lists_every_page():
