@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .model import Arg, Op
+from .model import Arg, Kernel, Kernels, Op
 
+FORMAT = 2  # `framework.generated` refuses any other than its own
 _WIDTH = 100
 _ANNOTATIONS = {
     "IntArray": "Tensor",
@@ -14,7 +15,13 @@ _ANNOTATIONS = {
     "float[]": "list[float] | tuple[float, ...]",
     "Window": "int | tuple[int | None, int | None]",
 }
-_HOOK_RECORDS = ("Variant", "Hook", "HookTensor", "Guard", "Program")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Name:
+    """Stands for a value that the module has already defined."""
+
+    text: str
 
 
 def _members(value: Any) -> tuple[str, list[tuple[str, Any]], str]:
@@ -24,17 +31,31 @@ def _members(value: Any) -> tuple[str, list[tuple[str, Any]], str]:
     if isinstance(value, list | tuple):
         opening, closing = "[]" if isinstance(value, list) else "()"
         return opening, [("", member) for member in value], closing
-    name = type(value).__name__
+    fields = [field for field in dataclasses.fields(value) if not field.metadata]
+    is_small = sum(field.default is dataclasses.MISSING for field in fields) <= 3
     members = [
-        (f"{field.name}=", getattr(value, field.name))
-        for field in dataclasses.fields(value)
-        if not field.metadata and getattr(value, field.name) != field.default
+        ("" if is_small and field.default is dataclasses.MISSING else f"{field.name}=", member)
+        for field in fields
+        if (member := getattr(value, field.name)) != field.default
     ]
-    return f"{'_hooks' if name in _HOOK_RECORDS else '_registry'}.{name}(", members, ")"
+    return f"_g.{type(value).__name__}(", members, ")"
+
+
+def _packed(items: Iterable[str], indent: int) -> str:
+    """As many items on each line as fit. One that spans lines has them to itself."""
+    lines: list[str] = []
+    for item in items:
+        if lines and "\n" not in lines[-1] + item and len(f"{lines[-1]} {item},") <= _WIDTH:
+            lines[-1] += f" {item},"
+        else:
+            lines.append(f"{' ' * indent}{item},")
+    return "".join(f"{line}\n" for line in lines)
 
 
 def literal(value: Any, indent: int | None = None) -> str:
     """Python text for `value`. With an indent, what is too long for one line is spread out."""
+    if isinstance(value, _Name):
+        return value.text
     if isinstance(value, float) and not math.isfinite(value):
         return repr(value).replace("inf", "1e999").replace("nan", "1e999 * 0")
     if value is None or isinstance(value, int | float | str):
@@ -42,12 +63,11 @@ def literal(value: Any, indent: int | None = None) -> str:
     opening, members, closing = _members(value)
     body = ", ".join(label + literal(member) for label, member in members)
     line = opening + body + ("," if opening == "(" and len(members) == 1 else "") + closing
-    is_flat = isinstance(value, dict) or all(isinstance(member, str) for _, member in members)
+    is_flat = isinstance(value, dict | Kernel) or all(isinstance(x, str) for _, x in members)
     if indent is None or is_flat or indent + len(line) <= _WIDTH:
         return line
-    inner = " " * (indent + 4)
-    lines = "".join(f"{inner}{label}{literal(member, indent + 4)},\n" for label, member in members)
-    return f"{opening}\n{lines}{' ' * indent}{closing}"
+    items = (label + literal(member, indent + 4) for label, member in members)
+    return f"{opening}\n{_packed(items, indent + 4)}{' ' * indent}{closing}"
 
 
 def _parameter(arg: Arg) -> str:
@@ -63,12 +83,12 @@ def _return_annotation(op: Op) -> str:
     return "Tensor" if always == 1 else several
 
 
-def signature(op: Op) -> str:
+def signature(op: Op, is_packed: bool = False) -> str:
     lines = [_parameter(arg) for arg in op.public_args]
     positional = sum(not arg.keyword_only for arg in op.public_args)
     if positional < len(lines):
         lines.insert(positional, "*")
-    parameters = "".join(f"    {line},\n" for line in lines)
+    parameters = _packed(lines, 4) if is_packed else "".join(f"    {line},\n" for line in lines)
     return f"{op.name}(\n{parameters}) -> {_return_annotation(op)}"
 
 
@@ -83,28 +103,43 @@ def _docstring(text: str) -> str:
     return f'    """{first}{body}\n    """\n' if rest else f'    """{first}"""\n'
 
 
-def _definition(op: Op) -> str:
+def _kernel_lists(ops: Sequence[Op]) -> dict[Any, _Name]:
+    """Each distinct list of kernels, named for the first entry that has it."""
+    names: dict[Any, _Name] = {}
+    for op in ops:
+        names.setdefault(op.kernels.choices, _Name(f"_forward_{op.name}"))
+        if op.backward is not None:
+            names.setdefault(op.backward.kernels.choices, _Name(f"_backward_{op.name}"))
+    return {choices: name for choices, name in names.items() if not isinstance(choices, str)}
+
+
+def _definition(op: Op, kernel_lists: Mapping[Any, Any]) -> str:
+    def named(kernels: Kernels) -> Kernels:
+        choices = kernel_lists.get(kernels.choices, kernels.choices)
+        return dataclasses.replace(kernels, choices=choices)
+
+    backward = op.backward and dataclasses.replace(op.backward, kernels=named(op.backward.kernels))
+    fields = literal(dataclasses.replace(op, kernels=named(op.kernels), backward=backward), 0)
     arguments = f"[{', '.join(arg.name for arg in op.public_args)}]"
     record = f"_op_{op.name}"
     return (
-        f"{record} = {literal(op, 0)}\n\n\n"
-        f"@_registry.declares({record})\ndef {signature(op)}:\n"
+        f"{record} = {fields}\n\n\n"
+        f"@_g.declares({record})\ndef {signature(op, is_packed=True)}:\n"
         f"{_docstring(op.doc) if op.doc else ''}"
         f"    return _call({record}, {arguments})\n"
     )
 
 
 def emit_module(ops: Sequence[Op], spec_name: str) -> str:
-    uses_hooks = any(op.variant for op in ops)
+    kernel_lists = _kernel_lists(ops)
     header = (
         f"# Generated from {spec_name!r}. Edit the spec, not this file.\n"
         "from __future__ import annotations\n\n"
-        "from framework.base import registry as _registry\n"
-        "from framework.runtime.dispatch import call as _call\n"
-        "from framework.base.dtypes import Tensor\n"
-        + ("from framework.base import hooks as _hooks\n" if uses_hooks else "")
-        + "\n__all__ = [\n"
-        + "".join(f"    {name!r},\n" for name in sorted(op.name for op in ops))
-        + "]\n"
+        "from framework import generated as _g\n"
+        "from framework.generated import Tensor\n\n"
+        f"_g.require_format({FORMAT}, __name__)\n"
+        "_call = _g.call\n\n"
+        f"__all__ = [\n{_packed(map(repr, sorted(op.name for op in ops)), 4)}]\n\n"
+        + "".join(f"{name.text} = {literal(each, 0)}\n" for each, name in kernel_lists.items())
     )
-    return "\n\n".join([header, *map(_definition, ops)])
+    return "\n\n".join([header.rstrip() + "\n", *(_definition(op, kernel_lists) for op in ops)])

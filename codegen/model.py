@@ -1,6 +1,6 @@
 """A checked spec, as frozen records.
 
-Records with a twin of the same name in `framework.base.registry` or `framework.base.hooks` are
+Records with a twin of the same name in `framework.generated` are
 printed as that twin's constructor call. Importing the twins would need the generated code itself.
 """
 
@@ -46,6 +46,7 @@ class Kernel:
     dtypes: tuple[str, ...] = ()
     max_head_size: int | None = None
     min_capability: int | None = None
+    builds: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Kernels:
     params: tuple[str, ...]
     lower: str | None = None
     calls_ops: bool = False
+    lower_builds: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Backward:
     outputs: tuple[Output, ...]
     infer_meta: Function
     kernels: Kernels
+    optional: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

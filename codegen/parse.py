@@ -1,13 +1,13 @@
 """Checks a spec's entries and turns them into records."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from . import shorthand
-from .functions import locate
+from .functions import Located, locate
 from .model import TENSOR_TYPES, Arg, Backward, Function, Kernel, Kernels, Op, Output, Unpack
 from .signature import identifier, parse_args, parse_outputs
 from .source import Node, read, unknown
@@ -38,35 +38,87 @@ def _params(fields: Fields, known: Collection[str], default: Collection[str]) ->
     return chosen or tuple(name for name in default if name not in _DISPATCH_ARGS)
 
 
-def _infer_meta(node: Node, known: Collection[str], default: Collection[str]) -> Function:
+def _infer_meta(
+    node: Node, known: Collection[str], default: Collection[str], has_variant: bool = False
+) -> Function:
     fields = node.fields(("func", "param"), required=("func",))
-    return Function(locate(fields["func"], "infermeta"), _params(fields, known, default))
+    function, params = locate(fields["func"], "infermeta"), _params(fields, known, default)
+    if has_variant:
+        function.check_call(["the expressions"], known, params)
+    else:
+        function.check_call(params, known)
+    return Function(function.path, params)
 
 
-def _kernel(node: Node) -> Kernel:
+def _step(fields: Fields, key: str) -> tuple[Located, bool]:
+    """A kernel or a lowering, and whether it takes a builder."""
+    function = locate(fields[key], "kernels")
+    if "builds" not in fields:
+        return function, function.is_built_in_step
+    builds = fields["builds"].typed(bool)
+    if function.path.startswith("framework.") and builds != function.is_built_in_step:
+        raise fields["builds"].error("leave out `builds` for the library's own functions")
+    return function, builds
+
+
+def _kernel(
+    node: Node, passed: Sequence[str] | None, known: Collection[str], calls_ops: bool
+) -> Kernel:
     limits = ("max_head_size", "min_capability")
     fields = node.fields(
-        ("run", "device", "backend", "dtypes", *limits), required=("run", "device")
+        ("run", "device", "backend", "dtypes", "builds", *limits), required=("run", "device")
     )
+    function, builds = _step(fields, "run")
+    if passed is not None and builds:
+        passed = ("program", *passed)
+    if not function.path.startswith("framework.kernels.cuda."):
+        function.check_call(passed, known, ["backend"] * calls_ops)
+    head_size, capability = (fields[key].typed(int) if key in fields else None for key in limits)
     return Kernel(
-        locate(fields["run"], "kernels"),
+        function.path,
         fields["device"].names(_DEVICES, "device"),
         _names(fields, "backend", _BACKENDS, "backend") or _BACKENDS,
         _names(fields, "dtypes", _DTYPES, "dtype"),
-        *(fields[key].typed(int) if key in fields else None for key in limits),
+        head_size,
+        capability,
+        builds,
     )
 
 
-def _kernels(fields: Fields, known: Collection[str]) -> Kernels:
-    choices = tuple(_kernel(item) for item in fields["func"].items())
+def _kernels(
+    fields: Fields,
+    args: Collection[str],
+    outputs: Collection[str],
+    is_lowered: bool,
+    has_variant: bool = False,
+) -> Kernels:
+    params, known = _params(fields, args, args), (*args, *outputs)
+    calls_ops = "calls_ops" in fields and fields["calls_ops"].typed(bool)
+    passed = None if is_lowered else (*params, *outputs)
+    choices = tuple(_kernel(item, passed, known, calls_ops) for item in fields["func"].items())
     if not choices:
         raise fields["func"].error("list at least one kernel")
-    return Kernels(
-        choices,
-        _params(fields, known, known),
-        locate(fields["lower"], "kernels") if "lower" in fields else None,
-        "calls_ops" in fields and fields["calls_ops"].typed(bool),
-    )
+    if "lower" not in fields:
+        return Kernels(choices, params, None, calls_ops)
+    node = fields["lower"]
+    parts = node.fields(("func", "builds"), ("func",)) if node.is_mapping else {"func": node}
+    lower, builds = _step(parts, "func")
+    given = ("the expressions", "the values by name") if has_variant else (*params, *outputs)
+    lower.check_call([*["program"] * builds, *given], known)
+    return Kernels(choices, params, lower.path, calls_ops, builds)
+
+
+def _growing(node: Node, op: Op) -> tuple[tuple[str, int], ...]:
+    axes = node.fields([arg.name for arg in op.args if arg.type == "Tensor"])
+    hooks = [hook for _, hook in op.variant.hooks] if op.variant else []
+    for name, axis in axes.items():
+        if axis.typed(int) not in range(4):
+            raise axis.error(f"a growing tensor has 4 axes, from 0 to 3; found {axis.text()}")
+        if name == op.data_type or name in [output.inplace for output in op.outputs]:
+            raise axis.error(f"{name!r} cannot grow: it is the op's data_type, or is written")
+        if name in [tensor.name for hook in hooks for tensor in hook.tensors]:
+            raise axis.error(f"{name!r} cannot grow: an expression reads it")
+    return tuple((name, axis.typed(int)) for name, axis in axes.items())
 
 
 def _inplace(node: Node, tensors: Collection[str], outputs: Collection[str]) -> dict[str, str]:
@@ -142,13 +194,15 @@ def _backward(entry: Node, op: Op) -> Backward:
         *forward_names,
         *(f"{name}_grad" for name in public if name == public[0] or name == "lse"),
     ]
+    is_lowered = op.kernels.lower is not None
     if "args" in fields:
-        if op.kernels.lower is not None:
-            raise fields["args"].error("a lowered op's backward takes all its values; omit `args`")
-        known, names = names, [arg.name for arg in parse_args(fields["args"])]
+        known = [*forward_names, *(f"{name}_grad" for name in public)]
+        names = [arg.name for arg in parse_args(fields["args"])]
         for name in names:
             if name not in known:
                 raise fields["args"].error(unknown("argument", name, known))
+        if is_lowered:  # the lowering takes all the values, so `args` only picks the gradients
+            names = list(dict.fromkeys([*forward_names, *names]))
 
     outputs = parse_outputs(fields["output"])
     gradients = [f"{arg.name}_grad" for arg in op.args if arg.type == "Tensor"]
@@ -157,7 +211,8 @@ def _backward(entry: Node, op: Op) -> Backward:
             raise fields["output"].error(unknown("gradient", name, gradients))
     optional = _names(fields, "optional", [*names, *outputs], "name")
     zeroed = (*_names(fields, "zeroed", outputs, "output"), *optional)
-    kernels = _kernels(fields["kernel"].fields((*_KERNEL_KEYS, "data_type"), ("func",)), names)
+    kernel_fields = fields["kernel"].fields((*_KERNEL_KEYS, "data_type"), ("func",))
+    kernels = _kernels(kernel_fields, names, outputs, is_lowered)
     covered = {(d, b) for k in _choices(kernels) for d in k.devices for b in k.backends}
     for kernel in _choices(op.kernels):
         for pair in ((d, b) for d in kernel.devices for b in kernel.backends):
@@ -170,7 +225,8 @@ def _backward(entry: Node, op: Op) -> Backward:
         _infer_meta(
             fields["infer_meta"], forward_names, [n.removesuffix("_grad") for n in outputs]
         ),
-        kernels if op.kernels.lower is None else replace(kernels, params=()),
+        replace(kernels, params=()) if is_lowered else kernels,
+        tuple(n for n in names if n not in forward_names and n in (*optional, "lse_grad")),
     )
 
 
@@ -185,7 +241,9 @@ def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
         parts = fields["unpack"].fields(("arg", "func", "into"), required=("arg", "func", "into"))
         extra = parse_args(parts["into"])
         source = parts["arg"].name([arg.name for arg in args], "argument")
-        unpack, args = Unpack(source, locate(parts["func"], "kernels"), len(extra)), args + extra
+        function = locate(parts["func"], "kernels")
+        function.check_call([source], ())
+        unpack, args = Unpack(source, function.path, len(extra)), args + extra
     outputs = _outputs(fields, args)
     names, output_names = [arg.name for arg in args], [output.name for output in outputs]
     tensors = [arg.name for arg in args if arg.type in TENSOR_TYPES]
@@ -194,23 +252,22 @@ def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
     kernel = fields["kernel"].fields((*_KERNEL_KEYS, *selectors), required=("func",))
     hook_args = parse_args(fields["hook_args"]) if "hook_args" in fields else ()
     has_variant = "score" in fields or "keep" in fields
-    growing = kernel["growing"].fields(tensors) if "growing" in kernel else {}
-    return Op(
+    op = Op(
         name,
         args,
         outputs,
-        _infer_meta(fields["infer_meta"], names, names),
-        _kernels(kernel, names),
+        _infer_meta(fields["infer_meta"], names, names, has_variant),
+        _kernels(kernel, names, output_names, "lower" in kernel, has_variant),
         data_type=(_names(kernel, "data_type", required, "tensor") or names)[0],
         head_size=_names(kernel, "head_size", tensors + output_names, "tensor"),
         math_only=kernel["math_only"].name(output_names, "output")
         if "math_only" in kernel
         else None,
-        growing=tuple((name, axis.typed(int)) for name, axis in growing.items()),
         variant=compile_variant(fields, args + hook_args) if has_variant else None,
         unpack=unpack,
         returns_list="returns_list" in fields and fields["returns_list"].typed(bool),
     )
+    return replace(op, growing=_growing(kernel["growing"], op)) if "growing" in kernel else op
 
 
 def _op(entry: Node, backwards: dict[str, Node]) -> Op:

@@ -18,6 +18,7 @@ _STANDARD = {
     "backend": "str",
     "name": "str",
 }
+_LOWERING = "framework.kernels.lowering.attention:variant"
 _OUTPUTS = ("out", "lse", "softmax_state", "seed_offset")
 
 
@@ -58,13 +59,14 @@ def expand(name: str, args: tuple[Arg, ...], variant: Variant, fields: Mapping[s
         if "block_table" in names
         else Function("framework.infermeta.gradient:like_inputs", (*names[:3], *extras)),
         Kernels("attention", ()),
+        optional=("lse_grad",) if "return_lse" in names else (),
     )
     return Op(
         name,
         args,
         outputs,
         Function("framework.infermeta.attention:variant", names),
-        Kernels("attention", names, lower="framework.kernels.lowering.attention:variant"),
+        Kernels("attention", names, lower=_LOWERING, lower_builds=True),
         data_type="query",
         head_size=("query", "value"),
         backward=backward,

@@ -31,6 +31,10 @@ class Node:
     def error(self, cause: str, line_offset: int = 0) -> SpecError:
         return SpecError(f"{self.path}:{self.raw.start_mark.line + 1 + line_offset}: {cause}")
 
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.raw, yaml.MappingNode)
+
     def text(self) -> str:
         if not isinstance(self.raw, yaml.ScalarNode):
             raise self.error(f"expected text, found a {self.raw.id}")  # type: ignore[attr-defined]

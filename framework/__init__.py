@@ -32,4 +32,6 @@ def register_with_transformers() -> None:
 def __getattr__(name: str) -> Any:
     if name in _LAZY_MODULES:
         return importlib.import_module(f"framework.{name}")
+    if name == "registry":  # the first import of a module in format 1
+        importlib.import_module("framework.generated").require_format(1)
     raise AttributeError(f"module 'framework' has no attribute {name!r}")

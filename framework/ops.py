@@ -1,130 +1,120 @@
 # Generated from 'ops.yaml'. Edit the spec, not this file.
 from __future__ import annotations
 
-from framework.base import hooks as _hooks
-from framework.base import registry as _registry
-from framework.base.dtypes import Tensor
-from framework.runtime.dispatch import call as _call
+from framework import generated as _g
+from framework.generated import Tensor
+
+_g.require_format(2, __name__)
+_call = _g.call
 
 __all__ = [
-    'attention',
-    'flash_attention',
-    'flash_attn_qkvpacked',
-    'flash_attn_unpadded',
-    'flash_attn_varlen_qkvpacked',
-    'flashmask_attention',
-    'fused_bias_dropout_residual_layer_norm',
-    'fused_feedforward',
-    'fused_multi_head_attention',
-    'memory_efficient_attention',
-    'merge_attention',
-    'scaled_dot_product_attention',
-    'sparse_attention',
-    'variable_length_memory_efficient_attention',
-    'write_kv_cache',
+    'attention', 'flash_attention', 'flash_attn_qkvpacked', 'flash_attn_unpadded',
+    'flash_attn_varlen_qkvpacked', 'flashmask_attention', 'fused_bias_dropout_residual_layer_norm',
+    'fused_feedforward', 'fused_multi_head_attention', 'memory_efficient_attention',
+    'merge_attention', 'scaled_dot_product_attention', 'sparse_attention',
+    'variable_length_memory_efficient_attention', 'write_kv_cache',
 ]
 
+_forward_scaled_dot_product_attention = (
+    _g.Kernel('framework.kernels.cpu.attention.launch:forward', ('cpu',), ('flash',), max_head_size=256, builds=True),
+    _g.Kernel('framework.kernels.cpu.attention.launch:forward', ('cpu',), ('mem_efficient',), builds=True),
+    _g.Kernel('framework.kernels.cuda.attention.launch:flash_forward', ('cuda',), ('flash',), dtypes=('float16', 'bfloat16'), max_head_size=256, min_capability=80, builds=True),
+    _g.Kernel('framework.kernels.cuda.attention.launch:tiled_forward', ('cuda',), ('mem_efficient',), builds=True),
+    _g.Kernel('framework.kernels.math.attention:forward', ('cpu', 'cuda'), ('math',)),
+)
+_backward_scaled_dot_product_attention = (
+    _g.Kernel('framework.kernels.cpu.attention.launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.cuda.attention.launch:flash_backward', ('cuda',), ('flash',), builds=True),
+    _g.Kernel('framework.kernels.cuda.attention.launch:tiled_backward', ('cuda',), ('mem_efficient',), builds=True),
+    _g.Kernel('framework.kernels.math.attention:backward', ('cpu', 'cuda'), ('math',)),
+)
+_forward_merge_attention = (
+    _g.Kernel('framework.kernels.cpu.rowwise.merge_launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.merge:forward', ('cpu', 'cuda'), ('flash', 'mem_efficient', 'math')),
+)
+_backward_merge_attention = (
+    _g.Kernel('framework.kernels.cpu.rowwise.merge_launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.merge:backward', ('cpu', 'cuda'), ('flash', 'mem_efficient', 'math')),
+)
+_forward_write_kv_cache = (
+    _g.Kernel('framework.kernels.cpu.rowwise.paged_launch:write', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.paged:write', ('cpu',), ('math',)),
+    _g.Kernel('framework.kernels.cuda.rowwise.paged:write', ('cuda',), ('flash', 'mem_efficient', 'math'), builds=True),
+)
+_forward_sparse_attention = (
+    _g.Kernel('framework.kernels.cpu.sparse.launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.cuda.sparse.launch:forward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.sparse:forward', ('cpu', 'cuda'), ('math',)),
+)
+_backward_sparse_attention = (
+    _g.Kernel('framework.kernels.cpu.sparse.launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.cuda.sparse.launch:backward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.sparse:backward', ('cpu', 'cuda'), ('math',)),
+)
+_forward_fused_bias_dropout_residual_layer_norm = (
+    _g.Kernel('framework.kernels.cpu.rowwise.step_launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.cuda.rowwise.step:forward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.step:forward', ('cpu', 'cuda'), ('math',)),
+)
+_backward_fused_bias_dropout_residual_layer_norm = (
+    _g.Kernel('framework.kernels.cpu.rowwise.step_launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.cuda.rowwise.step:backward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.step:backward', ('cpu', 'cuda'), ('math',)),
+)
+_forward_fused_feedforward = (
+    _g.Kernel('framework.kernels.cpu.rowwise.block_launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.cuda.rowwise.block:forward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.block:forward', ('cpu', 'cuda'), ('math',), builds=True),
+)
+_backward_fused_feedforward = (
+    _g.Kernel('framework.kernels.cpu.rowwise.block_launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.cuda.rowwise.block:backward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.block:backward', ('cpu', 'cuda'), ('math',), builds=True),
+)
+_forward_fused_multi_head_attention = (
+    _g.Kernel('framework.kernels.cpu.rowwise.block_launch:forward', ('cpu',), ('flash',), max_head_size=256, builds=True),
+    _g.Kernel('framework.kernels.cpu.rowwise.block_launch:forward', ('cpu',), ('mem_efficient',), builds=True),
+    _g.Kernel('framework.kernels.cuda.rowwise.block:forward', ('cuda',), ('flash',), dtypes=('float16', 'bfloat16'), max_head_size=256, min_capability=80, builds=True),
+    _g.Kernel('framework.kernels.cuda.rowwise.block:forward', ('cuda',), ('mem_efficient',), builds=True),
+    _g.Kernel('framework.kernels.math.block:forward', ('cpu', 'cuda'), ('math',), builds=True),
+)
 
-_op_scaled_dot_product_attention = _registry.Op(
+
+_op_scaled_dot_product_attention = _g.Op(
     name='scaled_dot_product_attention',
     args=(
-        _registry.Arg(name='query', type='Tensor'),
-        _registry.Arg(name='key', type='Tensor'),
-        _registry.Arg(name='value', type='Tensor'),
-        _registry.Arg(name='attn_mask', type='Tensor', optional=True),
-        _registry.Arg(name='dropout_p', type='float'),
-        _registry.Arg(name='is_causal', type='bool'),
-        _registry.Arg(name='training', type='bool'),
-        _registry.Arg(name='backend', type='str', optional=True),
-        _registry.Arg(name='scale', type='float', optional=True),
-        _registry.Arg(name='enable_gqa', type='bool'),
-        _registry.Arg(name='name', type='str', optional=True),
+        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
+        _g.Arg('attn_mask', 'Tensor', optional=True), _g.Arg('dropout_p', 'float'),
+        _g.Arg('is_causal', 'bool'), _g.Arg('training', 'bool'),
+        _g.Arg('backend', 'str', optional=True), _g.Arg('scale', 'float', optional=True),
+        _g.Arg('enable_gqa', 'bool'), _g.Arg('name', 'str', optional=True),
     ),
     outputs=(
-        _registry.Output(name='out'),
-        _registry.Output(name='softmax_state', intermediate=True),
-        _registry.Output(name='seed_offset', intermediate=True),
+        _g.Output('out'), _g.Output('softmax_state', intermediate=True),
+        _g.Output('seed_offset', intermediate=True),
     ),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.paddle:sdpa',
-        params=('query', 'key', 'value', 'attn_mask', 'dropout_p', 'training', 'scale', 'enable_gqa'),
+    infer_meta=_g.Function(
+        'framework.infermeta.paddle:sdpa',
+        ('query', 'key', 'value', 'attn_mask', 'dropout_p', 'training', 'scale', 'enable_gqa'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('flash',),
-                max_head_size=256,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:flash_forward',
-                devices=('cuda',),
-                backends=('flash',),
-                dtypes=('float16', 'bfloat16'),
-                max_head_size=256,
-                min_capability=80,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:tiled_forward',
-                devices=('cuda',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.attention:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('query', 'key', 'value', 'attn_mask', 'dropout_p', 'is_causal', 'scale'),
-        lower='framework.kernels.lowering.attention:sdpa',
+    kernels=_g.Kernels(
+        _forward_scaled_dot_product_attention,
+        ('query', 'key', 'value', 'attn_mask', 'dropout_p', 'is_causal', 'scale'),
+        lower='framework.kernels.lowering.attention:sdpa', lower_builds=True,
     ),
-    data_type='query',
-    head_size=('query', 'value'),
+    data_type='query', head_size=('query', 'value'),
     growing=(('key', 1), ('value', 1), ('attn_mask', 3)),
-    backward=_registry.Backward(
+    backward=_g.Backward(
         name='scaled_dot_product_attention_grad',
         args=('query', 'key', 'value', 'attn_mask', 'dropout_p', 'is_causal', 'training', 'backend', 'scale', 'enable_gqa', 'name', 'out', 'softmax_state', 'seed_offset', 'out_grad'),
         outputs=(
-            _registry.Output(name='query_grad'),
-            _registry.Output(name='key_grad'),
-            _registry.Output(name='value_grad'),
-            _registry.Output(name='attn_mask_grad', optional=True, zeroed=True),
+            _g.Output('query_grad'), _g.Output('key_grad'), _g.Output('value_grad'),
+            _g.Output('attn_mask_grad', optional=True, zeroed=True),
         ),
-        infer_meta=_registry.Function(
-            path='framework.infermeta.gradient:like_inputs',
-            params=('query', 'key', 'value', 'attn_mask'),
+        infer_meta=_g.Function(
+            'framework.infermeta.gradient:like_inputs', ('query', 'key', 'value', 'attn_mask'),
         ),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.attention.launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:flash_backward',
-                    devices=('cuda',),
-                    backends=('flash',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:tiled_backward',
-                    devices=('cuda',),
-                    backends=('mem_efficient',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.attention:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-        ),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
     ),
     samples=(
         {'query': [2, 37, 2, 16], 'key': [2, 43, 2, 16], 'value': [2, 43, 2, 16]},
@@ -153,18 +143,11 @@ _op_scaled_dot_product_attention = _registry.Op(
 )
 
 
-@_registry.declares(_op_scaled_dot_product_attention)
+@_g.declares(_op_scaled_dot_product_attention)
 def scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    training: bool = True,
-    backend: str | None = None,
-    scale: float | None = None,
-    enable_gqa: bool = True,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0, is_causal: bool = False, training: bool = True,
+    backend: str | None = None, scale: float | None = None, enable_gqa: bool = True,
     name: str | None = None,
 ) -> Tensor:
     """Compute `dropout(softmax(scale * Q K^T + attn_mask)) V`.
@@ -184,107 +167,36 @@ def scaled_dot_product_attention(
     return _call(_op_scaled_dot_product_attention, [query, key, value, attn_mask, dropout_p, is_causal, training, backend, scale, enable_gqa, name])
 
 
-_op_flash_attention = _registry.Op(
+_op_flash_attention = _g.Op(
     name='flash_attention',
     args=(
-        _registry.Arg(name='query', type='Tensor'),
-        _registry.Arg(name='key', type='Tensor'),
-        _registry.Arg(name='value', type='Tensor'),
-        _registry.Arg(name='dropout', type='float'),
-        _registry.Arg(name='causal', type='bool'),
-        _registry.Arg(name='return_softmax', type='bool'),
-        _registry.Arg(name='fixed_seed_offset', type='IntArray', optional=True),
-        _registry.Arg(name='rng_name', type='str'),
-        _registry.Arg(name='training', type='bool'),
-        _registry.Arg(name='name', type='str', optional=True),
-        _registry.Arg(name='softmax_scale', type='float', optional=True),
+        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
+        _g.Arg('dropout', 'float'), _g.Arg('causal', 'bool'), _g.Arg('return_softmax', 'bool'),
+        _g.Arg('fixed_seed_offset', 'IntArray', optional=True), _g.Arg('rng_name', 'str'),
+        _g.Arg('training', 'bool'), _g.Arg('name', 'str', optional=True),
+        _g.Arg('softmax_scale', 'float', optional=True),
     ),
     outputs=(
-        _registry.Output(name='out'),
-        _registry.Output(name='softmax'),
-        _registry.Output(name='softmax_state', intermediate=True),
-        _registry.Output(name='seed_offset', intermediate=True),
+        _g.Output('out'), _g.Output('softmax'), _g.Output('softmax_state', intermediate=True),
+        _g.Output('seed_offset', intermediate=True),
     ),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.paddle:flash',
-        params=('query', 'key', 'value', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale'),
+    infer_meta=_g.Function(
+        'framework.infermeta.paddle:flash',
+        ('query', 'key', 'value', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('flash',),
-                max_head_size=256,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:flash_forward',
-                devices=('cuda',),
-                backends=('flash',),
-                dtypes=('float16', 'bfloat16'),
-                max_head_size=256,
-                min_capability=80,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:tiled_forward',
-                devices=('cuda',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.attention:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('query', 'key', 'value', 'dropout', 'causal', 'softmax_scale'),
-        lower='framework.kernels.lowering.attention:flash',
+    kernels=_g.Kernels(
+        _forward_scaled_dot_product_attention,
+        ('query', 'key', 'value', 'dropout', 'causal', 'softmax_scale'),
+        lower='framework.kernels.lowering.attention:flash', lower_builds=True,
     ),
-    data_type='query',
-    head_size=('query', 'value'),
-    math_only='softmax',
+    data_type='query', head_size=('query', 'value'), math_only='softmax',
     growing=(('key', 1), ('value', 1)),
-    backward=_registry.Backward(
+    backward=_g.Backward(
         name='flash_attention_grad',
         args=('query', 'key', 'value', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'softmax_scale', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
-        outputs=(
-            _registry.Output(name='query_grad'),
-            _registry.Output(name='key_grad'),
-            _registry.Output(name='value_grad'),
-        ),
-        infer_meta=_registry.Function(
-            path='framework.infermeta.gradient:like_inputs',
-            params=('query', 'key', 'value'),
-        ),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.attention.launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:flash_backward',
-                    devices=('cuda',),
-                    backends=('flash',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:tiled_backward',
-                    devices=('cuda',),
-                    backends=('mem_efficient',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.attention:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-        ),
+        outputs=(_g.Output('query_grad'), _g.Output('key_grad'), _g.Output('value_grad')),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value')),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
     ),
     samples=(
         {'query': [2, 33, 4, 16], 'key': [2, 65, 2, 16], 'value': [2, 65, 2, 16], 'causal': True, 'softmax_scale': 0.4},
@@ -297,20 +209,11 @@ _op_flash_attention = _registry.Op(
 )
 
 
-@_registry.declares(_op_flash_attention)
+@_g.declares(_op_flash_attention)
 def flash_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout: float = 0.0,
-    causal: bool = False,
-    return_softmax: bool = False,
-    *,
-    fixed_seed_offset: Tensor | None = None,
-    rng_name: str = '',
-    training: bool = True,
-    name: str | None = None,
-    softmax_scale: float | None = None,
+    query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0, causal: bool = False,
+    return_softmax: bool = False, *, fixed_seed_offset: Tensor | None = None, rng_name: str = '',
+    training: bool = True, name: str | None = None, softmax_scale: float | None = None,
 ) -> tuple[Tensor, ...]:
     """Attention with no mask tensor, laid out as in `scaled_dot_product_attention`.
 
@@ -325,116 +228,45 @@ def flash_attention(
     return _call(_op_flash_attention, [query, key, value, dropout, causal, return_softmax, fixed_seed_offset, rng_name, training, name, softmax_scale])
 
 
-_op_flash_attn_qkvpacked = _registry.Op(
+_op_flash_attn_qkvpacked = _g.Op(
     name='flash_attn_qkvpacked',
     args=(
-        _registry.Arg(name='qkv', type='Tensor'),
-        _registry.Arg(name='dropout', type='float'),
-        _registry.Arg(name='causal', type='bool'),
-        _registry.Arg(name='return_softmax', type='bool'),
-        _registry.Arg(name='fixed_seed_offset', type='IntArray', optional=True),
-        _registry.Arg(name='rng_name', type='str'),
-        _registry.Arg(name='training', type='bool'),
-        _registry.Arg(name='name', type='str', optional=True),
+        _g.Arg('qkv', 'Tensor'), _g.Arg('dropout', 'float'), _g.Arg('causal', 'bool'),
+        _g.Arg('return_softmax', 'bool'), _g.Arg('fixed_seed_offset', 'IntArray', optional=True),
+        _g.Arg('rng_name', 'str'), _g.Arg('training', 'bool'), _g.Arg('name', 'str', optional=True),
     ),
     outputs=(
-        _registry.Output(name='out'),
-        _registry.Output(name='softmax'),
-        _registry.Output(name='softmax_state', intermediate=True),
-        _registry.Output(name='seed_offset', intermediate=True),
+        _g.Output('out'), _g.Output('softmax'), _g.Output('softmax_state', intermediate=True),
+        _g.Output('seed_offset', intermediate=True),
     ),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.paddle:qkvpacked',
-        params=('qkv', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training'),
+    infer_meta=_g.Function(
+        'framework.infermeta.paddle:qkvpacked',
+        ('qkv', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('flash',),
-                max_head_size=256,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:flash_forward',
-                devices=('cuda',),
-                backends=('flash',),
-                dtypes=('float16', 'bfloat16'),
-                max_head_size=256,
-                min_capability=80,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:tiled_forward',
-                devices=('cuda',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.attention:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('qkv', 'dropout', 'causal'),
-        lower='framework.kernels.lowering.attention:qkvpacked',
+    kernels=_g.Kernels(
+        _forward_scaled_dot_product_attention, ('qkv', 'dropout', 'causal'),
+        lower='framework.kernels.lowering.attention:qkvpacked', lower_builds=True,
     ),
-    data_type='qkv',
-    head_size=('qkv',),
-    math_only='softmax',
-    backward=_registry.Backward(
+    data_type='qkv', head_size=('qkv',), math_only='softmax',
+    backward=_g.Backward(
         name='flash_attn_qkvpacked_grad',
         args=('qkv', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
-        outputs=(_registry.Output(name='qkv_grad'),),
-        infer_meta=_registry.Function(path='framework.infermeta.gradient:like_inputs', params=('qkv',)),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.attention.launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:flash_backward',
-                    devices=('cuda',),
-                    backends=('flash',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:tiled_backward',
-                    devices=('cuda',),
-                    backends=('mem_efficient',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.attention:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-        ),
+        outputs=(_g.Output('qkv_grad'),),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('qkv',)),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
     ),
     samples=(
-        {'qkv': [2, 35, 4, 2, 16], 'causal': True},
-        {'qkv': [1, 12, 3, 3, 8], 'dropout': 0.2},
+        {'qkv': [2, 35, 4, 2, 16], 'causal': True}, {'qkv': [1, 12, 3, 3, 8], 'dropout': 0.2},
         {'qkv': [2, 0, 3, 2, 8]},
         {'qkv': [1, 4, 2, 2, 8], 'raises': 'ValueError', 'match': '3 or more slots'},
     ),
 )
 
 
-@_registry.declares(_op_flash_attn_qkvpacked)
+@_g.declares(_op_flash_attn_qkvpacked)
 def flash_attn_qkvpacked(
-    qkv: Tensor,
-    dropout: float = 0.0,
-    causal: bool = False,
-    return_softmax: bool = False,
-    *,
-    fixed_seed_offset: Tensor | None = None,
-    rng_name: str = '',
-    training: bool = True,
+    qkv: Tensor, dropout: float = 0.0, causal: bool = False, return_softmax: bool = False, *,
+    fixed_seed_offset: Tensor | None = None, rng_name: str = '', training: bool = True,
     name: str | None = None,
 ) -> tuple[Tensor, ...]:
     """`flash_attention` on one tensor, `[batch, length, group size + 2, key heads, head size]`.
@@ -447,110 +279,39 @@ def flash_attn_qkvpacked(
     return _call(_op_flash_attn_qkvpacked, [qkv, dropout, causal, return_softmax, fixed_seed_offset, rng_name, training, name])
 
 
-_op_flash_attn_unpadded = _registry.Op(
+_op_flash_attn_unpadded = _g.Op(
     name='flash_attn_unpadded',
     args=(
-        _registry.Arg(name='query', type='Tensor'),
-        _registry.Arg(name='key', type='Tensor'),
-        _registry.Arg(name='value', type='Tensor'),
-        _registry.Arg(name='cu_seqlens_q', type='IntArray'),
-        _registry.Arg(name='cu_seqlens_k', type='IntArray'),
-        _registry.Arg(name='max_seqlen_q', type='int'),
-        _registry.Arg(name='max_seqlen_k', type='int'),
-        _registry.Arg(name='scale', type='float'),
-        _registry.Arg(name='dropout', type='float'),
-        _registry.Arg(name='causal', type='bool'),
-        _registry.Arg(name='return_softmax', type='bool'),
-        _registry.Arg(name='fixed_seed_offset', type='IntArray', optional=True),
-        _registry.Arg(name='rng_name', type='str'),
-        _registry.Arg(name='training', type='bool'),
-        _registry.Arg(name='name', type='str', optional=True),
+        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
+        _g.Arg('cu_seqlens_q', 'IntArray'), _g.Arg('cu_seqlens_k', 'IntArray'),
+        _g.Arg('max_seqlen_q', 'int'), _g.Arg('max_seqlen_k', 'int'), _g.Arg('scale', 'float'),
+        _g.Arg('dropout', 'float'), _g.Arg('causal', 'bool'), _g.Arg('return_softmax', 'bool'),
+        _g.Arg('fixed_seed_offset', 'IntArray', optional=True), _g.Arg('rng_name', 'str'),
+        _g.Arg('training', 'bool'), _g.Arg('name', 'str', optional=True),
     ),
     outputs=(
-        _registry.Output(name='out', zeroed=True),
-        _registry.Output(name='softmax', zeroed=True),
-        _registry.Output(name='softmax_state', intermediate=True),
-        _registry.Output(name='seed_offset', intermediate=True),
+        _g.Output('out', zeroed=True), _g.Output('softmax', zeroed=True),
+        _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True),
     ),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.paddle:unpadded',
-        params=('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training'),
+    infer_meta=_g.Function(
+        'framework.infermeta.paddle:unpadded',
+        ('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('flash',),
-                max_head_size=256,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:flash_forward',
-                devices=('cuda',),
-                backends=('flash',),
-                dtypes=('float16', 'bfloat16'),
-                max_head_size=256,
-                min_capability=80,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:tiled_forward',
-                devices=('cuda',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.attention:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal'),
-        lower='framework.kernels.lowering.attention:unpadded',
+    kernels=_g.Kernels(
+        _forward_scaled_dot_product_attention,
+        ('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal'),
+        lower='framework.kernels.lowering.attention:unpadded', lower_builds=True,
     ),
-    data_type='query',
-    head_size=('query', 'value'),
-    math_only='softmax',
-    backward=_registry.Backward(
+    data_type='query', head_size=('query', 'value'), math_only='softmax',
+    backward=_g.Backward(
         name='flash_attn_unpadded_grad',
         args=('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
         outputs=(
-            _registry.Output(name='query_grad', zeroed=True),
-            _registry.Output(name='key_grad', zeroed=True),
-            _registry.Output(name='value_grad', zeroed=True),
+            _g.Output('query_grad', zeroed=True), _g.Output('key_grad', zeroed=True),
+            _g.Output('value_grad', zeroed=True),
         ),
-        infer_meta=_registry.Function(
-            path='framework.infermeta.gradient:like_inputs',
-            params=('query', 'key', 'value'),
-        ),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.attention.launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:flash_backward',
-                    devices=('cuda',),
-                    backends=('flash',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:tiled_backward',
-                    devices=('cuda',),
-                    backends=('mem_efficient',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.attention:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-        ),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value')),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
     ),
     samples=(
         {'query': [110, 4, 16], 'key': [100, 2, 16], 'value': [100, 2, 16], 'scale': 0.3, 'causal': True, 'cu_seqlens_q': [0, 70, 70, 75, 106], 'cu_seqlens_k': [0, 66, 69, 69, 97], 'max_seqlen_q': 70, 'max_seqlen_k': 80, 'dropout': 0.2},
@@ -563,23 +324,12 @@ _op_flash_attn_unpadded = _registry.Op(
 )
 
 
-@_registry.declares(_op_flash_attn_unpadded)
+@_g.declares(_op_flash_attn_unpadded)
 def flash_attn_unpadded(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    scale: float,
-    dropout: float = 0.0,
-    causal: bool = False,
-    return_softmax: bool = False,
-    fixed_seed_offset: Tensor | None = None,
-    rng_name: str = '',
-    training: bool = True,
-    name: str | None = None,
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int, max_seqlen_k: int, scale: float, dropout: float = 0.0, causal: bool = False,
+    return_softmax: bool = False, fixed_seed_offset: Tensor | None = None, rng_name: str = '',
+    training: bool = True, name: str | None = None,
 ) -> tuple[Tensor, ...]:
     """`flash_attention` on sequences packed end to end, `[tokens, heads, head size]`.
 
@@ -593,102 +343,37 @@ def flash_attn_unpadded(
     return _call(_op_flash_attn_unpadded, [query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, dropout, causal, return_softmax, fixed_seed_offset, rng_name, training, name])
 
 
-_op_flash_attn_varlen_qkvpacked = _registry.Op(
+_op_flash_attn_varlen_qkvpacked = _g.Op(
     name='flash_attn_varlen_qkvpacked',
     args=(
-        _registry.Arg(name='qkv', type='Tensor'),
-        _registry.Arg(name='cu_seqlens_q', type='IntArray'),
-        _registry.Arg(name='cu_seqlens_k', type='IntArray'),
-        _registry.Arg(name='max_seqlen_q', type='int'),
-        _registry.Arg(name='max_seqlen_k', type='int'),
-        _registry.Arg(name='scale', type='float'),
-        _registry.Arg(name='dropout', type='float'),
-        _registry.Arg(name='causal', type='bool'),
-        _registry.Arg(name='return_softmax', type='bool'),
-        _registry.Arg(name='fixed_seed_offset', type='IntArray', optional=True),
-        _registry.Arg(name='rng_name', type='str'),
-        _registry.Arg(name='varlen_padded', type='bool'),
-        _registry.Arg(name='training', type='bool'),
-        _registry.Arg(name='name', type='str', optional=True),
+        _g.Arg('qkv', 'Tensor'), _g.Arg('cu_seqlens_q', 'IntArray'),
+        _g.Arg('cu_seqlens_k', 'IntArray'), _g.Arg('max_seqlen_q', 'int'),
+        _g.Arg('max_seqlen_k', 'int'), _g.Arg('scale', 'float'), _g.Arg('dropout', 'float'),
+        _g.Arg('causal', 'bool'), _g.Arg('return_softmax', 'bool'),
+        _g.Arg('fixed_seed_offset', 'IntArray', optional=True), _g.Arg('rng_name', 'str'),
+        _g.Arg('varlen_padded', 'bool'), _g.Arg('training', 'bool'),
+        _g.Arg('name', 'str', optional=True),
     ),
     outputs=(
-        _registry.Output(name='out', zeroed=True),
-        _registry.Output(name='softmax', zeroed=True),
-        _registry.Output(name='softmax_state', intermediate=True),
-        _registry.Output(name='seed_offset', intermediate=True),
+        _g.Output('out', zeroed=True), _g.Output('softmax', zeroed=True),
+        _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True),
     ),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.paddle:varlen_qkvpacked',
-        params=('qkv', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training'),
+    infer_meta=_g.Function(
+        'framework.infermeta.paddle:varlen_qkvpacked',
+        ('qkv', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('flash',),
-                max_head_size=256,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:flash_forward',
-                devices=('cuda',),
-                backends=('flash',),
-                dtypes=('float16', 'bfloat16'),
-                max_head_size=256,
-                min_capability=80,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:tiled_forward',
-                devices=('cuda',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.attention:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('qkv', 'varlen_padded', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal'),
-        lower='framework.kernels.lowering.attention:varlen_qkvpacked',
+    kernels=_g.Kernels(
+        _forward_scaled_dot_product_attention,
+        ('qkv', 'varlen_padded', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal'),
+        lower='framework.kernels.lowering.attention:varlen_qkvpacked', lower_builds=True,
     ),
-    data_type='qkv',
-    head_size=('qkv',),
-    math_only='softmax',
-    backward=_registry.Backward(
+    data_type='qkv', head_size=('qkv',), math_only='softmax',
+    backward=_g.Backward(
         name='flash_attn_varlen_qkvpacked_grad',
         args=('qkv', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'varlen_padded', 'training', 'name', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
-        outputs=(_registry.Output(name='qkv_grad', zeroed=True),),
-        infer_meta=_registry.Function(path='framework.infermeta.gradient:like_inputs', params=('qkv',)),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.attention.launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:flash_backward',
-                    devices=('cuda',),
-                    backends=('flash',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:tiled_backward',
-                    devices=('cuda',),
-                    backends=('mem_efficient',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.attention:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-        ),
+        outputs=(_g.Output('qkv_grad', zeroed=True),),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('qkv',)),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
     ),
     samples=(
         {'qkv': [60, 4, 2, 16], 'cu_seqlens_q': [0, 20, 20, 27], 'cu_seqlens_k': [0, 20, 20, 27], 'max_seqlen_q': 20, 'max_seqlen_k': 20, 'scale': 0.25, 'causal': True},
@@ -699,22 +384,12 @@ _op_flash_attn_varlen_qkvpacked = _registry.Op(
 )
 
 
-@_registry.declares(_op_flash_attn_varlen_qkvpacked)
+@_g.declares(_op_flash_attn_varlen_qkvpacked)
 def flash_attn_varlen_qkvpacked(
-    qkv: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    scale: float,
-    dropout: float = 0.0,
-    causal: bool = False,
-    return_softmax: bool = False,
-    fixed_seed_offset: Tensor | None = None,
-    rng_name: str = '',
-    varlen_padded: bool = True,
-    training: bool = True,
-    name: str | None = None,
+    qkv: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    scale: float, dropout: float = 0.0, causal: bool = False, return_softmax: bool = False,
+    fixed_seed_offset: Tensor | None = None, rng_name: str = '', varlen_padded: bool = True,
+    training: bool = True, name: str | None = None,
 ) -> tuple[Tensor, ...]:
     """`flash_attn_unpadded` on one tensor, `[tokens, group size + 2, key heads, head size]`.
 
@@ -726,108 +401,45 @@ def flash_attn_varlen_qkvpacked(
     return _call(_op_flash_attn_varlen_qkvpacked, [qkv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, dropout, causal, return_softmax, fixed_seed_offset, rng_name, varlen_padded, training, name])
 
 
-_op_memory_efficient_attention = _registry.Op(
+_op_memory_efficient_attention = _g.Op(
     name='memory_efficient_attention',
     args=(
-        _registry.Arg(name='query', type='Tensor'),
-        _registry.Arg(name='key', type='Tensor'),
-        _registry.Arg(name='value', type='Tensor'),
-        _registry.Arg(name='attn_bias', type='Tensor', optional=True),
-        _registry.Arg(name='p', type='float'),
-        _registry.Arg(name='scale', type='float', optional=True),
-        _registry.Arg(name='training', type='bool'),
-        _registry.Arg(name='causal', type='bool'),
-        _registry.Arg(name='q_bounds', type='IntArray', optional=True),
-        _registry.Arg(name='k_bounds', type='IntArray', optional=True),
-        _registry.Arg(name='k_lengths', type='IntArray', optional=True),
-        _registry.Arg(name='causal_diagonal', type='IntArray', optional=True),
+        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
+        _g.Arg('attn_bias', 'Tensor', optional=True), _g.Arg('p', 'float'),
+        _g.Arg('scale', 'float', optional=True), _g.Arg('training', 'bool'),
+        _g.Arg('causal', 'bool'), _g.Arg('q_bounds', 'IntArray', optional=True),
+        _g.Arg('k_bounds', 'IntArray', optional=True),
+        _g.Arg('k_lengths', 'IntArray', optional=True),
+        _g.Arg('causal_diagonal', 'IntArray', optional=True),
     ),
     outputs=(
-        _registry.Output(name='out', zeroed=True),
-        _registry.Output(name='softmax_state', intermediate=True),
-        _registry.Output(name='seed_offset', intermediate=True),
+        _g.Output('out', zeroed=True), _g.Output('softmax_state', intermediate=True),
+        _g.Output('seed_offset', intermediate=True),
     ),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.paddle:memory_efficient',
-        params=('query', 'key', 'value', 'attn_bias', 'p', 'scale', 'training', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal'),
+    infer_meta=_g.Function(
+        'framework.infermeta.paddle:memory_efficient',
+        ('query', 'key', 'value', 'attn_bias', 'p', 'scale', 'training', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('flash',),
-                max_head_size=256,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:flash_forward',
-                devices=('cuda',),
-                backends=('flash',),
-                dtypes=('float16', 'bfloat16'),
-                max_head_size=256,
-                min_capability=80,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:tiled_forward',
-                devices=('cuda',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.attention:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('query', 'key', 'value', 'attn_bias', 'p', 'causal', 'scale', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal'),
-        lower='framework.kernels.lowering.attention:memory_efficient',
+    kernels=_g.Kernels(
+        _forward_scaled_dot_product_attention,
+        ('query', 'key', 'value', 'attn_bias', 'p', 'causal', 'scale', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal'),
+        lower='framework.kernels.lowering.attention:memory_efficient', lower_builds=True,
     ),
-    data_type='query',
-    head_size=('query', 'value'),
-    backward=_registry.Backward(
+    data_type='query', head_size=('query', 'value'),
+    backward=_g.Backward(
         name='memory_efficient_attention_grad',
         args=('query', 'key', 'value', 'attn_bias', 'p', 'scale', 'training', 'causal', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal', 'out', 'softmax_state', 'seed_offset', 'out_grad'),
         outputs=(
-            _registry.Output(name='query_grad', zeroed=True),
-            _registry.Output(name='key_grad', zeroed=True),
-            _registry.Output(name='value_grad', zeroed=True),
-            _registry.Output(name='attn_bias_grad', optional=True, zeroed=True),
+            _g.Output('query_grad', zeroed=True), _g.Output('key_grad', zeroed=True),
+            _g.Output('value_grad', zeroed=True),
+            _g.Output('attn_bias_grad', optional=True, zeroed=True),
         ),
-        infer_meta=_registry.Function(
-            path='framework.infermeta.gradient:like_inputs',
-            params=('query', 'key', 'value', 'attn_bias'),
+        infer_meta=_g.Function(
+            'framework.infermeta.gradient:like_inputs', ('query', 'key', 'value', 'attn_bias'),
         ),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.attention.launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:flash_backward',
-                    devices=('cuda',),
-                    backends=('flash',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:tiled_backward',
-                    devices=('cuda',),
-                    backends=('mem_efficient',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.attention:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-        ),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
     ),
-    unpack=_registry.Unpack(arg='attn_bias', func='framework.attn_bias:parts', count=5),
+    unpack=_g.Unpack('attn_bias', 'framework.attn_bias:parts', 5),
     samples=(
         {'query': [2, 17, 2, 16], 'key': [2, 29, 2, 16], 'value': [2, 29, 2, 24], 'p': 0.1, 'attn_bias': [1, 2, 17, 29]},
         {'query': [1, 9, 2, 8], 'key': [1, 9, 1, 8], 'value': [1, 9, 1, 8], 'scale': 0.0},
@@ -837,15 +449,10 @@ _op_memory_efficient_attention = _registry.Op(
 )
 
 
-@_registry.declares(_op_memory_efficient_attention)
+@_g.declares(_op_memory_efficient_attention)
 def memory_efficient_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_bias: Tensor | None = None,
-    p: float = 0.0,
-    scale: float | None = None,
-    training: bool = True,
+    query: Tensor, key: Tensor, value: Tensor, attn_bias: Tensor | None = None, p: float = 0.0,
+    scale: float | None = None, training: bool = True,
 ) -> Tensor:
     """Attention on `[batch, length, heads, head size]`, with dropout rate `p`.
 
@@ -860,102 +467,35 @@ def memory_efficient_attention(
     return _call(_op_memory_efficient_attention, [query, key, value, attn_bias, p, scale, training])
 
 
-_op_variable_length_memory_efficient_attention = _registry.Op(
+_op_variable_length_memory_efficient_attention = _g.Op(
     name='variable_length_memory_efficient_attention',
     args=(
-        _registry.Arg(name='query', type='Tensor'),
-        _registry.Arg(name='key', type='Tensor'),
-        _registry.Arg(name='value', type='Tensor'),
-        _registry.Arg(name='seq_lens', type='IntArray'),
-        _registry.Arg(name='kv_seq_lens', type='IntArray'),
-        _registry.Arg(name='mask', type='Tensor', optional=True),
-        _registry.Arg(name='scale', type='float', optional=True),
-        _registry.Arg(name='causal', type='bool'),
-        _registry.Arg(name='pre_cache_length', type='int'),
+        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
+        _g.Arg('seq_lens', 'IntArray'), _g.Arg('kv_seq_lens', 'IntArray'),
+        _g.Arg('mask', 'Tensor', optional=True), _g.Arg('scale', 'float', optional=True),
+        _g.Arg('causal', 'bool'), _g.Arg('pre_cache_length', 'int'),
     ),
-    outputs=(
-        _registry.Output(name='out', zeroed=True),
-        _registry.Output(name='softmax_state', intermediate=True),
+    outputs=(_g.Output('out', zeroed=True), _g.Output('softmax_state', intermediate=True)),
+    infer_meta=_g.Function(
+        'framework.infermeta.paddle:variable_length',
+        ('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'pre_cache_length'),
     ),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.paddle:variable_length',
-        params=('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'pre_cache_length'),
+    kernels=_g.Kernels(
+        _forward_scaled_dot_product_attention,
+        ('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'causal', 'pre_cache_length'),
+        lower='framework.kernels.lowering.attention:variable_length', lower_builds=True,
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('flash',),
-                max_head_size=256,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:flash_forward',
-                devices=('cuda',),
-                backends=('flash',),
-                dtypes=('float16', 'bfloat16'),
-                max_head_size=256,
-                min_capability=80,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:tiled_forward',
-                devices=('cuda',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.attention:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'causal', 'pre_cache_length'),
-        lower='framework.kernels.lowering.attention:variable_length',
-    ),
-    data_type='query',
-    head_size=('query', 'value'),
-    backward=_registry.Backward(
+    data_type='query', head_size=('query', 'value'),
+    backward=_g.Backward(
         name='variable_length_memory_efficient_attention_grad',
         args=('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'causal', 'pre_cache_length', 'out', 'softmax_state', 'out_grad'),
         outputs=(
-            _registry.Output(name='query_grad', zeroed=True),
-            _registry.Output(name='key_grad', zeroed=True),
-            _registry.Output(name='value_grad', zeroed=True),
-            _registry.Output(name='mask_grad', optional=True, zeroed=True),
+            _g.Output('query_grad', zeroed=True), _g.Output('key_grad', zeroed=True),
+            _g.Output('value_grad', zeroed=True),
+            _g.Output('mask_grad', optional=True, zeroed=True),
         ),
-        infer_meta=_registry.Function(
-            path='framework.infermeta.gradient:like_inputs',
-            params=('query', 'key', 'value', 'mask'),
-        ),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.attention.launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:flash_backward',
-                    devices=('cuda',),
-                    backends=('flash',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:tiled_backward',
-                    devices=('cuda',),
-                    backends=('mem_efficient',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.attention:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-        ),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value', 'mask')),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
     ),
     samples=(
         {'query': [3, 4, 70, 16], 'key': [3, 2, 75, 16], 'value': [3, 2, 75, 12], 'causal': True, 'seq_lens': [70, 0, 9], 'kv_seq_lens': [68, 5, 0], 'pre_cache_length': 7},
@@ -972,16 +512,10 @@ _op_variable_length_memory_efficient_attention = _registry.Op(
 )
 
 
-@_registry.declares(_op_variable_length_memory_efficient_attention)
+@_g.declares(_op_variable_length_memory_efficient_attention)
 def variable_length_memory_efficient_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    seq_lens: Tensor,
-    kv_seq_lens: Tensor,
-    mask: Tensor | None = None,
-    scale: float | None = None,
-    causal: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, seq_lens: Tensor, kv_seq_lens: Tensor,
+    mask: Tensor | None = None, scale: float | None = None, causal: bool = False,
     pre_cache_length: int = 0,
 ) -> Tensor:
     """Attention on padded sequences, laid out heads first: `[batch, heads, length, head size]`.
@@ -996,171 +530,88 @@ def variable_length_memory_efficient_attention(
     return _call(_op_variable_length_memory_efficient_attention, [query, key, value, seq_lens, kv_seq_lens, mask, scale, causal, pre_cache_length])
 
 
-_op_attention = _registry.Op(
+_op_attention = _g.Op(
     name='attention',
     args=(
-        _registry.Arg(name='query', type='Tensor'),
-        _registry.Arg(name='key', type='Tensor'),
-        _registry.Arg(name='value', type='Tensor'),
-        _registry.Arg(name='mask', type='Tensor', optional=True),
-        _registry.Arg(name='causal', type='bool'),
-        _registry.Arg(name='scale', type='float', optional=True),
-        _registry.Arg(name='window', type='Window', optional=True),
-        _registry.Arg(name='softcap', type='float', optional=True),
-        _registry.Arg(name='alibi_slopes', type='Tensor', optional=True),
-        _registry.Arg(name='sinks', type='Tensor', optional=True),
-        _registry.Arg(name='kv_lens', type='IntArray', optional=True),
-        _registry.Arg(name='q_offset', type='IntArray', optional=True),
-        _registry.Arg(name='block_table', type='IntArray', optional=True),
-        _registry.Arg(name='dropout_p', type='float'),
-        _registry.Arg(name='return_lse', type='bool'),
+        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
+        _g.Arg('mask', 'Tensor', optional=True), _g.Arg('causal', 'bool'),
+        _g.Arg('scale', 'float', optional=True), _g.Arg('window', 'Window', optional=True),
+        _g.Arg('softcap', 'float', optional=True), _g.Arg('alibi_slopes', 'Tensor', optional=True),
+        _g.Arg('sinks', 'Tensor', optional=True), _g.Arg('kv_lens', 'IntArray', optional=True),
+        _g.Arg('q_offset', 'IntArray', optional=True),
+        _g.Arg('block_table', 'IntArray', optional=True), _g.Arg('dropout_p', 'float'),
+        _g.Arg('return_lse', 'bool'),
     ),
     outputs=(
-        _registry.Output(name='out'),
-        _registry.Output(name='lse', when='return_lse'),
-        _registry.Output(name='softmax_state', intermediate=True),
-        _registry.Output(name='seed_offset', intermediate=True),
+        _g.Output('out'), _g.Output('lse', when='return_lse'),
+        _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True),
     ),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.attention:attention',
-        params=('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse'),
+    infer_meta=_g.Function(
+        'framework.infermeta.attention:attention',
+        ('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('flash',),
-                max_head_size=256,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:flash_forward',
-                devices=('cuda',),
-                backends=('flash',),
-                dtypes=('float16', 'bfloat16'),
-                max_head_size=256,
-                min_capability=80,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:tiled_forward',
-                devices=('cuda',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.attention:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse'),
-        lower='framework.kernels.lowering.attention:variant',
+    kernels=_g.Kernels(
+        _forward_scaled_dot_product_attention,
+        ('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse'),
+        lower='framework.kernels.lowering.attention:variant', lower_builds=True,
     ),
-    data_type='query',
-    head_size=('query', 'value'),
+    data_type='query', head_size=('query', 'value'),
     growing=(('key', 1), ('value', 1), ('mask', 3)),
-    backward=_registry.Backward(
+    backward=_g.Backward(
         name='attention_grad',
         args=('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse', 'out', 'lse', 'softmax_state', 'seed_offset', 'out_grad', 'lse_grad'),
         outputs=(
-            _registry.Output(name='query_grad'),
-            _registry.Output(name='key_grad', zeroed=True),
-            _registry.Output(name='value_grad', zeroed=True),
-            _registry.Output(name='mask_grad', optional=True, zeroed=True),
-            _registry.Output(name='alibi_slopes_grad', optional=True, zeroed=True),
-            _registry.Output(name='sinks_grad', optional=True, zeroed=True),
+            _g.Output('query_grad'), _g.Output('key_grad', zeroed=True),
+            _g.Output('value_grad', zeroed=True),
+            _g.Output('mask_grad', optional=True, zeroed=True),
+            _g.Output('alibi_slopes_grad', optional=True, zeroed=True),
+            _g.Output('sinks_grad', optional=True, zeroed=True),
         ),
-        infer_meta=_registry.Function(
-            path='framework.infermeta.gradient:unless_paged',
-            params=('block_table', 'query', 'key', 'value', 'mask', 'alibi_slopes', 'sinks'),
+        infer_meta=_g.Function(
+            'framework.infermeta.gradient:unless_paged',
+            ('block_table', 'query', 'key', 'value', 'mask', 'alibi_slopes', 'sinks'),
         ),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.attention.launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:flash_backward',
-                    devices=('cuda',),
-                    backends=('flash',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:tiled_backward',
-                    devices=('cuda',),
-                    backends=('mem_efficient',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.attention:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-        ),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()), optional=('lse_grad',),
     ),
-    variant=_hooks.Variant(
-        hooks=(
+    variant=_g.Variant(
+        (
             (
                 ('softcap', 'alibi_slopes'),
-                _hooks.Hook(
-                    reals=('softcap',),
-                    ints=(),
-                    tensors=(_hooks.HookTensor(name='alibi_slopes', is_real=True, axes=('h',)),),
-                    score=_hooks.Program(
-                        steps=(('t0', 'at(tensor0, h)'),),
-                        results=('((real0 * tanh((score * (real(1) / real0)))) - (t0 * real(absolute((i - j)))))',),
+                _g.Hook(
+                    reals=('softcap',), ints=(),
+                    tensors=(_g.HookTensor('alibi_slopes', True, ('h',)),),
+                    score=_g.Program(
+                        (('t0', 'at(tensor0, h)'),),
+                        ('((real0 * tanh((score * (real(1) / real0)))) - (t0 * real(absolute((i - j)))))',),
                     ),
-                    score_grad=_hooks.Program(
-                        steps=(('t0', 'real(1)'), ('t1', '(t0 / real0)'), ('t2', 'tanh((score * t1))')),
-                        results=('(grad * (real0 * ((t0 - (t2 * t2)) * t1)))', '(grad * (real(-1) * real(absolute((i - j)))))', 'h'),
+                    score_grad=_g.Program(
+                        (('t0', 'real(1)'), ('t1', '(t0 / real0)'), ('t2', 'tanh((score * t1))')),
+                        ('(grad * (real0 * ((t0 - (t2 * t2)) * t1)))', '(grad * (real(-1) * real(absolute((i - j)))))', 'h'),
                     ),
-                    scatters=(0,),
-                    keep=None,
-                    bounds=None,
+                    scatters=(0,), keep=None, bounds=None,
                 ),
             ),
             (
                 ('alibi_slopes',),
-                _hooks.Hook(
-                    reals=(),
-                    ints=(),
-                    tensors=(_hooks.HookTensor(name='alibi_slopes', is_real=True, axes=('h',)),),
-                    score=_hooks.Program(
-                        steps=(('t0', 'at(tensor0, h)'),),
-                        results=('(score - (t0 * real(absolute((i - j)))))',),
+                _g.Hook(
+                    reals=(), ints=(), tensors=(_g.HookTensor('alibi_slopes', True, ('h',)),),
+                    score=_g.Program(
+                        (('t0', 'at(tensor0, h)'),), ('(score - (t0 * real(absolute((i - j)))))',),
                     ),
-                    score_grad=_hooks.Program(
-                        steps=(),
-                        results=('grad', '(grad * (real(-1) * real(absolute((i - j)))))', 'h'),
-                    ),
-                    scatters=(0,),
-                    keep=None,
-                    bounds=None,
+                    score_grad=_g.Program((), ('grad', '(grad * (real(-1) * real(absolute((i - j)))))', 'h')),
+                    scatters=(0,), keep=None, bounds=None,
                 ),
             ),
             (
                 ('softcap',),
-                _hooks.Hook(
-                    reals=('softcap',),
-                    ints=(),
-                    tensors=(),
-                    score=_hooks.Program(
-                        steps=(),
-                        results=('(real0 * tanh((score * (real(1) / real0))))',),
+                _g.Hook(
+                    reals=('softcap',), ints=(), tensors=(),
+                    score=_g.Program((), ('(real0 * tanh((score * (real(1) / real0))))',)),
+                    score_grad=_g.Program(
+                        (('t0', 'real(1)'), ('t1', '(t0 / real0)'), ('t2', 'tanh((score * t1))')),
+                        ('(grad * (real0 * ((t0 - (t2 * t2)) * t1)))',),
                     ),
-                    score_grad=_hooks.Program(
-                        steps=(('t0', 'real(1)'), ('t1', '(t0 / real0)'), ('t2', 'tanh((score * t1))')),
-                        results=('(grad * (real0 * ((t0 - (t2 * t2)) * t1)))',),
-                    ),
-                    scatters=(),
-                    keep=None,
-                    bounds=None,
+                    scatters=(), keep=None, bounds=None,
                 ),
             ),
         ),
@@ -1181,24 +632,13 @@ _op_attention = _registry.Op(
 )
 
 
-@_registry.declares(_op_attention)
+@_g.declares(_op_attention)
 def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    mask: Tensor | None = None,
-    causal: bool = False,
-    scale: float | None = None,
-    window: int | tuple[int | None, int | None] | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    kv_lens: Tensor | None = None,
-    q_offset: Tensor | None = None,
-    block_table: Tensor | None = None,
-    dropout_p: float = 0.0,
-    return_lse: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None = None, causal: bool = False,
+    scale: float | None = None, window: int | tuple[int | None, int | None] | None = None,
+    softcap: float | None = None, alibi_slopes: Tensor | None = None, sinks: Tensor | None = None,
+    kv_lens: Tensor | None = None, q_offset: Tensor | None = None,
+    block_table: Tensor | None = None, dropout_p: float = 0.0, return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, ...]:
     """Attention for current models and for serving, on `[batch, length, heads, head size]`.
 
@@ -1221,63 +661,31 @@ def attention(
     return _call(_op_attention, [query, key, value, mask, causal, scale, window, softcap, alibi_slopes, sinks, kv_lens, q_offset, block_table, dropout_p, return_lse])
 
 
-_op_merge_attention = _registry.Op(
+_op_merge_attention = _g.Op(
     name='merge_attention',
     args=(
-        _registry.Arg(name='out_a', type='Tensor'),
-        _registry.Arg(name='lse_a', type='Tensor'),
-        _registry.Arg(name='out_b', type='Tensor'),
-        _registry.Arg(name='lse_b', type='Tensor'),
+        _g.Arg('out_a', 'Tensor'), _g.Arg('lse_a', 'Tensor'), _g.Arg('out_b', 'Tensor'),
+        _g.Arg('lse_b', 'Tensor'),
     ),
-    outputs=(_registry.Output(name='out'), _registry.Output(name='lse')),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.attention:merge',
-        params=('out_a', 'lse_a', 'out_b', 'lse_b'),
-    ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.rowwise.merge_launch:forward',
-                devices=('cpu',),
-                backends=('flash', 'mem_efficient'),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.merge:forward',
-                devices=('cpu', 'cuda'),
-                backends=('flash', 'mem_efficient', 'math'),
-            ),
-        ),
-        params=('out_a', 'lse_a', 'out_b', 'lse_b'),
-    ),
+    outputs=(_g.Output('out'), _g.Output('lse')),
+    infer_meta=_g.Function('framework.infermeta.attention:merge', ('out_a', 'lse_a', 'out_b', 'lse_b')),
+    kernels=_g.Kernels(_forward_merge_attention, ('out_a', 'lse_a', 'out_b', 'lse_b')),
     data_type='out_a',
-    backward=_registry.Backward(
+    backward=_g.Backward(
         name='merge_attention_grad',
         args=('out_a', 'lse_a', 'out_b', 'lse_b', 'lse', 'out_grad', 'lse_grad'),
         outputs=(
-            _registry.Output(name='out_a_grad'),
-            _registry.Output(name='lse_a_grad'),
-            _registry.Output(name='out_b_grad'),
-            _registry.Output(name='lse_b_grad'),
+            _g.Output('out_a_grad'), _g.Output('lse_a_grad'), _g.Output('out_b_grad'),
+            _g.Output('lse_b_grad'),
         ),
-        infer_meta=_registry.Function(
-            path='framework.infermeta.gradient:like_inputs',
-            params=('out_a', 'lse_a', 'out_b', 'lse_b'),
+        infer_meta=_g.Function(
+            'framework.infermeta.gradient:like_inputs', ('out_a', 'lse_a', 'out_b', 'lse_b'),
         ),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.rowwise.merge_launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.merge:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('flash', 'mem_efficient', 'math'),
-                ),
-            ),
-            params=('out_a', 'lse_a', 'out_b', 'lse_b', 'lse', 'out_grad', 'lse_grad'),
+        kernels=_g.Kernels(
+            _backward_merge_attention,
+            ('out_a', 'lse_a', 'out_b', 'lse_b', 'lse', 'out_grad', 'lse_grad'),
         ),
+        optional=('lse_grad',),
     ),
     samples=(
         {'out_a': [2, 5, 3, 9], 'lse_a': {'shape': [2, 3, 5], 'dtype': 'float32', 'hidden': 0.3}, 'out_b': [2, 5, 3, 9], 'lse_b': {'shape': [2, 3, 5], 'dtype': 'float32'}},
@@ -1287,12 +695,9 @@ _op_merge_attention = _registry.Op(
 )
 
 
-@_registry.declares(_op_merge_attention)
+@_g.declares(_op_merge_attention)
 def merge_attention(
-    out_a: Tensor,
-    lse_a: Tensor,
-    out_b: Tensor,
-    lse_b: Tensor,
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor,
 ) -> tuple[Tensor, ...]:
     """Combine two results of `attention(..., return_lse=True)` for the same queries.
 
@@ -1301,45 +706,25 @@ def merge_attention(
     return _call(_op_merge_attention, [out_a, lse_a, out_b, lse_b])
 
 
-_op_write_kv_cache = _registry.Op(
+_op_write_kv_cache = _g.Op(
     name='write_kv_cache',
     args=(
-        _registry.Arg(name='key_cache', type='Tensor'),
-        _registry.Arg(name='value_cache', type='Tensor'),
-        _registry.Arg(name='key', type='Tensor'),
-        _registry.Arg(name='value', type='Tensor'),
-        _registry.Arg(name='block_table', type='IntArray'),
-        _registry.Arg(name='kv_lens', type='IntArray'),
-        _registry.Arg(name='new_lens', type='IntArray', optional=True),
+        _g.Arg('key_cache', 'Tensor'), _g.Arg('value_cache', 'Tensor'), _g.Arg('key', 'Tensor'),
+        _g.Arg('value', 'Tensor'), _g.Arg('block_table', 'IntArray'), _g.Arg('kv_lens', 'IntArray'),
+        _g.Arg('new_lens', 'IntArray', optional=True),
     ),
     outputs=(
-        _registry.Output(name='key_cache_out', inplace='key_cache'),
-        _registry.Output(name='value_cache_out', inplace='value_cache'),
+        _g.Output('key_cache_out', inplace='key_cache'),
+        _g.Output('value_cache_out', inplace='value_cache'),
     ),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.attention:write_cache',
-        params=('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens'),
+    infer_meta=_g.Function(
+        'framework.infermeta.attention:write_cache',
+        ('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.rowwise.paged_launch:write',
-                devices=('cpu',),
-                backends=('flash', 'mem_efficient'),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.paged:write',
-                devices=('cpu',),
-                backends=('math',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.rowwise.paged:write',
-                devices=('cuda',),
-                backends=('flash', 'mem_efficient', 'math'),
-            ),
-        ),
-        params=('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens'),
-        lower='framework.kernels.lowering.cache:write',
+    kernels=_g.Kernels(
+        _forward_write_kv_cache,
+        ('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens'),
+        lower='framework.kernels.lowering.cache:write', lower_builds=True,
     ),
     data_type='key_cache',
     samples=(
@@ -1351,15 +736,10 @@ _op_write_kv_cache = _registry.Op(
 )
 
 
-@_registry.declares(_op_write_kv_cache)
+@_g.declares(_op_write_kv_cache)
 def write_kv_cache(
-    key_cache: Tensor,
-    value_cache: Tensor,
-    key: Tensor,
-    value: Tensor,
-    block_table: Tensor,
-    kv_lens: Tensor,
-    new_lens: Tensor | None = None,
+    key_cache: Tensor, value_cache: Tensor, key: Tensor, value: Tensor, block_table: Tensor,
+    kv_lens: Tensor, new_lens: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Write each sequence's newest keys and values into a paged cache, in place.
 
@@ -1374,509 +754,324 @@ def write_kv_cache(
     return _call(_op_write_kv_cache, [key_cache, value_cache, key, value, block_table, kv_lens, new_lens])
 
 
-_op_flashmask_attention = _registry.Op(
+_op_flashmask_attention = _g.Op(
     name='flashmask_attention',
     args=(
-        _registry.Arg(name='query', type='Tensor'),
-        _registry.Arg(name='key', type='Tensor'),
-        _registry.Arg(name='value', type='Tensor'),
-        _registry.Arg(name='startend_row_indices', type='IntArray', optional=True),
-        _registry.Arg(name='dropout', type='float'),
-        _registry.Arg(name='causal', type='bool'),
-        _registry.Arg(name='window_size', type='Window', optional=True),
-        _registry.Arg(name='return_softmax_lse', type='bool'),
-        _registry.Arg(name='return_seed_offset', type='bool'),
-        _registry.Arg(name='fixed_seed_offset', type='IntArray', optional=True),
-        _registry.Arg(name='rng_name', type='str'),
-        _registry.Arg(name='training', type='bool'),
-        _registry.Arg(name='name', type='str', optional=True),
-        _registry.Arg(name='softmax_scale', type='float', optional=True),
-        _registry.Arg(name='block_mask', type='IntArray', optional=True),
+        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
+        _g.Arg('startend_row_indices', 'IntArray', optional=True), _g.Arg('dropout', 'float'),
+        _g.Arg('causal', 'bool'), _g.Arg('window_size', 'Window', optional=True),
+        _g.Arg('return_softmax_lse', 'bool'), _g.Arg('return_seed_offset', 'bool'),
+        _g.Arg('fixed_seed_offset', 'IntArray', optional=True), _g.Arg('rng_name', 'str'),
+        _g.Arg('training', 'bool'), _g.Arg('name', 'str', optional=True),
+        _g.Arg('softmax_scale', 'float', optional=True),
+        _g.Arg('block_mask', 'IntArray', optional=True),
     ),
     outputs=(
-        _registry.Output(name='out'),
-        _registry.Output(name='lse', when='return_softmax_lse'),
-        _registry.Output(name='softmax_state', intermediate=True),
-        _registry.Output(name='seed_offset', intermediate=True, when='return_seed_offset'),
+        _g.Output('out'), _g.Output('lse', when='return_softmax_lse'),
+        _g.Output('softmax_state', intermediate=True),
+        _g.Output('seed_offset', intermediate=True, when='return_seed_offset'),
     ),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.attention:flashmask',
-        params=('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale', 'block_mask'),
+    infer_meta=_g.Function(
+        'framework.infermeta.attention:flashmask',
+        ('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale', 'block_mask'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('flash',),
-                max_head_size=256,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cpu.attention.launch:forward',
-                devices=('cpu',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:flash_forward',
-                devices=('cuda',),
-                backends=('flash',),
-                dtypes=('float16', 'bfloat16'),
-                max_head_size=256,
-                min_capability=80,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.attention.launch:tiled_forward',
-                devices=('cuda',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.attention:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale', 'block_mask'),
-        lower='framework.kernels.lowering.attention:flashmask',
+    kernels=_g.Kernels(
+        _forward_scaled_dot_product_attention,
+        ('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale', 'block_mask'),
+        lower='framework.kernels.lowering.attention:flashmask', lower_builds=True,
     ),
-    data_type='query',
-    head_size=('query', 'value'),
-    backward=_registry.Backward(
+    data_type='query', head_size=('query', 'value'),
+    backward=_g.Backward(
         name='flashmask_attention_grad',
         args=('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'softmax_scale', 'block_mask', 'out', 'lse', 'softmax_state', 'seed_offset', 'out_grad', 'lse_grad'),
-        outputs=(
-            _registry.Output(name='query_grad'),
-            _registry.Output(name='key_grad'),
-            _registry.Output(name='value_grad'),
-        ),
-        infer_meta=_registry.Function(
-            path='framework.infermeta.gradient:like_inputs',
-            params=('query', 'key', 'value'),
-        ),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.attention.launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:flash_backward',
-                    devices=('cuda',),
-                    backends=('flash',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.attention.launch:tiled_backward',
-                    devices=('cuda',),
-                    backends=('mem_efficient',),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.attention:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-        ),
+        outputs=(_g.Output('query_grad'), _g.Output('key_grad'), _g.Output('value_grad')),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value')),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()), optional=('lse_grad',),
     ),
-    variant=_hooks.Variant(
-        hooks=(
+    variant=_g.Variant(
+        (
             (
                 ('block_mask', 'ranges'),
-                _hooks.Hook(
-                    reals=(),
-                    ints=('group', 'block_group', 'block'),
+                _g.Hook(
+                    reals=(), ints=('group', 'block_group', 'block'),
                     tensors=(
-                        _hooks.HookTensor(
-                            name='block_mask',
-                            is_real=False,
-                            axes=('b', '', '', ''),
-                            is_searched=True,
-                        ),
-                        _hooks.HookTensor(
-                            name='ranges',
-                            is_real=False,
-                            axes=('', 'b', '', 'j'),
-                            is_searched=True,
-                        ),
+                        _g.HookTensor('block_mask', False, ('b', '', '', ''), is_searched=True),
+                        _g.HookTensor('ranges', False, ('', 'b', '', 'j'), is_searched=True),
                     ),
-                    score=None,
-                    score_grad=None,
-                    scatters=(),
-                    keep=_hooks.Program(
-                        steps=(
-                            ('t0', 'floordiv(h, int0)'),
-                            ('t1', 'at(tensor1, 0, b, t0, j)'),
-                            ('t2', 'at(tensor1, 1, b, t0, j)'),
-                            ('t3', 'at(tensor1, 2, b, t0, j)'),
-                            ('t4', 'at(tensor1, 3, b, t0, j)'),
-                            ('t5', 'floordiv(h, int1)'),
-                            ('t6', 'floordiv(i, int2)'),
-                            ('t7', 'floordiv(j, int2)'),
+                    score=None, score_grad=None, scatters=(),
+                    keep=_g.Program(
+                        (
+                            ('t0', 'floordiv(h, int0)'), ('t1', 'at(tensor1, 0, b, t0, j)'),
+                            ('t2', 'at(tensor1, 1, b, t0, j)'), ('t3', 'at(tensor1, 2, b, t0, j)'),
+                            ('t4', 'at(tensor1, 3, b, t0, j)'), ('t5', 'floordiv(h, int1)'),
+                            ('t6', 'floordiv(i, int2)'), ('t7', 'floordiv(j, int2)'),
                             ('t8', 'at(tensor0, b, t5, t6, t7)'),
                         ),
-                        results=('both(negate(either(both((t1 <= i), (i < t2)), both((t3 <= i), (i < t4)))), negate((t8 == 0)))',),
+                        ('both(negate(either(both((t1 <= i), (i < t2)), both((t3 <= i), (i < t4)))), negate((t8 == 0)))',),
                     ),
-                    bounds=_hooks.Program(
-                        steps=(
-                            ('t0', 'floordiv(h_lo, int0)'),
-                            ('t1', 'floordiv(h_hi, int0)'),
-                            ('t2', 'minimum(t0, t1)'),
-                            ('t3', 'maximum(t0, t1)'),
-                            ('t4', 'floordiv(h_lo, int1)'),
-                            ('t5', 'floordiv(h_hi, int1)'),
-                            ('t6', 'minimum(t4, t5)'),
-                            ('t7', 'maximum(t4, t5)'),
-                            ('t8', 'floordiv(i_lo, int2)'),
-                            ('t9', 'floordiv(i_hi, int2)'),
-                            ('t10', 'minimum(t8, t9)'),
-                            ('t11', 'maximum(t8, t9)'),
-                            ('t12', 'floordiv(j_lo, int2)'),
-                            ('t13', 'floordiv(j_hi, int2)'),
-                            ('t14', 'minimum(t12, t13)'),
-                            ('t15', 'maximum(t12, t13)'),
+                    bounds=_g.Program(
+                        (
+                            ('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'),
+                            ('t2', 'minimum(t0, t1)'), ('t3', 'maximum(t0, t1)'),
+                            ('t4', 'floordiv(h_lo, int1)'), ('t5', 'floordiv(h_hi, int1)'),
+                            ('t6', 'minimum(t4, t5)'), ('t7', 'maximum(t4, t5)'),
+                            ('t8', 'floordiv(i_lo, int2)'), ('t9', 'floordiv(i_hi, int2)'),
+                            ('t10', 'minimum(t8, t9)'), ('t11', 'maximum(t8, t9)'),
+                            ('t12', 'floordiv(j_lo, int2)'), ('t13', 'floordiv(j_hi, int2)'),
+                            ('t14', 'minimum(t12, t13)'), ('t15', 'maximum(t12, t13)'),
                             ('t16', 'highest(tensor0, b, b, t6, t7, t10, t11, t14, t15)'),
                             ('t17', 'lowest(tensor0, b, b, t6, t7, t10, t11, t14, t15)'),
                         ),
-                        results=('both(negate(either(both((highest(tensor1, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor1, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((highest(tensor1, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor1, 3, 3, b, b, t2, t3, j_lo, j_hi))))), negate(both((t16 <= 0), (0 <= t17))))', 'both(negate(either(both((lowest(tensor1, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor1, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((lowest(tensor1, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor1, 3, 3, b, b, t2, t3, j_lo, j_hi))))), negate(both((t17 <= 0), (0 <= t16))))'),
+                        ('both(negate(either(both((highest(tensor1, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor1, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((highest(tensor1, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor1, 3, 3, b, b, t2, t3, j_lo, j_hi))))), negate(both((t16 <= 0), (0 <= t17))))', 'both(negate(either(both((lowest(tensor1, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor1, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((lowest(tensor1, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor1, 3, 3, b, b, t2, t3, j_lo, j_hi))))), negate(both((t17 <= 0), (0 <= t16))))'),
                     ),
-                    guard=_hooks.Guard(
-                        is_safe=_hooks.Program(
-                            steps=(
-                                ('t0', 'extent(tensor1, 0)'),
-                                ('t1', 'floordiv(h_lo, int0)'),
+                    guard=_g.Guard(
+                        is_safe=_g.Program(
+                            (
+                                ('t0', 'extent(tensor1, 0)'), ('t1', 'floordiv(h_lo, int0)'),
                                 ('t2', 'floordiv(h_hi, int0)'),
                                 ('t3', 'either(either((minimum(t1, t2) < 0), (extent(tensor1, 2) <= maximum(t1, t2))), either((j_lo < 0), (extent(tensor1, 3) <= j_hi)))'),
                                 ('t4', '(-9223372036854775808 <= i_hi)'),
                                 ('t5', 'negate(both((9223372036854775807 <= i_lo), (i_hi < -9223372036854775808)))'),
-                                ('t6', 'floordiv(h_lo, int1)'),
-                                ('t7', 'floordiv(h_hi, int1)'),
-                                ('t8', 'floordiv(i_lo, int2)'),
-                                ('t9', 'floordiv(i_hi, int2)'),
-                                ('t10', 'floordiv(j_lo, int2)'),
-                                ('t11', 'floordiv(j_hi, int2)'),
+                                ('t6', 'floordiv(h_lo, int1)'), ('t7', 'floordiv(h_hi, int1)'),
+                                ('t8', 'floordiv(i_lo, int2)'), ('t9', 'floordiv(i_hi, int2)'),
+                                ('t10', 'floordiv(j_lo, int2)'), ('t11', 'floordiv(j_hi, int2)'),
                             ),
-                            results=('negate(either(either(either(either(either((0 < 0), (t0 <= 0)), t3), both(t4, either(either((1 < 0), (t0 <= 1)), t3))), both(t5, either(either(either((2 < 0), (t0 <= 2)), t3), both(t4, either(either((3 < 0), (t0 <= 3)), t3))))), both(t5, either(either((minimum(t6, t7) < 0), (extent(tensor0, 1) <= maximum(t6, t7))), either(either((minimum(t8, t9) < 0), (extent(tensor0, 2) <= maximum(t8, t9))), either((minimum(t10, t11) < 0), (extent(tensor0, 3) <= maximum(t10, t11))))))))',),
+                            ('negate(either(either(either(either(either((0 < 0), (t0 <= 0)), t3), both(t4, either(either((1 < 0), (t0 <= 1)), t3))), both(t5, either(either(either((2 < 0), (t0 <= 2)), t3), both(t4, either(either((3 < 0), (t0 <= 3)), t3))))), both(t5, either(either((minimum(t6, t7) < 0), (extent(tensor0, 1) <= maximum(t6, t7))), either(either((minimum(t8, t9) < 0), (extent(tensor0, 2) <= maximum(t8, t9))), either((minimum(t10, t11) < 0), (extent(tensor0, 3) <= maximum(t10, t11))))))))',),
                         ),
-                        fault=_hooks.Program(
-                            steps=(
-                                ('t0', 'extent(tensor1, 0)'),
-                                ('t1', 'either((0 < 0), (t0 <= 0))'),
+                        fault=_g.Program(
+                            (
+                                ('t0', 'extent(tensor1, 0)'), ('t1', 'either((0 < 0), (t0 <= 0))'),
                                 ('t2', 'floordiv(h, int0)'),
                                 ('t3', 'either((t2 < 0), (extent(tensor1, 2) <= t2))'),
                                 ('t4', 'either(t3, either((j < 0), (extent(tensor1, 3) <= j)))'),
-                                ('t5', 'either(t1, t4)'),
-                                ('t6', 'at(tensor1, 0, b, t2, j)'),
-                                ('t7', '(t6 <= i)'),
-                                ('t8', 'either((1 < 0), (t0 <= 1))'),
+                                ('t5', 'either(t1, t4)'), ('t6', 'at(tensor1, 0, b, t2, j)'),
+                                ('t7', '(t6 <= i)'), ('t8', 'either((1 < 0), (t0 <= 1))'),
                                 ('t9', 'either(t5, both(t7, either(t8, t4)))'),
-                                ('t10', 'at(tensor1, 1, b, t2, j)'),
-                                ('t11', 'both(t7, (i < t10))'),
-                                ('t12', 'either((2 < 0), (t0 <= 2))'),
-                                ('t13', 'either(t12, t4)'),
-                                ('t14', 'at(tensor1, 2, b, t2, j)'),
-                                ('t15', '(t14 <= i)'),
+                                ('t10', 'at(tensor1, 1, b, t2, j)'), ('t11', 'both(t7, (i < t10))'),
+                                ('t12', 'either((2 < 0), (t0 <= 2))'), ('t13', 'either(t12, t4)'),
+                                ('t14', 'at(tensor1, 2, b, t2, j)'), ('t15', '(t14 <= i)'),
                                 ('t16', 'either((3 < 0), (t0 <= 3))'),
                                 ('t17', 'either(t9, both(negate(t11), either(t13, both(t15, either(t16, t4)))))'),
-                                ('t18', 'at(tensor1, 3, b, t2, j)'),
-                                ('t19', 'floordiv(h, int1)'),
+                                ('t18', 'at(tensor1, 3, b, t2, j)'), ('t19', 'floordiv(h, int1)'),
                                 ('t20', 'either((t19 < 0), (extent(tensor0, 1) <= t19))'),
                                 ('t21', 'floordiv(i, int2)'),
                                 ('t22', 'either((t21 < 0), (extent(tensor0, 2) <= t21))'),
-                                ('t23', 'floordiv(j, int2)'),
-                                ('t24', 'where(t3, 2, 3)'),
+                                ('t23', 'floordiv(j, int2)'), ('t24', 'where(t3, 2, 3)'),
                                 ('t25', 'where(t3, t2, j)'),
                             ),
-                            results=('either(t17, both(negate(either(t11, both(t15, (i < t18)))), either(t20, either(t22, either((t23 < 0), (extent(tensor0, 3) <= t23))))))', 'where(t17, 1, 0)', 'where(t17, where(t9, where(t5, where(t1, 0, t24), where(t8, 0, t24)), where(t13, where(t12, 0, t24), where(t16, 0, t24))), where(t20, 1, where(t22, 2, 3)))', 'where(t17, where(t9, where(t5, where(t1, 0, t25), where(t8, 1, t25)), where(t13, where(t12, 2, t25), where(t16, 3, t25))), where(t20, t19, where(t22, t21, t23)))'),
+                            ('either(t17, both(negate(either(t11, both(t15, (i < t18)))), either(t20, either(t22, either((t23 < 0), (extent(tensor0, 3) <= t23))))))', 'where(t17, 1, 0)', 'where(t17, where(t9, where(t5, where(t1, 0, t24), where(t8, 0, t24)), where(t13, where(t12, 0, t24), where(t16, 0, t24))), where(t20, 1, where(t22, 2, 3)))', 'where(t17, where(t9, where(t5, where(t1, 0, t25), where(t8, 1, t25)), where(t13, where(t12, 2, t25), where(t16, 3, t25))), where(t20, t19, where(t22, t21, t23)))'),
                         ),
-                        score=_hooks.Program(
-                            steps=(
-                                ('t0', 'extent(tensor1, 0)'),
-                                ('t1', 'floordiv(h, int0)'),
+                        score=_g.Program(
+                            (
+                                ('t0', 'extent(tensor1, 0)'), ('t1', 'floordiv(h, int0)'),
                                 ('t2', 'either(either((t1 < 0), (extent(tensor1, 2) <= t1)), either((j < 0), (extent(tensor1, 3) <= j)))'),
-                                ('t3', 'at(tensor1, 0, b, t1, j)'),
-                                ('t4', '(t3 <= i)'),
-                                ('t5', 'at(tensor1, 1, b, t1, j)'),
-                                ('t6', 'both(t4, (i < t5))'),
-                                ('t7', 'at(tensor1, 2, b, t1, j)'),
-                                ('t8', '(t7 <= i)'),
-                                ('t9', 'at(tensor1, 3, b, t1, j)'),
-                                ('t10', 'floordiv(h, int1)'),
-                                ('t11', 'floordiv(i, int2)'),
-                                ('t12', 'floordiv(j, int2)'),
+                                ('t3', 'at(tensor1, 0, b, t1, j)'), ('t4', '(t3 <= i)'),
+                                ('t5', 'at(tensor1, 1, b, t1, j)'), ('t6', 'both(t4, (i < t5))'),
+                                ('t7', 'at(tensor1, 2, b, t1, j)'), ('t8', '(t7 <= i)'),
+                                ('t9', 'at(tensor1, 3, b, t1, j)'), ('t10', 'floordiv(h, int1)'),
+                                ('t11', 'floordiv(i, int2)'), ('t12', 'floordiv(j, int2)'),
                             ),
-                            results=('where(either(either(either(either(either((0 < 0), (t0 <= 0)), t2), both(t4, either(either((1 < 0), (t0 <= 1)), t2))), both(negate(t6), either(either(either((2 < 0), (t0 <= 2)), t2), both(t8, either(either((3 < 0), (t0 <= 3)), t2))))), both(negate(either(t6, both(t8, (i < t9)))), either(either((t10 < 0), (extent(tensor0, 1) <= t10)), either(either((t11 < 0), (extent(tensor0, 2) <= t11)), either((t12 < 0), (extent(tensor0, 3) <= t12)))))), (infinity() - infinity()), score)',),
+                            ('where(either(either(either(either(either((0 < 0), (t0 <= 0)), t2), both(t4, either(either((1 < 0), (t0 <= 1)), t2))), both(negate(t6), either(either(either((2 < 0), (t0 <= 2)), t2), both(t8, either(either((3 < 0), (t0 <= 3)), t2))))), both(negate(either(t6, both(t8, (i < t9)))), either(either((t10 < 0), (extent(tensor0, 1) <= t10)), either(either((t11 < 0), (extent(tensor0, 2) <= t11)), either((t12 < 0), (extent(tensor0, 3) <= t12)))))), (infinity() - infinity()), score)',),
                         ),
-                        keep=_hooks.Program(
-                            steps=(
-                                ('t0', 'extent(tensor1, 0)'),
-                                ('t1', 'floordiv(h, int0)'),
+                        keep=_g.Program(
+                            (
+                                ('t0', 'extent(tensor1, 0)'), ('t1', 'floordiv(h, int0)'),
                                 ('t2', 'either(either((t1 < 0), (extent(tensor1, 2) <= t1)), either((j < 0), (extent(tensor1, 3) <= j)))'),
                                 ('t3', 'at(tensor1, 0, b, t1, j)'),
                                 ('t4', 'at(tensor1, 1, b, t1, j)'),
                                 ('t5', 'at(tensor1, 2, b, t1, j)'),
-                                ('t6', 'at(tensor1, 3, b, t1, j)'),
-                                ('t7', 'floordiv(h, int1)'),
-                                ('t8', 'floordiv(i, int2)'),
-                                ('t9', 'floordiv(j, int2)'),
+                                ('t6', 'at(tensor1, 3, b, t1, j)'), ('t7', 'floordiv(h, int1)'),
+                                ('t8', 'floordiv(i, int2)'), ('t9', 'floordiv(j, int2)'),
                                 ('t10', 'at(tensor0, b, t7, t8, t9)'),
                             ),
-                            results=('both(both(either(either(either(either((0 < 0), (t0 <= 0)), t2), negate((t3 <= i))), either(either(either((1 < 0), (t0 <= 1)), t2), negate((i < t4)))), either(either(either(either((2 < 0), (t0 <= 2)), t2), negate((t5 <= i))), either(either(either((3 < 0), (t0 <= 3)), t2), negate((i < t6))))), either(either(either((t7 < 0), (extent(tensor0, 1) <= t7)), either(either((t8 < 0), (extent(tensor0, 2) <= t8)), either((t9 < 0), (extent(tensor0, 3) <= t9)))), negate((t10 == 0))))',),
+                            ('both(both(either(either(either(either((0 < 0), (t0 <= 0)), t2), negate((t3 <= i))), either(either(either((1 < 0), (t0 <= 1)), t2), negate((i < t4)))), either(either(either(either((2 < 0), (t0 <= 2)), t2), negate((t5 <= i))), either(either(either((3 < 0), (t0 <= 3)), t2), negate((i < t6))))), either(either(either((t7 < 0), (extent(tensor0, 1) <= t7)), either(either((t8 < 0), (extent(tensor0, 2) <= t8)), either((t9 < 0), (extent(tensor0, 3) <= t9)))), negate((t10 == 0))))',),
                         ),
-                        bounds=_hooks.Program(
-                            steps=(
-                                ('t0', 'extent(tensor1, 0)'),
-                                ('t1', 'either((0 < 0), (t0 <= 0))'),
-                                ('t2', 'floordiv(h_lo, int0)'),
-                                ('t3', 'floordiv(h_hi, int0)'),
-                                ('t4', 'minimum(t2, t3)'),
-                                ('t5', 'extent(tensor1, 2)'),
-                                ('t6', 'maximum(t2, t3)'),
-                                ('t7', 'extent(tensor1, 3)'),
+                        bounds=_g.Program(
+                            (
+                                ('t0', 'extent(tensor1, 0)'), ('t1', 'either((0 < 0), (t0 <= 0))'),
+                                ('t2', 'floordiv(h_lo, int0)'), ('t3', 'floordiv(h_hi, int0)'),
+                                ('t4', 'minimum(t2, t3)'), ('t5', 'extent(tensor1, 2)'),
+                                ('t6', 'maximum(t2, t3)'), ('t7', 'extent(tensor1, 3)'),
                                 ('t8', 'either(either((t4 < 0), (t5 <= t6)), either((j_lo < 0), (t7 <= j_hi)))'),
                                 ('t9', 'either((1 < 0), (t0 <= 1))'),
                                 ('t10', 'either((2 < 0), (t0 <= 2))'),
                                 ('t11', 'either((3 < 0), (t0 <= 3))'),
-                                ('t12', 'floordiv(h_lo, int1)'),
-                                ('t13', 'floordiv(h_hi, int1)'),
-                                ('t14', 'minimum(t12, t13)'),
-                                ('t15', 'extent(tensor0, 1)'),
-                                ('t16', 'maximum(t12, t13)'),
-                                ('t17', 'floordiv(i_lo, int2)'),
-                                ('t18', 'floordiv(i_hi, int2)'),
-                                ('t19', 'minimum(t17, t18)'),
-                                ('t20', 'extent(tensor0, 2)'),
-                                ('t21', 'maximum(t17, t18)'),
-                                ('t22', 'floordiv(j_lo, int2)'),
-                                ('t23', 'floordiv(j_hi, int2)'),
-                                ('t24', 'minimum(t22, t23)'),
-                                ('t25', 'extent(tensor0, 3)'),
+                                ('t12', 'floordiv(h_lo, int1)'), ('t13', 'floordiv(h_hi, int1)'),
+                                ('t14', 'minimum(t12, t13)'), ('t15', 'extent(tensor0, 1)'),
+                                ('t16', 'maximum(t12, t13)'), ('t17', 'floordiv(i_lo, int2)'),
+                                ('t18', 'floordiv(i_hi, int2)'), ('t19', 'minimum(t17, t18)'),
+                                ('t20', 'extent(tensor0, 2)'), ('t21', 'maximum(t17, t18)'),
+                                ('t22', 'floordiv(j_lo, int2)'), ('t23', 'floordiv(j_hi, int2)'),
+                                ('t24', 'minimum(t22, t23)'), ('t25', 'extent(tensor0, 3)'),
                                 ('t26', 'maximum(t22, t23)'),
                                 ('t27', 'highest(tensor0, b, b, t14, t16, t19, t21, t24, t26)'),
                                 ('t28', 'lowest(tensor0, b, b, t14, t16, t19, t21, t24, t26)'),
                                 ('t29', 'either(either((t6 < 0), (t5 <= t4)), either((j_hi < 0), (t7 <= j_lo)))'),
                             ),
-                            results=('both(both(either(either(either(t1, t8), negate((highest(tensor1, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t9, t8), negate((i_hi < lowest(tensor1, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t8), negate((highest(tensor1, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t11, t8), negate((i_hi < lowest(tensor1, 3, 3, b, b, t4, t6, j_lo, j_hi)))))), either(either(either((t14 < 0), (t15 <= t16)), either(either((t19 < 0), (t20 <= t21)), either((t24 < 0), (t25 <= t26)))), negate(both((t27 <= 0), (0 <= t28)))))', 'both(both(either(either(either(t1, t29), negate((lowest(tensor1, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t9, t29), negate((i_lo < highest(tensor1, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t29), negate((lowest(tensor1, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t11, t29), negate((i_lo < highest(tensor1, 3, 3, b, b, t4, t6, j_lo, j_hi)))))), either(either(either((t16 < 0), (t15 <= t14)), either(either((t21 < 0), (t20 <= t19)), either((t26 < 0), (t25 <= t24)))), negate(both((t28 <= 0), (0 <= t27)))))'),
+                            ('both(both(either(either(either(t1, t8), negate((highest(tensor1, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t9, t8), negate((i_hi < lowest(tensor1, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t8), negate((highest(tensor1, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t11, t8), negate((i_hi < lowest(tensor1, 3, 3, b, b, t4, t6, j_lo, j_hi)))))), either(either(either((t14 < 0), (t15 <= t16)), either(either((t19 < 0), (t20 <= t21)), either((t24 < 0), (t25 <= t26)))), negate(both((t27 <= 0), (0 <= t28)))))', 'both(both(either(either(either(t1, t29), negate((lowest(tensor1, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t9, t29), negate((i_lo < highest(tensor1, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t29), negate((lowest(tensor1, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t11, t29), negate((i_lo < highest(tensor1, 3, 3, b, b, t4, t6, j_lo, j_hi)))))), either(either(either((t16 < 0), (t15 <= t14)), either(either((t21 < 0), (t20 <= t19)), either((t26 < 0), (t25 <= t24)))), negate(both((t28 <= 0), (0 <= t27)))))'),
                         ),
                     ),
                 ),
             ),
             (
                 ('block_mask',),
-                _hooks.Hook(
-                    reals=(),
-                    ints=('block_group', 'block'),
-                    tensors=(
-                        _hooks.HookTensor(
-                            name='block_mask',
-                            is_real=False,
-                            axes=('b', '', '', ''),
-                            is_searched=True,
+                _g.Hook(
+                    reals=(), ints=('block_group', 'block'),
+                    tensors=(_g.HookTensor('block_mask', False, ('b', '', '', ''), is_searched=True),),
+                    score=None, score_grad=None, scatters=(),
+                    keep=_g.Program(
+                        (
+                            ('t0', 'floordiv(h, int0)'), ('t1', 'floordiv(i, int1)'),
+                            ('t2', 'floordiv(j, int1)'), ('t3', 'at(tensor0, b, t0, t1, t2)'),
                         ),
+                        ('negate((t3 == 0))',),
                     ),
-                    score=None,
-                    score_grad=None,
-                    scatters=(),
-                    keep=_hooks.Program(
-                        steps=(
-                            ('t0', 'floordiv(h, int0)'),
-                            ('t1', 'floordiv(i, int1)'),
-                            ('t2', 'floordiv(j, int1)'),
-                            ('t3', 'at(tensor0, b, t0, t1, t2)'),
-                        ),
-                        results=('negate((t3 == 0))',),
-                    ),
-                    bounds=_hooks.Program(
-                        steps=(
-                            ('t0', 'floordiv(h_lo, int0)'),
-                            ('t1', 'floordiv(h_hi, int0)'),
-                            ('t2', 'minimum(t0, t1)'),
-                            ('t3', 'maximum(t0, t1)'),
-                            ('t4', 'floordiv(i_lo, int1)'),
-                            ('t5', 'floordiv(i_hi, int1)'),
-                            ('t6', 'minimum(t4, t5)'),
-                            ('t7', 'maximum(t4, t5)'),
-                            ('t8', 'floordiv(j_lo, int1)'),
-                            ('t9', 'floordiv(j_hi, int1)'),
-                            ('t10', 'minimum(t8, t9)'),
-                            ('t11', 'maximum(t8, t9)'),
+                    bounds=_g.Program(
+                        (
+                            ('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'),
+                            ('t2', 'minimum(t0, t1)'), ('t3', 'maximum(t0, t1)'),
+                            ('t4', 'floordiv(i_lo, int1)'), ('t5', 'floordiv(i_hi, int1)'),
+                            ('t6', 'minimum(t4, t5)'), ('t7', 'maximum(t4, t5)'),
+                            ('t8', 'floordiv(j_lo, int1)'), ('t9', 'floordiv(j_hi, int1)'),
+                            ('t10', 'minimum(t8, t9)'), ('t11', 'maximum(t8, t9)'),
                             ('t12', 'highest(tensor0, b, b, t2, t3, t6, t7, t10, t11)'),
                             ('t13', 'lowest(tensor0, b, b, t2, t3, t6, t7, t10, t11)'),
                         ),
-                        results=('negate(both((t12 <= 0), (0 <= t13)))', 'negate(both((t13 <= 0), (0 <= t12)))'),
+                        ('negate(both((t12 <= 0), (0 <= t13)))', 'negate(both((t13 <= 0), (0 <= t12)))'),
                     ),
-                    guard=_hooks.Guard(
-                        is_safe=_hooks.Program(
-                            steps=(
-                                ('t0', 'floordiv(h_lo, int0)'),
-                                ('t1', 'floordiv(h_hi, int0)'),
-                                ('t2', 'floordiv(i_lo, int1)'),
-                                ('t3', 'floordiv(i_hi, int1)'),
-                                ('t4', 'floordiv(j_lo, int1)'),
-                                ('t5', 'floordiv(j_hi, int1)'),
+                    guard=_g.Guard(
+                        is_safe=_g.Program(
+                            (
+                                ('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'),
+                                ('t2', 'floordiv(i_lo, int1)'), ('t3', 'floordiv(i_hi, int1)'),
+                                ('t4', 'floordiv(j_lo, int1)'), ('t5', 'floordiv(j_hi, int1)'),
                             ),
-                            results=('negate(either(either((minimum(t0, t1) < 0), (extent(tensor0, 1) <= maximum(t0, t1))), either(either((minimum(t2, t3) < 0), (extent(tensor0, 2) <= maximum(t2, t3))), either((minimum(t4, t5) < 0), (extent(tensor0, 3) <= maximum(t4, t5))))))',),
+                            ('negate(either(either((minimum(t0, t1) < 0), (extent(tensor0, 1) <= maximum(t0, t1))), either(either((minimum(t2, t3) < 0), (extent(tensor0, 2) <= maximum(t2, t3))), either((minimum(t4, t5) < 0), (extent(tensor0, 3) <= maximum(t4, t5))))))',),
                         ),
-                        fault=_hooks.Program(
-                            steps=(
+                        fault=_g.Program(
+                            (
                                 ('t0', 'floordiv(h, int0)'),
                                 ('t1', 'either((t0 < 0), (extent(tensor0, 1) <= t0))'),
                                 ('t2', 'floordiv(i, int1)'),
                                 ('t3', 'either((t2 < 0), (extent(tensor0, 2) <= t2))'),
                                 ('t4', 'floordiv(j, int1)'),
                             ),
-                            results=('either(t1, either(t3, either((t4 < 0), (extent(tensor0, 3) <= t4))))', '0', 'where(t1, 1, where(t3, 2, 3))', 'where(t1, t0, where(t3, t2, t4))'),
+                            ('either(t1, either(t3, either((t4 < 0), (extent(tensor0, 3) <= t4))))', '0', 'where(t1, 1, where(t3, 2, 3))', 'where(t1, t0, where(t3, t2, t4))'),
                         ),
-                        score=_hooks.Program(
-                            steps=(
-                                ('t0', 'floordiv(h, int0)'),
-                                ('t1', 'floordiv(i, int1)'),
+                        score=_g.Program(
+                            (
+                                ('t0', 'floordiv(h, int0)'), ('t1', 'floordiv(i, int1)'),
                                 ('t2', 'floordiv(j, int1)'),
                             ),
-                            results=('where(either(either((t0 < 0), (extent(tensor0, 1) <= t0)), either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((t2 < 0), (extent(tensor0, 3) <= t2)))), (infinity() - infinity()), score)',),
+                            ('where(either(either((t0 < 0), (extent(tensor0, 1) <= t0)), either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((t2 < 0), (extent(tensor0, 3) <= t2)))), (infinity() - infinity()), score)',),
                         ),
-                        keep=_hooks.Program(
-                            steps=(
-                                ('t0', 'floordiv(h, int0)'),
-                                ('t1', 'floordiv(i, int1)'),
-                                ('t2', 'floordiv(j, int1)'),
-                                ('t3', 'at(tensor0, b, t0, t1, t2)'),
+                        keep=_g.Program(
+                            (
+                                ('t0', 'floordiv(h, int0)'), ('t1', 'floordiv(i, int1)'),
+                                ('t2', 'floordiv(j, int1)'), ('t3', 'at(tensor0, b, t0, t1, t2)'),
                             ),
-                            results=('either(either(either((t0 < 0), (extent(tensor0, 1) <= t0)), either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((t2 < 0), (extent(tensor0, 3) <= t2)))), negate((t3 == 0)))',),
+                            ('either(either(either((t0 < 0), (extent(tensor0, 1) <= t0)), either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((t2 < 0), (extent(tensor0, 3) <= t2)))), negate((t3 == 0)))',),
                         ),
-                        bounds=_hooks.Program(
-                            steps=(
-                                ('t0', 'floordiv(h_lo, int0)'),
-                                ('t1', 'floordiv(h_hi, int0)'),
-                                ('t2', 'minimum(t0, t1)'),
-                                ('t3', 'extent(tensor0, 1)'),
-                                ('t4', 'maximum(t0, t1)'),
-                                ('t5', 'floordiv(i_lo, int1)'),
-                                ('t6', 'floordiv(i_hi, int1)'),
-                                ('t7', 'minimum(t5, t6)'),
-                                ('t8', 'extent(tensor0, 2)'),
-                                ('t9', 'maximum(t5, t6)'),
-                                ('t10', 'floordiv(j_lo, int1)'),
-                                ('t11', 'floordiv(j_hi, int1)'),
-                                ('t12', 'minimum(t10, t11)'),
-                                ('t13', 'extent(tensor0, 3)'),
+                        bounds=_g.Program(
+                            (
+                                ('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'),
+                                ('t2', 'minimum(t0, t1)'), ('t3', 'extent(tensor0, 1)'),
+                                ('t4', 'maximum(t0, t1)'), ('t5', 'floordiv(i_lo, int1)'),
+                                ('t6', 'floordiv(i_hi, int1)'), ('t7', 'minimum(t5, t6)'),
+                                ('t8', 'extent(tensor0, 2)'), ('t9', 'maximum(t5, t6)'),
+                                ('t10', 'floordiv(j_lo, int1)'), ('t11', 'floordiv(j_hi, int1)'),
+                                ('t12', 'minimum(t10, t11)'), ('t13', 'extent(tensor0, 3)'),
                                 ('t14', 'maximum(t10, t11)'),
                                 ('t15', 'highest(tensor0, b, b, t2, t4, t7, t9, t12, t14)'),
                                 ('t16', 'lowest(tensor0, b, b, t2, t4, t7, t9, t12, t14)'),
                             ),
-                            results=('either(either(either((t2 < 0), (t3 <= t4)), either(either((t7 < 0), (t8 <= t9)), either((t12 < 0), (t13 <= t14)))), negate(both((t15 <= 0), (0 <= t16))))', 'either(either(either((t4 < 0), (t3 <= t2)), either(either((t9 < 0), (t8 <= t7)), either((t14 < 0), (t13 <= t12)))), negate(both((t16 <= 0), (0 <= t15))))'),
+                            ('either(either(either((t2 < 0), (t3 <= t4)), either(either((t7 < 0), (t8 <= t9)), either((t12 < 0), (t13 <= t14)))), negate(both((t15 <= 0), (0 <= t16))))', 'either(either(either((t4 < 0), (t3 <= t2)), either(either((t9 < 0), (t8 <= t7)), either((t14 < 0), (t13 <= t12)))), negate(both((t16 <= 0), (0 <= t15))))'),
                         ),
                     ),
                 ),
             ),
             (
                 ('ranges',),
-                _hooks.Hook(
-                    reals=(),
-                    ints=('group',),
-                    tensors=(
-                        _hooks.HookTensor(
-                            name='ranges',
-                            is_real=False,
-                            axes=('', 'b', '', 'j'),
-                            is_searched=True,
-                        ),
-                    ),
-                    score=None,
-                    score_grad=None,
-                    scatters=(),
-                    keep=_hooks.Program(
-                        steps=(
-                            ('t0', 'floordiv(h, int0)'),
-                            ('t1', 'at(tensor0, 0, b, t0, j)'),
-                            ('t2', 'at(tensor0, 1, b, t0, j)'),
-                            ('t3', 'at(tensor0, 2, b, t0, j)'),
+                _g.Hook(
+                    reals=(), ints=('group',),
+                    tensors=(_g.HookTensor('ranges', False, ('', 'b', '', 'j'), is_searched=True),),
+                    score=None, score_grad=None, scatters=(),
+                    keep=_g.Program(
+                        (
+                            ('t0', 'floordiv(h, int0)'), ('t1', 'at(tensor0, 0, b, t0, j)'),
+                            ('t2', 'at(tensor0, 1, b, t0, j)'), ('t3', 'at(tensor0, 2, b, t0, j)'),
                             ('t4', 'at(tensor0, 3, b, t0, j)'),
                         ),
-                        results=('negate(either(both((t1 <= i), (i < t2)), both((t3 <= i), (i < t4))))',),
+                        ('negate(either(both((t1 <= i), (i < t2)), both((t3 <= i), (i < t4))))',),
                     ),
-                    bounds=_hooks.Program(
-                        steps=(
-                            ('t0', 'floordiv(h_lo, int0)'),
-                            ('t1', 'floordiv(h_hi, int0)'),
-                            ('t2', 'minimum(t0, t1)'),
-                            ('t3', 'maximum(t0, t1)'),
+                    bounds=_g.Program(
+                        (
+                            ('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'),
+                            ('t2', 'minimum(t0, t1)'), ('t3', 'maximum(t0, t1)'),
                         ),
-                        results=('negate(either(both((highest(tensor0, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor0, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((highest(tensor0, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor0, 3, 3, b, b, t2, t3, j_lo, j_hi)))))', 'negate(either(both((lowest(tensor0, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor0, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((lowest(tensor0, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor0, 3, 3, b, b, t2, t3, j_lo, j_hi)))))'),
+                        ('negate(either(both((highest(tensor0, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor0, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((highest(tensor0, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor0, 3, 3, b, b, t2, t3, j_lo, j_hi)))))', 'negate(either(both((lowest(tensor0, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor0, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((lowest(tensor0, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor0, 3, 3, b, b, t2, t3, j_lo, j_hi)))))'),
                     ),
-                    guard=_hooks.Guard(
-                        is_safe=_hooks.Program(
-                            steps=(
-                                ('t0', 'extent(tensor0, 0)'),
-                                ('t1', 'floordiv(h_lo, int0)'),
+                    guard=_g.Guard(
+                        is_safe=_g.Program(
+                            (
+                                ('t0', 'extent(tensor0, 0)'), ('t1', 'floordiv(h_lo, int0)'),
                                 ('t2', 'floordiv(h_hi, int0)'),
                                 ('t3', 'either(either((minimum(t1, t2) < 0), (extent(tensor0, 2) <= maximum(t1, t2))), either((j_lo < 0), (extent(tensor0, 3) <= j_hi)))'),
                                 ('t4', '(-9223372036854775808 <= i_hi)'),
                             ),
-                            results=('negate(either(either(either(either((0 < 0), (t0 <= 0)), t3), both(t4, either(either((1 < 0), (t0 <= 1)), t3))), both(negate(both((9223372036854775807 <= i_lo), (i_hi < -9223372036854775808))), either(either(either((2 < 0), (t0 <= 2)), t3), both(t4, either(either((3 < 0), (t0 <= 3)), t3))))))',),
+                            ('negate(either(either(either(either((0 < 0), (t0 <= 0)), t3), both(t4, either(either((1 < 0), (t0 <= 1)), t3))), both(negate(both((9223372036854775807 <= i_lo), (i_hi < -9223372036854775808))), either(either(either((2 < 0), (t0 <= 2)), t3), both(t4, either(either((3 < 0), (t0 <= 3)), t3))))))',),
                         ),
-                        fault=_hooks.Program(
-                            steps=(
-                                ('t0', 'extent(tensor0, 0)'),
-                                ('t1', 'either((0 < 0), (t0 <= 0))'),
+                        fault=_g.Program(
+                            (
+                                ('t0', 'extent(tensor0, 0)'), ('t1', 'either((0 < 0), (t0 <= 0))'),
                                 ('t2', 'floordiv(h, int0)'),
                                 ('t3', 'either((t2 < 0), (extent(tensor0, 2) <= t2))'),
                                 ('t4', 'either(t3, either((j < 0), (extent(tensor0, 3) <= j)))'),
-                                ('t5', 'either(t1, t4)'),
-                                ('t6', 'at(tensor0, 0, b, t2, j)'),
-                                ('t7', '(t6 <= i)'),
-                                ('t8', 'either((1 < 0), (t0 <= 1))'),
+                                ('t5', 'either(t1, t4)'), ('t6', 'at(tensor0, 0, b, t2, j)'),
+                                ('t7', '(t6 <= i)'), ('t8', 'either((1 < 0), (t0 <= 1))'),
                                 ('t9', 'either(t5, both(t7, either(t8, t4)))'),
                                 ('t10', 'at(tensor0, 1, b, t2, j)'),
-                                ('t11', 'either((2 < 0), (t0 <= 2))'),
-                                ('t12', 'either(t11, t4)'),
+                                ('t11', 'either((2 < 0), (t0 <= 2))'), ('t12', 'either(t11, t4)'),
                                 ('t13', 'at(tensor0, 2, b, t2, j)'),
-                                ('t14', 'either((3 < 0), (t0 <= 3))'),
-                                ('t15', 'where(t3, 2, 3)'),
+                                ('t14', 'either((3 < 0), (t0 <= 3))'), ('t15', 'where(t3, 2, 3)'),
                                 ('t16', 'where(t3, t2, j)'),
                             ),
-                            results=('either(t9, both(negate(both(t7, (i < t10))), either(t12, both((t13 <= i), either(t14, t4)))))', '0', 'where(t9, where(t5, where(t1, 0, t15), where(t8, 0, t15)), where(t12, where(t11, 0, t15), where(t14, 0, t15)))', 'where(t9, where(t5, where(t1, 0, t16), where(t8, 1, t16)), where(t12, where(t11, 2, t16), where(t14, 3, t16)))'),
+                            ('either(t9, both(negate(both(t7, (i < t10))), either(t12, both((t13 <= i), either(t14, t4)))))', '0', 'where(t9, where(t5, where(t1, 0, t15), where(t8, 0, t15)), where(t12, where(t11, 0, t15), where(t14, 0, t15)))', 'where(t9, where(t5, where(t1, 0, t16), where(t8, 1, t16)), where(t12, where(t11, 2, t16), where(t14, 3, t16)))'),
                         ),
-                        score=_hooks.Program(
-                            steps=(
-                                ('t0', 'extent(tensor0, 0)'),
-                                ('t1', 'floordiv(h, int0)'),
+                        score=_g.Program(
+                            (
+                                ('t0', 'extent(tensor0, 0)'), ('t1', 'floordiv(h, int0)'),
                                 ('t2', 'either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((j < 0), (extent(tensor0, 3) <= j)))'),
-                                ('t3', 'at(tensor0, 0, b, t1, j)'),
-                                ('t4', '(t3 <= i)'),
+                                ('t3', 'at(tensor0, 0, b, t1, j)'), ('t4', '(t3 <= i)'),
                                 ('t5', 'at(tensor0, 1, b, t1, j)'),
                                 ('t6', 'at(tensor0, 2, b, t1, j)'),
                             ),
-                            results=('where(either(either(either(either((0 < 0), (t0 <= 0)), t2), both(t4, either(either((1 < 0), (t0 <= 1)), t2))), both(negate(both(t4, (i < t5))), either(either(either((2 < 0), (t0 <= 2)), t2), both((t6 <= i), either(either((3 < 0), (t0 <= 3)), t2))))), (infinity() - infinity()), score)',),
+                            ('where(either(either(either(either((0 < 0), (t0 <= 0)), t2), both(t4, either(either((1 < 0), (t0 <= 1)), t2))), both(negate(both(t4, (i < t5))), either(either(either((2 < 0), (t0 <= 2)), t2), both((t6 <= i), either(either((3 < 0), (t0 <= 3)), t2))))), (infinity() - infinity()), score)',),
                         ),
-                        keep=_hooks.Program(
-                            steps=(
-                                ('t0', 'extent(tensor0, 0)'),
-                                ('t1', 'floordiv(h, int0)'),
+                        keep=_g.Program(
+                            (
+                                ('t0', 'extent(tensor0, 0)'), ('t1', 'floordiv(h, int0)'),
                                 ('t2', 'either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((j < 0), (extent(tensor0, 3) <= j)))'),
                                 ('t3', 'at(tensor0, 0, b, t1, j)'),
                                 ('t4', 'at(tensor0, 1, b, t1, j)'),
                                 ('t5', 'at(tensor0, 2, b, t1, j)'),
                                 ('t6', 'at(tensor0, 3, b, t1, j)'),
                             ),
-                            results=('both(either(either(either(either((0 < 0), (t0 <= 0)), t2), negate((t3 <= i))), either(either(either((1 < 0), (t0 <= 1)), t2), negate((i < t4)))), either(either(either(either((2 < 0), (t0 <= 2)), t2), negate((t5 <= i))), either(either(either((3 < 0), (t0 <= 3)), t2), negate((i < t6)))))',),
+                            ('both(either(either(either(either((0 < 0), (t0 <= 0)), t2), negate((t3 <= i))), either(either(either((1 < 0), (t0 <= 1)), t2), negate((i < t4)))), either(either(either(either((2 < 0), (t0 <= 2)), t2), negate((t5 <= i))), either(either(either((3 < 0), (t0 <= 3)), t2), negate((i < t6)))))',),
                         ),
-                        bounds=_hooks.Program(
-                            steps=(
-                                ('t0', 'extent(tensor0, 0)'),
-                                ('t1', 'either((0 < 0), (t0 <= 0))'),
-                                ('t2', 'floordiv(h_lo, int0)'),
-                                ('t3', 'floordiv(h_hi, int0)'),
-                                ('t4', 'minimum(t2, t3)'),
-                                ('t5', 'extent(tensor0, 2)'),
-                                ('t6', 'maximum(t2, t3)'),
-                                ('t7', 'extent(tensor0, 3)'),
+                        bounds=_g.Program(
+                            (
+                                ('t0', 'extent(tensor0, 0)'), ('t1', 'either((0 < 0), (t0 <= 0))'),
+                                ('t2', 'floordiv(h_lo, int0)'), ('t3', 'floordiv(h_hi, int0)'),
+                                ('t4', 'minimum(t2, t3)'), ('t5', 'extent(tensor0, 2)'),
+                                ('t6', 'maximum(t2, t3)'), ('t7', 'extent(tensor0, 3)'),
                                 ('t8', 'either(either((t4 < 0), (t5 <= t6)), either((j_lo < 0), (t7 <= j_hi)))'),
                                 ('t9', 'either((1 < 0), (t0 <= 1))'),
                                 ('t10', 'either((2 < 0), (t0 <= 2))'),
                                 ('t11', 'either((3 < 0), (t0 <= 3))'),
                                 ('t12', 'either(either((t6 < 0), (t5 <= t4)), either((j_hi < 0), (t7 <= j_lo)))'),
                             ),
-                            results=('both(either(either(either(t1, t8), negate((highest(tensor0, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t9, t8), negate((i_hi < lowest(tensor0, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t8), negate((highest(tensor0, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t11, t8), negate((i_hi < lowest(tensor0, 3, 3, b, b, t4, t6, j_lo, j_hi))))))', 'both(either(either(either(t1, t12), negate((lowest(tensor0, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t9, t12), negate((i_lo < highest(tensor0, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t12), negate((lowest(tensor0, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t11, t12), negate((i_lo < highest(tensor0, 3, 3, b, b, t4, t6, j_lo, j_hi))))))'),
+                            ('both(either(either(either(t1, t8), negate((highest(tensor0, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t9, t8), negate((i_hi < lowest(tensor0, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t8), negate((highest(tensor0, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t11, t8), negate((i_hi < lowest(tensor0, 3, 3, b, b, t4, t6, j_lo, j_hi))))))', 'both(either(either(either(t1, t12), negate((lowest(tensor0, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t9, t12), negate((i_lo < highest(tensor0, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t12), negate((lowest(tensor0, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t11, t12), negate((i_lo < highest(tensor0, 3, 3, b, b, t4, t6, j_lo, j_hi))))))'),
                         ),
                     ),
                 ),
@@ -1894,24 +1089,14 @@ _op_flashmask_attention = _registry.Op(
 )
 
 
-@_registry.declares(_op_flashmask_attention)
+@_g.declares(_op_flashmask_attention)
 def flashmask_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    startend_row_indices: Tensor | None = None,
-    *,
-    dropout: float = 0.0,
-    causal: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, startend_row_indices: Tensor | None = None, *,
+    dropout: float = 0.0, causal: bool = False,
     window_size: int | tuple[int | None, int | None] | None = None,
-    return_softmax_lse: bool = False,
-    return_seed_offset: bool = False,
-    fixed_seed_offset: Tensor | None = None,
-    rng_name: str = '',
-    training: bool = True,
-    name: str | None = None,
-    softmax_scale: float | None = None,
-    block_mask: Tensor | None = None,
+    return_softmax_lse: bool = False, return_seed_offset: bool = False,
+    fixed_seed_offset: Tensor | None = None, rng_name: str = '', training: bool = True,
+    name: str | None = None, softmax_scale: float | None = None, block_mask: Tensor | None = None,
 ) -> Tensor | list[Tensor]:
     """`flash_attention` with a mask given as row ranges for each key, in linear memory.
 
@@ -1930,77 +1115,31 @@ def flashmask_attention(
     return _call(_op_flashmask_attention, [query, key, value, startend_row_indices, dropout, causal, window_size, return_softmax_lse, return_seed_offset, fixed_seed_offset, rng_name, training, name, softmax_scale, block_mask])
 
 
-_op_sparse_attention = _registry.Op(
+_op_sparse_attention = _g.Op(
     name='sparse_attention',
     args=(
-        _registry.Arg(name='query', type='Tensor'),
-        _registry.Arg(name='key', type='Tensor'),
-        _registry.Arg(name='value', type='Tensor'),
-        _registry.Arg(name='sparse_csr_offset', type='IntArray'),
-        _registry.Arg(name='sparse_csr_columns', type='IntArray'),
-        _registry.Arg(name='key_padding_mask', type='Tensor', optional=True),
-        _registry.Arg(name='attn_mask', type='Tensor', optional=True),
-        _registry.Arg(name='name', type='str', optional=True),
+        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
+        _g.Arg('sparse_csr_offset', 'IntArray'), _g.Arg('sparse_csr_columns', 'IntArray'),
+        _g.Arg('key_padding_mask', 'Tensor', optional=True),
+        _g.Arg('attn_mask', 'Tensor', optional=True), _g.Arg('name', 'str', optional=True),
     ),
-    outputs=(_registry.Output(name='out'), _registry.Output(name='softmax_state', intermediate=True)),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.sparse:attention',
-        params=('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask'),
+    outputs=(_g.Output('out'), _g.Output('softmax_state', intermediate=True)),
+    infer_meta=_g.Function(
+        'framework.infermeta.sparse:attention',
+        ('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.sparse.launch:forward',
-                devices=('cpu',),
-                backends=('flash', 'mem_efficient'),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.sparse.launch:forward',
-                devices=('cuda',),
-                backends=('flash', 'mem_efficient'),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.sparse:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask'),
-        lower='framework.kernels.lowering.sparse:lower',
+    kernels=_g.Kernels(
+        _forward_sparse_attention,
+        ('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask'),
+        lower='framework.kernels.lowering.sparse:lower', lower_builds=True,
     ),
     data_type='query',
-    backward=_registry.Backward(
+    backward=_g.Backward(
         name='sparse_attention_grad',
         args=('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask', 'name', 'out', 'softmax_state', 'out_grad'),
-        outputs=(
-            _registry.Output(name='query_grad'),
-            _registry.Output(name='key_grad'),
-            _registry.Output(name='value_grad'),
-        ),
-        infer_meta=_registry.Function(
-            path='framework.infermeta.gradient:like_inputs',
-            params=('query', 'key', 'value'),
-        ),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.sparse.launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.sparse.launch:backward',
-                    devices=('cuda',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.sparse:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-        ),
+        outputs=(_g.Output('query_grad'), _g.Output('key_grad'), _g.Output('value_grad')),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value')),
+        kernels=_g.Kernels(_backward_sparse_attention, ()),
     ),
     samples=(
         {'query': [2, 2, 5, 20], 'key': [2, 2, 9, 20], 'value': [2, 2, 9, 7], 'sparse_csr_offset': [[[0, 3, 3, 40, 41, 110], [0, 0, 32, 64, 97, 100]]], 'sparse_csr_columns': {'shape': [2, 2, 110], 'high': 9}, 'key_padding_mask': {'shape': [2, 9], 'dtype': 'bool'}, 'attn_mask': {'shape': [5, 9], 'dtype': 'bool'}},
@@ -2021,16 +1160,11 @@ _op_sparse_attention = _registry.Op(
 )
 
 
-@_registry.declares(_op_sparse_attention)
+@_g.declares(_op_sparse_attention)
 def sparse_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sparse_csr_offset: Tensor,
-    sparse_csr_columns: Tensor,
-    key_padding_mask: Tensor | None = None,
-    attn_mask: Tensor | None = None,
-    name: str | None = None,
+    query: Tensor, key: Tensor, value: Tensor, sparse_csr_offset: Tensor,
+    sparse_csr_columns: Tensor, key_padding_mask: Tensor | None = None,
+    attn_mask: Tensor | None = None, name: str | None = None,
 ) -> Tensor:
     """Attention over the entries of a CSR pattern, heads first: `[batch, heads, length, head size]`.
 
@@ -2050,81 +1184,41 @@ def sparse_attention(
     return _call(_op_sparse_attention, [query, key, value, sparse_csr_offset, sparse_csr_columns, key_padding_mask, attn_mask, name])
 
 
-_op_fused_bias_dropout_residual_layer_norm = _registry.Op(
+_op_fused_bias_dropout_residual_layer_norm = _g.Op(
     name='fused_bias_dropout_residual_layer_norm',
     args=(
-        _registry.Arg(name='x', type='Tensor'),
-        _registry.Arg(name='residual', type='Tensor'),
-        _registry.Arg(name='bias', type='Tensor', optional=True),
-        _registry.Arg(name='ln_scale', type='Tensor', optional=True),
-        _registry.Arg(name='ln_bias', type='Tensor', optional=True),
-        _registry.Arg(name='dropout_rate', type='float'),
-        _registry.Arg(name='ln_epsilon', type='float'),
-        _registry.Arg(name='training', type='bool'),
-        _registry.Arg(name='mode', type='str'),
-        _registry.Arg(name='name', type='str', optional=True),
+        _g.Arg('x', 'Tensor'), _g.Arg('residual', 'Tensor'),
+        _g.Arg('bias', 'Tensor', optional=True), _g.Arg('ln_scale', 'Tensor', optional=True),
+        _g.Arg('ln_bias', 'Tensor', optional=True), _g.Arg('dropout_rate', 'float'),
+        _g.Arg('ln_epsilon', 'float'), _g.Arg('training', 'bool'), _g.Arg('mode', 'str'),
+        _g.Arg('name', 'str', optional=True),
     ),
-    outputs=(_registry.Output(name='out'), _registry.Output(name='seed_offset', intermediate=True)),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.fused:bias_dropout_residual_layer_norm',
-        params=('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode'),
+    outputs=(_g.Output('out'), _g.Output('seed_offset', intermediate=True)),
+    infer_meta=_g.Function(
+        'framework.infermeta.fused:bias_dropout_residual_layer_norm',
+        ('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.rowwise.step_launch:forward',
-                devices=('cpu',),
-                backends=('flash', 'mem_efficient'),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.rowwise.step:forward',
-                devices=('cuda',),
-                backends=('flash', 'mem_efficient'),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.step:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode'),
+    kernels=_g.Kernels(
+        _forward_fused_bias_dropout_residual_layer_norm,
+        ('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode'),
         lower='framework.kernels.lowering.fused:bias_dropout_residual_layer_norm',
+        lower_builds=True,
     ),
     data_type='x',
-    backward=_registry.Backward(
+    backward=_g.Backward(
         name='fused_bias_dropout_residual_layer_norm_grad',
         args=('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode', 'name', 'out', 'seed_offset', 'out_grad'),
         outputs=(
-            _registry.Output(name='x_grad'),
-            _registry.Output(name='residual_grad'),
-            _registry.Output(name='bias_grad', optional=True, zeroed=True),
-            _registry.Output(name='ln_scale_grad', optional=True, zeroed=True),
-            _registry.Output(name='ln_bias_grad', optional=True, zeroed=True),
+            _g.Output('x_grad'), _g.Output('residual_grad'),
+            _g.Output('bias_grad', optional=True, zeroed=True),
+            _g.Output('ln_scale_grad', optional=True, zeroed=True),
+            _g.Output('ln_bias_grad', optional=True, zeroed=True),
         ),
-        infer_meta=_registry.Function(
-            path='framework.infermeta.gradient:like_inputs',
-            params=('x', 'residual', 'bias', 'ln_scale', 'ln_bias'),
+        infer_meta=_g.Function(
+            'framework.infermeta.gradient:like_inputs',
+            ('x', 'residual', 'bias', 'ln_scale', 'ln_bias'),
         ),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.rowwise.step_launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.rowwise.step:backward',
-                    devices=('cuda',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.step:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-        ),
+        kernels=_g.Kernels(_backward_fused_bias_dropout_residual_layer_norm, ()),
     ),
     samples=(
         {'x': [2, 35, 43], 'residual': [2, 35, 43], 'bias': [43], 'ln_scale': [43], 'ln_bias': [43]},
@@ -2140,18 +1234,11 @@ _op_fused_bias_dropout_residual_layer_norm = _registry.Op(
 )
 
 
-@_registry.declares(_op_fused_bias_dropout_residual_layer_norm)
+@_g.declares(_op_fused_bias_dropout_residual_layer_norm)
 def fused_bias_dropout_residual_layer_norm(
-    x: Tensor,
-    residual: Tensor,
-    bias: Tensor | None = None,
-    ln_scale: Tensor | None = None,
-    ln_bias: Tensor | None = None,
-    dropout_rate: float = 0.5,
-    ln_epsilon: float = 1e-05,
-    training: bool = True,
-    mode: str = 'upscale_in_train',
-    name: str | None = None,
+    x: Tensor, residual: Tensor, bias: Tensor | None = None, ln_scale: Tensor | None = None,
+    ln_bias: Tensor | None = None, dropout_rate: float = 0.5, ln_epsilon: float = 1e-05,
+    training: bool = True, mode: str = 'upscale_in_train', name: str | None = None,
 ) -> Tensor:
     """Compute `layer_norm(residual + dropout(x + bias))` over the last axis.
 
@@ -2164,100 +1251,52 @@ def fused_bias_dropout_residual_layer_norm(
     return _call(_op_fused_bias_dropout_residual_layer_norm, [x, residual, bias, ln_scale, ln_bias, dropout_rate, ln_epsilon, training, mode, name])
 
 
-_op_fused_feedforward = _registry.Op(
+_op_fused_feedforward = _g.Op(
     name='fused_feedforward',
     args=(
-        _registry.Arg(name='x', type='Tensor'),
-        _registry.Arg(name='linear1_weight', type='Tensor'),
-        _registry.Arg(name='linear2_weight', type='Tensor'),
-        _registry.Arg(name='linear1_bias', type='Tensor', optional=True),
-        _registry.Arg(name='linear2_bias', type='Tensor', optional=True),
-        _registry.Arg(name='ln1_scale', type='Tensor', optional=True),
-        _registry.Arg(name='ln1_bias', type='Tensor', optional=True),
-        _registry.Arg(name='ln2_scale', type='Tensor', optional=True),
-        _registry.Arg(name='ln2_bias', type='Tensor', optional=True),
-        _registry.Arg(name='dropout1_rate', type='float'),
-        _registry.Arg(name='dropout2_rate', type='float'),
-        _registry.Arg(name='activation', type='str'),
-        _registry.Arg(name='ln1_epsilon', type='float'),
-        _registry.Arg(name='ln2_epsilon', type='float'),
-        _registry.Arg(name='pre_layer_norm', type='bool'),
-        _registry.Arg(name='training', type='bool'),
-        _registry.Arg(name='mode', type='str'),
-        _registry.Arg(name='ring_id', type='int'),
-        _registry.Arg(name='add_residual', type='bool'),
-        _registry.Arg(name='name', type='str', optional=True),
+        _g.Arg('x', 'Tensor'), _g.Arg('linear1_weight', 'Tensor'),
+        _g.Arg('linear2_weight', 'Tensor'), _g.Arg('linear1_bias', 'Tensor', optional=True),
+        _g.Arg('linear2_bias', 'Tensor', optional=True),
+        _g.Arg('ln1_scale', 'Tensor', optional=True), _g.Arg('ln1_bias', 'Tensor', optional=True),
+        _g.Arg('ln2_scale', 'Tensor', optional=True), _g.Arg('ln2_bias', 'Tensor', optional=True),
+        _g.Arg('dropout1_rate', 'float'), _g.Arg('dropout2_rate', 'float'),
+        _g.Arg('activation', 'str'), _g.Arg('ln1_epsilon', 'float'), _g.Arg('ln2_epsilon', 'float'),
+        _g.Arg('pre_layer_norm', 'bool'), _g.Arg('training', 'bool'), _g.Arg('mode', 'str'),
+        _g.Arg('ring_id', 'int'), _g.Arg('add_residual', 'bool'),
+        _g.Arg('name', 'str', optional=True),
     ),
     outputs=(
-        _registry.Output(name='out'),
-        _registry.Output(name='hidden', intermediate=True),
-        _registry.Output(name='projected', intermediate=True),
-        _registry.Output(name='seed_offset', intermediate=True),
+        _g.Output('out'), _g.Output('hidden', intermediate=True),
+        _g.Output('projected', intermediate=True), _g.Output('seed_offset', intermediate=True),
     ),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.fused:feedforward',
-        params=('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual'),
+    infer_meta=_g.Function(
+        'framework.infermeta.fused:feedforward',
+        ('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.rowwise.block_launch:forward',
-                devices=('cpu',),
-                backends=('flash', 'mem_efficient'),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.rowwise.block:forward',
-                devices=('cuda',),
-                backends=('flash', 'mem_efficient'),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.block:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual'),
-        lower='framework.kernels.lowering.fused:feedforward',
+    kernels=_g.Kernels(
+        _forward_fused_feedforward,
+        ('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual'),
+        lower='framework.kernels.lowering.fused:feedforward', lower_builds=True,
     ),
     data_type='x',
-    backward=_registry.Backward(
+    backward=_g.Backward(
         name='fused_feedforward_grad',
         args=('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual', 'name', 'out', 'hidden', 'projected', 'seed_offset', 'out_grad'),
         outputs=(
-            _registry.Output(name='x_grad'),
-            _registry.Output(name='linear1_weight_grad', optional=True, zeroed=True),
-            _registry.Output(name='linear2_weight_grad', optional=True, zeroed=True),
-            _registry.Output(name='linear1_bias_grad', optional=True, zeroed=True),
-            _registry.Output(name='linear2_bias_grad', optional=True, zeroed=True),
-            _registry.Output(name='ln1_scale_grad', optional=True, zeroed=True),
-            _registry.Output(name='ln1_bias_grad', optional=True, zeroed=True),
-            _registry.Output(name='ln2_scale_grad', optional=True, zeroed=True),
-            _registry.Output(name='ln2_bias_grad', optional=True, zeroed=True),
+            _g.Output('x_grad'), _g.Output('linear1_weight_grad', optional=True, zeroed=True),
+            _g.Output('linear2_weight_grad', optional=True, zeroed=True),
+            _g.Output('linear1_bias_grad', optional=True, zeroed=True),
+            _g.Output('linear2_bias_grad', optional=True, zeroed=True),
+            _g.Output('ln1_scale_grad', optional=True, zeroed=True),
+            _g.Output('ln1_bias_grad', optional=True, zeroed=True),
+            _g.Output('ln2_scale_grad', optional=True, zeroed=True),
+            _g.Output('ln2_bias_grad', optional=True, zeroed=True),
         ),
-        infer_meta=_registry.Function(
-            path='framework.infermeta.gradient:like_inputs',
-            params=('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias'),
+        infer_meta=_g.Function(
+            'framework.infermeta.gradient:like_inputs',
+            ('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias'),
         ),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.rowwise.block_launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.rowwise.block:backward',
-                    devices=('cuda',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.block:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-        ),
+        kernels=_g.Kernels(_backward_fused_feedforward, ()),
     ),
     samples=(
         {'x': [2, 19, 20], 'linear1_weight': {'shape': [20, 43], 'scale': 0.2}, 'linear1_bias': [43], 'linear2_weight': {'shape': [43, 20], 'scale': 0.2}, 'linear2_bias': [20], 'ln1_scale': [20], 'ln2_scale': [20], 'ln2_bias': [20], 'activation': 'gelu', 'dropout1_rate': 0.2},
@@ -2274,28 +1313,15 @@ _op_fused_feedforward = _registry.Op(
 )
 
 
-@_registry.declares(_op_fused_feedforward)
+@_g.declares(_op_fused_feedforward)
 def fused_feedforward(
-    x: Tensor,
-    linear1_weight: Tensor,
-    linear2_weight: Tensor,
-    linear1_bias: Tensor | None = None,
-    linear2_bias: Tensor | None = None,
-    ln1_scale: Tensor | None = None,
-    ln1_bias: Tensor | None = None,
-    ln2_scale: Tensor | None = None,
-    ln2_bias: Tensor | None = None,
-    dropout1_rate: float = 0.5,
-    dropout2_rate: float = 0.5,
-    activation: str = 'relu',
-    ln1_epsilon: float = 1e-05,
-    ln2_epsilon: float = 1e-05,
-    pre_layer_norm: bool = False,
-    training: bool = True,
-    mode: str = 'upscale_in_train',
-    ring_id: int = -1,
-    add_residual: bool = True,
-    name: str | None = None,
+    x: Tensor, linear1_weight: Tensor, linear2_weight: Tensor, linear1_bias: Tensor | None = None,
+    linear2_bias: Tensor | None = None, ln1_scale: Tensor | None = None,
+    ln1_bias: Tensor | None = None, ln2_scale: Tensor | None = None, ln2_bias: Tensor | None = None,
+    dropout1_rate: float = 0.5, dropout2_rate: float = 0.5, activation: str = 'relu',
+    ln1_epsilon: float = 1e-05, ln2_epsilon: float = 1e-05, pre_layer_norm: bool = False,
+    training: bool = True, mode: str = 'upscale_in_train', ring_id: int = -1,
+    add_residual: bool = True, name: str | None = None,
 ) -> Tensor:
     """A transformer's feed-forward block on `[..., features]`.
 
@@ -2312,125 +1338,57 @@ def fused_feedforward(
     return _call(_op_fused_feedforward, [x, linear1_weight, linear2_weight, linear1_bias, linear2_bias, ln1_scale, ln1_bias, ln2_scale, ln2_bias, dropout1_rate, dropout2_rate, activation, ln1_epsilon, ln2_epsilon, pre_layer_norm, training, mode, ring_id, add_residual, name])
 
 
-_op_fused_multi_head_attention = _registry.Op(
+_op_fused_multi_head_attention = _g.Op(
     name='fused_multi_head_attention',
     args=(
-        _registry.Arg(name='x', type='Tensor'),
-        _registry.Arg(name='qkv_weight', type='Tensor'),
-        _registry.Arg(name='linear_weight', type='Tensor'),
-        _registry.Arg(name='pre_layer_norm', type='bool'),
-        _registry.Arg(name='pre_ln_scale', type='Tensor', optional=True),
-        _registry.Arg(name='pre_ln_bias', type='Tensor', optional=True),
-        _registry.Arg(name='ln_scale', type='Tensor', optional=True),
-        _registry.Arg(name='ln_bias', type='Tensor', optional=True),
-        _registry.Arg(name='pre_ln_epsilon', type='float'),
-        _registry.Arg(name='qkv_bias', type='Tensor', optional=True),
-        _registry.Arg(name='linear_bias', type='Tensor', optional=True),
-        _registry.Arg(name='cache_kv', type='Tensor', optional=True),
-        _registry.Arg(name='attn_mask', type='Tensor', optional=True),
-        _registry.Arg(name='dropout_rate', type='float'),
-        _registry.Arg(name='attn_dropout_rate', type='float'),
-        _registry.Arg(name='ln_epsilon', type='float'),
-        _registry.Arg(name='training', type='bool'),
-        _registry.Arg(name='mode', type='str'),
-        _registry.Arg(name='ring_id', type='int'),
-        _registry.Arg(name='add_residual', type='bool'),
-        _registry.Arg(name='num_heads', type='int'),
-        _registry.Arg(name='transpose_qkv_wb', type='bool'),
-        _registry.Arg(name='name', type='str', optional=True),
+        _g.Arg('x', 'Tensor'), _g.Arg('qkv_weight', 'Tensor'), _g.Arg('linear_weight', 'Tensor'),
+        _g.Arg('pre_layer_norm', 'bool'), _g.Arg('pre_ln_scale', 'Tensor', optional=True),
+        _g.Arg('pre_ln_bias', 'Tensor', optional=True), _g.Arg('ln_scale', 'Tensor', optional=True),
+        _g.Arg('ln_bias', 'Tensor', optional=True), _g.Arg('pre_ln_epsilon', 'float'),
+        _g.Arg('qkv_bias', 'Tensor', optional=True), _g.Arg('linear_bias', 'Tensor', optional=True),
+        _g.Arg('cache_kv', 'Tensor', optional=True), _g.Arg('attn_mask', 'Tensor', optional=True),
+        _g.Arg('dropout_rate', 'float'), _g.Arg('attn_dropout_rate', 'float'),
+        _g.Arg('ln_epsilon', 'float'), _g.Arg('training', 'bool'), _g.Arg('mode', 'str'),
+        _g.Arg('ring_id', 'int'), _g.Arg('add_residual', 'bool'), _g.Arg('num_heads', 'int'),
+        _g.Arg('transpose_qkv_wb', 'bool'), _g.Arg('name', 'str', optional=True),
     ),
     outputs=(
-        _registry.Output(name='out'),
-        _registry.Output(name='cache_kv_out', when='cache_kv'),
-        _registry.Output(name='qkv', intermediate=True),
-        _registry.Output(name='context', intermediate=True),
-        _registry.Output(name='softmax_state', intermediate=True),
-        _registry.Output(name='projected', intermediate=True),
-        _registry.Output(name='seed_offset', intermediate=True),
+        _g.Output('out'), _g.Output('cache_kv_out', when='cache_kv'),
+        _g.Output('qkv', intermediate=True), _g.Output('context', intermediate=True),
+        _g.Output('softmax_state', intermediate=True), _g.Output('projected', intermediate=True),
+        _g.Output('seed_offset', intermediate=True),
     ),
-    infer_meta=_registry.Function(
-        path='framework.infermeta.fused:multi_head_attention',
-        params=('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb'),
+    infer_meta=_g.Function(
+        'framework.infermeta.fused:multi_head_attention',
+        ('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb'),
     ),
-    kernels=_registry.Kernels(
-        choices=(
-            _registry.Kernel(
-                run='framework.kernels.cpu.rowwise.block_launch:forward',
-                devices=('cpu',),
-                backends=('flash',),
-                max_head_size=256,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cpu.rowwise.block_launch:forward',
-                devices=('cpu',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.rowwise.block:forward',
-                devices=('cuda',),
-                backends=('flash',),
-                dtypes=('float16', 'bfloat16'),
-                max_head_size=256,
-                min_capability=80,
-            ),
-            _registry.Kernel(
-                run='framework.kernels.cuda.rowwise.block:forward',
-                devices=('cuda',),
-                backends=('mem_efficient',),
-            ),
-            _registry.Kernel(
-                run='framework.kernels.math.block:forward',
-                devices=('cpu', 'cuda'),
-                backends=('math',),
-            ),
-        ),
-        params=('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb'),
-        lower='framework.kernels.lowering.fused:multi_head_attention',
-        calls_ops=True,
+    kernels=_g.Kernels(
+        _forward_fused_multi_head_attention,
+        ('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb'),
+        lower='framework.kernels.lowering.fused:multi_head_attention', calls_ops=True,
+        lower_builds=True,
     ),
-    data_type='x',
-    head_size=('qkv',),
-    backward=_registry.Backward(
+    data_type='x', head_size=('qkv',),
+    backward=_g.Backward(
         name='fused_multi_head_attention_grad',
         args=('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb', 'name', 'out', 'cache_kv_out', 'qkv', 'context', 'softmax_state', 'projected', 'seed_offset', 'out_grad'),
         outputs=(
-            _registry.Output(name='x_grad'),
-            _registry.Output(name='qkv_weight_grad', optional=True, zeroed=True),
-            _registry.Output(name='linear_weight_grad', optional=True, zeroed=True),
-            _registry.Output(name='pre_ln_scale_grad', optional=True, zeroed=True),
-            _registry.Output(name='pre_ln_bias_grad', optional=True, zeroed=True),
-            _registry.Output(name='ln_scale_grad', optional=True, zeroed=True),
-            _registry.Output(name='ln_bias_grad', optional=True, zeroed=True),
-            _registry.Output(name='qkv_bias_grad', optional=True, zeroed=True),
-            _registry.Output(name='linear_bias_grad', optional=True, zeroed=True),
-            _registry.Output(name='cache_kv_grad', optional=True, zeroed=True),
-            _registry.Output(name='attn_mask_grad', optional=True, zeroed=True),
+            _g.Output('x_grad'), _g.Output('qkv_weight_grad', optional=True, zeroed=True),
+            _g.Output('linear_weight_grad', optional=True, zeroed=True),
+            _g.Output('pre_ln_scale_grad', optional=True, zeroed=True),
+            _g.Output('pre_ln_bias_grad', optional=True, zeroed=True),
+            _g.Output('ln_scale_grad', optional=True, zeroed=True),
+            _g.Output('ln_bias_grad', optional=True, zeroed=True),
+            _g.Output('qkv_bias_grad', optional=True, zeroed=True),
+            _g.Output('linear_bias_grad', optional=True, zeroed=True),
+            _g.Output('cache_kv_grad', optional=True, zeroed=True),
+            _g.Output('attn_mask_grad', optional=True, zeroed=True),
         ),
-        infer_meta=_registry.Function(
-            path='framework.infermeta.gradient:like_inputs',
-            params=('x', 'qkv_weight', 'linear_weight', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask'),
+        infer_meta=_g.Function(
+            'framework.infermeta.gradient:like_inputs',
+            ('x', 'qkv_weight', 'linear_weight', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask'),
         ),
-        kernels=_registry.Kernels(
-            choices=(
-                _registry.Kernel(
-                    run='framework.kernels.cpu.rowwise.block_launch:backward',
-                    devices=('cpu',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.cuda.rowwise.block:backward',
-                    devices=('cuda',),
-                    backends=('flash', 'mem_efficient'),
-                ),
-                _registry.Kernel(
-                    run='framework.kernels.math.block:backward',
-                    devices=('cpu', 'cuda'),
-                    backends=('math',),
-                ),
-            ),
-            params=(),
-            calls_ops=True,
-        ),
+        kernels=_g.Kernels(_backward_fused_feedforward, (), calls_ops=True),
     ),
     samples=(
         {'x': [2, 19, 24], 'qkv_weight': {'shape': [3, 2, 12, 24], 'scale': 0.2}, 'qkv_bias': [3, 2, 12], 'linear_weight': {'shape': [24, 24], 'scale': 0.2}, 'linear_bias': [24], 'pre_ln_scale': [24], 'ln_scale': [24], 'ln_bias': [24], 'attn_mask': {'shape': [2, 1, 19, 19], 'hidden': 0.2}, 'attn_dropout_rate': 0.2, 'num_heads': 2},
@@ -2450,31 +1408,16 @@ _op_fused_multi_head_attention = _registry.Op(
 )
 
 
-@_registry.declares(_op_fused_multi_head_attention)
+@_g.declares(_op_fused_multi_head_attention)
 def fused_multi_head_attention(
-    x: Tensor,
-    qkv_weight: Tensor,
-    linear_weight: Tensor,
-    pre_layer_norm: bool = False,
-    pre_ln_scale: Tensor | None = None,
-    pre_ln_bias: Tensor | None = None,
-    ln_scale: Tensor | None = None,
-    ln_bias: Tensor | None = None,
-    pre_ln_epsilon: float = 1e-05,
-    qkv_bias: Tensor | None = None,
-    linear_bias: Tensor | None = None,
-    cache_kv: Tensor | None = None,
-    attn_mask: Tensor | None = None,
-    dropout_rate: float = 0.5,
-    attn_dropout_rate: float = 0.5,
-    ln_epsilon: float = 1e-05,
-    training: bool = True,
-    mode: str = 'upscale_in_train',
-    ring_id: int = -1,
-    add_residual: bool = True,
-    num_heads: int = -1,
-    transpose_qkv_wb: bool = False,
-    name: str | None = None,
+    x: Tensor, qkv_weight: Tensor, linear_weight: Tensor, pre_layer_norm: bool = False,
+    pre_ln_scale: Tensor | None = None, pre_ln_bias: Tensor | None = None,
+    ln_scale: Tensor | None = None, ln_bias: Tensor | None = None, pre_ln_epsilon: float = 1e-05,
+    qkv_bias: Tensor | None = None, linear_bias: Tensor | None = None,
+    cache_kv: Tensor | None = None, attn_mask: Tensor | None = None, dropout_rate: float = 0.5,
+    attn_dropout_rate: float = 0.5, ln_epsilon: float = 1e-05, training: bool = True,
+    mode: str = 'upscale_in_train', ring_id: int = -1, add_residual: bool = True,
+    num_heads: int = -1, transpose_qkv_wb: bool = False, name: str | None = None,
 ) -> Tensor | tuple[Tensor, ...]:
     """A transformer's self-attention block on `[batch, length, features]`.
 

@@ -13,7 +13,7 @@ from tests.support import ROOT, python
 LAYERS = (
     ("", "__main__"),
     ("testing", "distributed", "interop", "nn"),
-    ("ops", "attn_bias", "patterns", "dtypes"),
+    ("ops", "generated", "attn_bias", "patterns", "dtypes"),
     ("runtime",),
     ("kernels",),
     ("infermeta",),

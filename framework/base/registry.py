@@ -52,6 +52,7 @@ class Kernel(NamedTuple):
     dtypes: tuple[str, ...] = ()  # empty means all
     max_head_size: int | None = None
     min_capability: int | None = None
+    builds: bool = False  # it takes a builder first, and views for tensors
 
 
 class Kernels(NamedTuple):
@@ -61,6 +62,7 @@ class Kernels(NamedTuple):
     params: tuple[str, ...]
     lower: str | None = None
     calls_ops: bool = False  # the kernel also gets `backend=`, to hand to the ops that it calls
+    lower_builds: bool = False
 
 
 class Backward(NamedTuple):
@@ -69,6 +71,7 @@ class Backward(NamedTuple):
     outputs: tuple[Output, ...]
     infer_meta: Function
     kernels: Kernels
+    optional: tuple[str, ...] = ()  # outputs' gradients that are None, not zeros, if not given
 
 
 class Unpack(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from framework.base.devices import CPU, Device
 from framework.base.dtypes import is_float
 from framework.base.hooks import NO_GRADIENT, BadInputError
-from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT, Op, lookup, resolve
+from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT, Kernel, Op, lookup, resolve
 from framework.base.view import View
 from framework.kernels.cuda.host.graphs import is_capturing
 from framework.kernels.program import Allocation, Builder
@@ -33,18 +33,13 @@ class Pulled(NamedTuple):
     names: tuple[str, ...]  # of the gradients
 
 
-def builds_steps(path: str) -> bool:
-    """Whether a function takes a builder and views. `math` and outside code take arrays."""
-    is_math = path.startswith("framework.kernels.math.") and ".block:" not in path
-    return path.startswith("framework.kernels.") and not is_math
-
-
 def _lowered(program: Builder | None, op: Op, values: Mapping[str, Any]) -> tuple[Any, ...]:
     """A kernel's arguments, from the op's arguments and outputs."""
-    picked = {name: values[name] for name in (*op.kernels.params, *op.names[len(op.args) :])}
+    names = (*op.kernels.params, *op.names[len(op.args) :])
+    picked = tuple(values[name] for name in names)
     if op.kernels.lower is None:
-        return tuple(picked.values())
-    given = picked.values() if op.variant is None else (op.variant, picked)
+        return picked
+    given = picked if op.variant is None else (op.variant, dict(zip(names, picked, strict=True)))
     if program is not None:
         lowered = resolve(op.kernels.lower)(program, *given)
     else:
@@ -61,23 +56,23 @@ def _lower_and_run(op: Op, run: Callable[..., None], *sides: Mapping[str, Any]) 
 
 
 def _add_kernel(
-    program: Builder, op: Op, path: str, backend: str | None, *sides: Mapping[str, Any]
+    program: Builder, op: Op, kernel: Kernel, backend: str | None, *sides: Mapping[str, Any]
 ) -> None:
     """`sides` are the call's values by name and, in backward, the same for the gradients."""
-    run = functools.partial(resolve(path), **({"backend": backend} if backend else {}))
-    if op.kernels.lower is not None and not builds_steps(op.kernels.lower):
-        if builds_steps(path):
+    run = functools.partial(resolve(kernel.run), **({"backend": backend} if backend else {}))
+    if op.kernels.lower is not None and not op.kernels.lower_builds:
+        if kernel.builds:
             run = functools.partial(resolve("framework.runtime.adapter:run_on_arrays"), run)
         program.call(functools.partial(_lower_and_run, op, run), *sides)
         return
     operands = [operand for side in sides for operand in _lowered(program, op, side)]
-    _add_steps(program, path, run, operands)
+    _add_steps(program, kernel, run, operands)
 
 
 def _add_steps(
-    program: Builder, path: str, run: Callable[..., None], operands: Sequence[Any]
+    program: Builder, kernel: Kernel, run: Callable[..., None], operands: Sequence[Any]
 ) -> None:
-    if builds_steps(path):
+    if kernel.builds:
         run(program, *operands)
     else:
         program.call(run, *operands)
@@ -86,20 +81,20 @@ def _add_steps(
 def _add_forward(program: Builder, op: Op, plan: Plan, values: Mapping[str, Any]) -> None:
     if plan.has_work:
         backend = plan.backend if op.kernels.calls_ops else None
-        _add_kernel(program, op, plan.selection.kernel.run, backend, values)
-    elif op.kernels.lower is not None and builds_steps(op.kernels.lower):
+        _add_kernel(program, op, plan.selection.kernel, backend, values)
+    elif op.kernels.lower_builds:
         _lowered(program, op, values)  # for its checks
 
 
 def _add_backward(program: Builder, op: Op, plan: Plan, values: Mapping[str, Any]) -> None:
     """`values` also has each gradient, as `<name>_grad`."""
     backward = backward_of(op)
-    path = select(op, plan.device, plan.metas, [plan.backend], backward=True).kernel.run
+    kernel = select(op, plan.device, plan.metas, [plan.backend], backward=True).kernel
     backend = plan.backend if backward.kernels.calls_ops else None
     if op.kernels.lower is None:
-        run = functools.partial(resolve(path), **({"backend": backend} if backend else {}))
+        run = functools.partial(resolve(kernel.run), **({"backend": backend} if backend else {}))
         names = (*backward.kernels.params, *(output.name for output in backward.outputs))
-        _add_steps(program, path, run, [values.get(name) for name in names])
+        _add_steps(program, kernel, run, [values.get(name) for name in names])
         return
     # A gradient is laid out like its tensor, so the same lowering serves both.
     mirrored, gradients = dict(values), {*backward.args, *(out.name for out in backward.outputs)}
@@ -108,7 +103,7 @@ def _add_backward(program: Builder, op: Op, plan: Plan, values: Mapping[str, Any
             mirrored[name] = values.get(f"{name}_grad")
             if mirrored[name] is None and op.variant and op.variant.depends_on(name):
                 mirrored[name] = NO_GRADIENT
-    _add_kernel(program, op, path, backend, values, mirrored)
+    _add_kernel(program, op, kernel, backend, values, mirrored)
 
 
 def _checked(op: Op, plan: Plan, values: Sequence[Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import importlib.util
 import itertools
+import sys
 
 import pytest
 
@@ -25,3 +26,20 @@ def generate(tmp_path, monkeypatch):
         return module
 
     return generate
+
+
+@pytest.fixture
+def beside(tmp_path, monkeypatch):
+    """Saves a module beside the spec, where calls can import it too."""
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+
+    def beside(name, source):
+        (tmp_path / f"{name}.py").write_text(source, "utf-8")
+        importlib.invalidate_caches()
+        names.append(name)
+
+    yield beside
+    for name in names:
+        sys.modules.pop(name, None)
+    registry.resolve.cache_clear()

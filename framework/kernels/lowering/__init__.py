@@ -1,1 +1,3 @@
 """Each op as a problem record, which every backend understands."""
+
+from framework.kernels.lowering.problem import Problem as Problem

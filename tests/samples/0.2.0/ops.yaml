@@ -1,0 +1,841 @@
+# Every op is declared here. After a change, run `python -m codegen`.
+# docs/spec.md describes the keys.
+
+- op : scaled_dot_product_attention
+  args : (Tensor query, Tensor key, Tensor value, Tensor attn_mask = None, float dropout_p = 0.0,
+          bool is_causal = false, bool training = true, str backend = None, float scale = None,
+          bool enable_gqa = true, str name = None)
+  output : Tensor(out), Tensor(softmax_state), Tensor(seed_offset)
+  intermediate : softmax_state, seed_offset
+  infer_meta :
+    func : paddle.sdpa
+    param : [query, key, value, attn_mask, dropout_p, training, scale, enable_gqa]
+  kernel :
+    lower : lowering.sdpa
+    param : [query, key, value, attn_mask, dropout_p, is_causal, scale]
+    data_type : query
+    head_size : query, value
+    func : &attention
+      - {device : cpu, backend : flash, run : cpu.attention.forward, max_head_size : 256}
+      - {device : cpu, backend : mem_efficient, run : cpu.attention.forward}
+      - {device : cuda, backend : flash, run : cuda.attention.flash_forward,
+         dtypes : [float16, bfloat16], max_head_size : 256, min_capability : 80}
+      - {device : cuda, backend : mem_efficient, run : cuda.attention.tiled_forward}
+      - {device : [cpu, cuda], backend : math, run : math.attention.forward}
+  backward : scaled_dot_product_attention_grad
+  doc : |
+    Compute `dropout(softmax(scale * Q K^T + attn_mask)) V`.
+
+    - `query`: `[batch, query length, heads, head size]`, or the same without `batch`.
+    - `key`, `value`: `[batch, key length, key heads, head size]`. Key heads divide the query's
+      heads, and must equal them if `enable_gqa` is False. The value's head size may differ.
+    - `attn_mask`: broadcasts to `[batch, heads, query length, key length]`. Bool: True keeps.
+      Float: added, and `-inf` hides.
+    - `dropout_p`: the share of weights dropped while `training`.
+    - `is_causal`: query `i` sees keys `j <= i`. It combines with the mask.
+    - `backend`: `"flash"`, `"mem_efficient"` or `"math"`; by default the first that takes the call.
+    - `scale`: by default `head size ** -0.5`.
+
+    Returns `[batch, query length, heads, value's head size]`. A row that sees no key is zero.
+  samples :
+    - {query : [2, 37, 2, 16], key : [2, 43, 2, 16], value : [2, 43, 2, 16]}
+    - {query : [1, 70, 4, 20], key : [1, 133, 2, 20], value : [1, 133, 2, 9], is_causal : true,
+       dropout_p : 0.25}
+    - {query : [2, 19, 2, 8], key : [2, 70, 1, 8], value : [2, 70, 1, 8], scale : -0.5,
+       attn_mask : {shape : [2, 1, 1, 70], dtype : bool}}
+    - {query : [21, 3, 24], key : [67, 3, 24], value : [67, 3, 24], is_causal : true,
+       attn_mask : {shape : [21, 67], hidden : 0.3}}
+    - {query : [2, 1, 4, 32], key : [2, 150, 2, 32], value : [2, 150, 2, 32],
+       attn_mask : {shape : [2, 4, 1, 150], dtype : float32}}
+    - {query : [1, 5, 1, 264], key : [1, 9, 1, 264], value : [1, 9, 1, 264], dropout_p : 0.5,
+       training : false}
+    - {query : [0, 3, 2, 8], key : [0, 4, 2, 8], value : [0, 4, 2, 8]}
+    - {query : [1, 0, 2, 8], key : [1, 4, 2, 8], value : [1, 4, 2, 8]}
+    - {query : [1, 3, 0, 8], key : [1, 4, 0, 8], value : [1, 4, 0, 8]}
+    - {query : [1, 3, 2, 8], key : [1, 0, 2, 8], value : [1, 0, 2, 8]}
+    - {query : [1, 3, 2, 0], key : [1, 4, 2, 0], value : [1, 4, 2, 8]}
+    - {query : [1, 3, 2, 8], key : [1, 4, 2, 8], value : [1, 4, 2, 0]}
+    - {query : [3, 8], key : [3, 8], value : [3, 8], raises : ValueError, match : query must be}
+    - {query : [1, 3, 3, 8], key : [1, 3, 2, 8], value : [1, 3, 2, 8], raises : ValueError,
+       match : must divide}
+    - {query : [0, 3, 2, 8], key : [0, 3, 0, 8], value : [0, 3, 0, 8], raises : ValueError,
+       match : must divide}
+    - {query : [1, 3, 2, 8], key : [1, 3, 1, 8], value : [1, 3, 1, 8], enable_gqa : false,
+       raises : ValueError, match : enable_gqa}
+    - {query : [1, 3, 2, 8], key : [1, 4, 2, 8], value : [1, 5, 2, 8], raises : ValueError,
+       match : same length}
+    - {query : [1, 3, 2, 8], key : {shape : [1, 3, 2, 8], dtype : float64}, value : [1, 3, 2, 8],
+       raises : TypeError, match : one dtype}
+    - {query : [3, 4, 2, 8], key : [3, 5, 2, 8], value : [3, 5, 2, 8], attn_mask : [3, 4, 5],
+       raises : ValueError, match : "attn_mask[:, None]"}
+    - {query : [1, 3, 2, 8], key : [1, 3, 2, 8], value : [1, 3, 2, 8], raises : TypeError,
+       attn_mask : {shape : [3, 3], dtype : int64, high : 2}, match : astype(bool)}
+    - {query : [1, 3, 2, 8], key : [1, 3, 2, 8], value : [1, 3, 2, 8], dropout_p : 1.5,
+       raises : ValueError, match : dropout_p}
+    - {query : [1, 3, 2, 8], key : [1, 3, 2, 8], value : [1, 3, 2, 8], backend : p2p,
+       raises : ValueError, match : backend must be}
+
+- backward_op : scaled_dot_product_attention_grad
+  forward : scaled_dot_product_attention
+  output : Tensor(query_grad), Tensor(key_grad), Tensor(value_grad), Tensor(attn_mask_grad)
+  optional : attn_mask_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel : &attention_grad
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.attention.backward}
+      - {device : cuda, backend : flash, run : cuda.attention.flash_backward}
+      - {device : cuda, backend : mem_efficient, run : cuda.attention.tiled_backward}
+      - {device : [cpu, cuda], backend : math, run : math.attention.backward}
+
+- op : flash_attention
+  args : (Tensor query, Tensor key, Tensor value, float dropout = 0.0, bool causal = false,
+          bool return_softmax = false, *, IntArray fixed_seed_offset = None, str rng_name = "",
+          bool training = true, str name = None, float softmax_scale = None)
+  output : Tensor(out), Tensor(softmax), Tensor(softmax_state), Tensor(seed_offset)
+  intermediate : softmax_state, seed_offset
+  infer_meta :
+    func : paddle.flash
+    param : [query, key, value, dropout, return_softmax, fixed_seed_offset, rng_name, training,
+             softmax_scale]
+  kernel :
+    lower : lowering.flash
+    param : [query, key, value, dropout, causal, softmax_scale]
+    head_size : query, value
+    math_only : softmax
+    func : *attention
+  backward : flash_attention_grad
+  doc : |
+    Attention with no mask tensor, laid out as in `scaled_dot_product_attention`.
+
+    - `causal`: query `i` sees keys `j <= i`.
+    - `return_softmax`: also return the weights after dropout, `[batch, heads, query length,
+      key length]`. Only the `math` backend can.
+    - `fixed_seed_offset`: `(seed, offset)`, which fixes the dropout mask.
+    - `rng_name`: must be empty.
+
+    Returns `(out, weights or None)`.
+  samples :
+    - {query : [2, 33, 4, 16], key : [2, 65, 2, 16], value : [2, 65, 2, 16], causal : true,
+       softmax_scale : 0.4}
+    - {query : [1, 9, 2, 8], key : [1, 11, 2, 8], value : [1, 11, 2, 8], dropout : 0.3,
+       return_softmax : true, fixed_seed_offset : [7, 3]}
+    - {query : [1, 18, 1, 256], key : [1, 20, 1, 256], value : [1, 20, 1, 256]}
+    - {query : [1, 0, 2, 8], key : [1, 0, 2, 8], value : [1, 0, 2, 8]}
+    - {query : [1, 3, 2, 8], key : [1, 3, 2, 4], value : [1, 3, 2, 8], raises : ValueError,
+       match : same head size}
+    - {query : [1, 3, 2, 8], key : [1, 3, 2, 8], value : [1, 3, 2, 8], rng_name : local,
+       raises : ValueError, match : rng_name}
+
+- backward_op : flash_attention_grad
+  forward : flash_attention
+  output : &qkv_grads Tensor(query_grad), Tensor(key_grad), Tensor(value_grad)
+  infer_meta : {func : gradient.like_inputs}
+  kernel : *attention_grad
+
+- op : flash_attn_qkvpacked
+  args : (Tensor qkv, float dropout = 0.0, bool causal = false, bool return_softmax = false, *,
+          IntArray fixed_seed_offset = None, str rng_name = "", bool training = true,
+          str name = None)
+  output : Tensor(out), Tensor(softmax), Tensor(softmax_state), Tensor(seed_offset)
+  intermediate : softmax_state, seed_offset
+  infer_meta :
+    func : paddle.qkvpacked
+    param : [qkv, dropout, return_softmax, fixed_seed_offset, rng_name, training]
+  kernel :
+    lower : lowering.qkvpacked
+    param : [qkv, dropout, causal]
+    head_size : qkv
+    math_only : softmax
+    func : *attention
+  backward : flash_attn_qkvpacked_grad
+  doc : |
+    `flash_attention` on one tensor, `[batch, length, group size + 2, key heads, head size]`.
+
+    The last two slots of axis 2 are the key and the value. The others, flattened with axis 3, are
+    the query's heads, and query head `h` uses key head `h // group size`.
+
+    Returns `(out, weights or None)`.
+  samples :
+    - {qkv : [2, 35, 4, 2, 16], causal : true}
+    - {qkv : [1, 12, 3, 3, 8], dropout : 0.2}
+    - {qkv : [2, 0, 3, 2, 8]}
+    - {qkv : [1, 4, 2, 2, 8], raises : ValueError, match : 3 or more slots}
+
+- backward_op : flash_attn_qkvpacked_grad
+  forward : flash_attn_qkvpacked
+  output : Tensor(qkv_grad)
+  infer_meta : {func : gradient.like_inputs}
+  kernel : *attention_grad
+
+- op : flash_attn_unpadded
+  args : (Tensor query, Tensor key, Tensor value, IntArray cu_seqlens_q, IntArray cu_seqlens_k,
+          int max_seqlen_q, int max_seqlen_k, float scale, float dropout = 0.0,
+          bool causal = false, bool return_softmax = false, IntArray fixed_seed_offset = None,
+          str rng_name = "", bool training = true, str name = None)
+  output : Tensor(out), Tensor(softmax), Tensor(softmax_state), Tensor(seed_offset)
+  intermediate : softmax_state, seed_offset
+  zeroed : out, softmax
+  infer_meta :
+    func : paddle.unpadded
+    param : [query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale,
+             dropout, return_softmax, fixed_seed_offset, rng_name, training]
+  kernel :
+    lower : lowering.unpadded
+    param : [query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale,
+             dropout, causal]
+    head_size : query, value
+    math_only : softmax
+    func : *attention
+  backward : flash_attn_unpadded_grad
+  doc : |
+    `flash_attention` on sequences packed end to end, `[tokens, heads, head size]`.
+
+    - `cu_seqlens_q`, `cu_seqlens_k`: `[sequences + 1]` prefix sums of the lengths. A sequence may
+      be empty, and rows in no sequence come out zero.
+    - `max_seqlen_q`, `max_seqlen_k`: at least the longest sequence.
+    - `causal`: from the top left of each sequence.
+
+    Returns `(out, weights or None)`, with weights `[sequences, heads, max_seqlen_q, max_seqlen_k]`.
+  samples :
+    - {query : [110, 4, 16], key : [100, 2, 16], value : [100, 2, 16], scale : 0.3, causal : true,
+       cu_seqlens_q : [0, 70, 70, 75, 106], cu_seqlens_k : [0, 66, 69, 69, 97], max_seqlen_q : 70,
+       max_seqlen_k : 80, dropout : 0.2}
+    - {query : [9, 2, 8], key : [9, 2, 8], value : [9, 2, 8], cu_seqlens_q : [1, 4, 9],
+       cu_seqlens_k : [0, 5, 9], max_seqlen_q : 6, max_seqlen_k : 5, scale : 0.5,
+       return_softmax : true}
+    - {query : [3, 2, 8], key : [3, 2, 8], value : [3, 2, 8], cu_seqlens_q : [0],
+       cu_seqlens_k : [0], max_seqlen_q : 3, max_seqlen_k : 3, scale : 1.0}
+    - {query : [0, 2, 8], key : [0, 2, 8], value : [0, 2, 8], cu_seqlens_q : [0, 0],
+       cu_seqlens_k : [0, 0], max_seqlen_q : 0, max_seqlen_k : 0, scale : 1.0}
+    - {query : [6, 2, 8], key : [6, 2, 8], value : [6, 2, 8], cu_seqlens_q : [0, 4, 2],
+       cu_seqlens_k : [0, 3, 6], max_seqlen_q : 4, max_seqlen_k : 4, scale : 1.0,
+       raises : ValueError, match : cu_seqlens_q}
+    - {query : [6, 2, 8], key : [6, 2, 8], value : [6, 2, 8], cu_seqlens_q : [0, 3, 6],
+       cu_seqlens_k : [0, 3, 7], max_seqlen_q : 4, max_seqlen_k : 4, scale : 1.0,
+       raises : ValueError, match : cu_seqlens_k}
+
+- backward_op : flash_attn_unpadded_grad
+  forward : flash_attn_unpadded
+  output : *qkv_grads
+  zeroed : query_grad, key_grad, value_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel : *attention_grad
+
+- op : flash_attn_varlen_qkvpacked
+  args : (Tensor qkv, IntArray cu_seqlens_q, IntArray cu_seqlens_k, int max_seqlen_q,
+          int max_seqlen_k, float scale, float dropout = 0.0, bool causal = false,
+          bool return_softmax = false, IntArray fixed_seed_offset = None, str rng_name = "",
+          bool varlen_padded = true, bool training = true, str name = None)
+  output : Tensor(out), Tensor(softmax), Tensor(softmax_state), Tensor(seed_offset)
+  intermediate : softmax_state, seed_offset
+  zeroed : out, softmax
+  infer_meta :
+    func : paddle.varlen_qkvpacked
+    param : [qkv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, dropout,
+             return_softmax, fixed_seed_offset, rng_name, training]
+  kernel :
+    lower : lowering.varlen_qkvpacked
+    param : [qkv, varlen_padded, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale,
+             dropout, causal]
+    head_size : qkv
+    math_only : softmax
+    func : *attention
+  backward : flash_attn_varlen_qkvpacked_grad
+  doc : |
+    `flash_attn_unpadded` on one tensor, `[tokens, group size + 2, key heads, head size]`.
+
+    With `varlen_padded`, sequence `b` starts at row `b * max_seqlen`, and the prefix sums give only
+    its length. Otherwise sequences lie end to end.
+
+    Returns `(out, weights or None)`.
+  samples :
+    - {qkv : [60, 4, 2, 16], cu_seqlens_q : [0, 20, 20, 27], cu_seqlens_k : [0, 20, 20, 27],
+       max_seqlen_q : 20, max_seqlen_k : 20, scale : 0.25, causal : true}
+    - {qkv : [30, 3, 2, 8], cu_seqlens_q : [0, 11, 28], cu_seqlens_k : [0, 11, 28],
+       max_seqlen_q : 17, max_seqlen_k : 17, scale : 0.25, varlen_padded : false}
+    - {qkv : [4, 3, 0, 8], cu_seqlens_q : [0, 4], cu_seqlens_k : [0, 4], max_seqlen_q : 4,
+       max_seqlen_k : 4, scale : 1.0}
+    - {qkv : [8, 3, 2, 8], cu_seqlens_q : [0, 5, 8], cu_seqlens_k : [0, 5, 8], max_seqlen_q : 4,
+       max_seqlen_k : 5, scale : 1.0, raises : ValueError, match : longest sequence}
+
+- backward_op : flash_attn_varlen_qkvpacked_grad
+  forward : flash_attn_varlen_qkvpacked
+  output : Tensor(qkv_grad)
+  zeroed : qkv_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel : *attention_grad
+
+- op : memory_efficient_attention
+  args : (Tensor query, Tensor key, Tensor value, Tensor attn_bias = None, float p = 0.0,
+          float scale = None, bool training = true)
+  unpack :
+    arg : attn_bias
+    func : framework.attn_bias.parts
+    into : (bool causal, IntArray q_bounds = None, IntArray k_bounds = None,
+            IntArray k_lengths = None, IntArray causal_diagonal = None)
+  output : Tensor(out), Tensor(softmax_state), Tensor(seed_offset)
+  intermediate : softmax_state, seed_offset
+  zeroed : out
+  infer_meta :
+    func : paddle.memory_efficient
+    param : [query, key, value, attn_bias, p, scale, training, q_bounds, k_bounds, k_lengths,
+             causal_diagonal]
+  kernel :
+    lower : lowering.memory_efficient
+    param : [query, key, value, attn_bias, p, causal, scale, q_bounds, k_bounds, k_lengths,
+             causal_diagonal]
+    head_size : query, value
+    func : *attention
+  backward : memory_efficient_attention_grad
+  doc : |
+    Attention on `[batch, length, heads, head size]`, with dropout rate `p`.
+
+    `attn_bias` is a mask as in `scaled_dot_product_attention`, or one of these from
+    `framework.attn_bias`, none of which is ever built as an array:
+
+    - `LowerTriangularMask()`, and its `.add_bias(tensor)`;
+    - `BlockDiagonalMask.from_seqlens(q_seqlen, kv_seqlen)`, and its `.make_causal()`;
+    - `BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(q_seqlen, kv_padding, kv_seqlen,
+      causal_diagonal)`.
+  samples :
+    - {query : [2, 17, 2, 16], key : [2, 29, 2, 16], value : [2, 29, 2, 24], p : 0.1,
+       attn_bias : [1, 2, 17, 29]}
+    - {query : [1, 9, 2, 8], key : [1, 9, 1, 8], value : [1, 9, 1, 8], scale : 0.0}
+    - {query : [1, 2, 2, 8], key : [1, 0, 2, 8], value : [1, 0, 2, 8]}
+    - {query : [1, 2, 2, 8], key : [2, 2, 2, 8], value : [2, 2, 2, 8], raises : ValueError,
+       match : same batch size}
+
+- backward_op : memory_efficient_attention_grad
+  forward : memory_efficient_attention
+  output : Tensor(query_grad), Tensor(key_grad), Tensor(value_grad), Tensor(attn_bias_grad)
+  optional : attn_bias_grad
+  zeroed : query_grad, key_grad, value_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel : *attention_grad
+
+- op : variable_length_memory_efficient_attention
+  args : (Tensor query, Tensor key, Tensor value, IntArray seq_lens, IntArray kv_seq_lens,
+          Tensor mask = None, float scale = None, bool causal = false, int pre_cache_length = 0)
+  output : Tensor(out), Tensor(softmax_state)
+  intermediate : softmax_state
+  zeroed : out
+  infer_meta :
+    func : paddle.variable_length
+    param : [query, key, value, seq_lens, kv_seq_lens, mask, scale, pre_cache_length]
+  kernel :
+    lower : lowering.variable_length
+    head_size : query, value
+    func : *attention
+  backward : variable_length_memory_efficient_attention_grad
+  doc : |
+    Attention on padded sequences, laid out heads first: `[batch, heads, length, head size]`.
+
+    - `seq_lens`, `kv_seq_lens`: `[batch]` or `[batch, 1]`. Work follows them, not the padding,
+      which may hold anything and comes out zero.
+    - `mask`: `[batch, 1 or heads, rows, columns]`. If it is larger than the scores, only its
+      top-left corner is read.
+    - `pre_cache_length`: keys that come before those counted in `kv_seq_lens`. With `causal`,
+      query `i` sees keys `j <= i + pre_cache_length`.
+  samples :
+    - {query : [3, 4, 70, 16], key : [3, 2, 75, 16], value : [3, 2, 75, 12], causal : true,
+       seq_lens : [70, 0, 9], kv_seq_lens : [68, 5, 0], pre_cache_length : 7}
+    - {query : [2, 2, 13, 8], key : [2, 2, 13, 8], value : [2, 2, 13, 8], seq_lens : [[13], [6]],
+       kv_seq_lens : [[0], [11]], mask : {shape : [2, 1, 20, 24], hidden : 0.2}, scale : 0.2}
+    - {query : [0, 2, 3, 8], key : [0, 2, 3, 8], value : [0, 2, 3, 8], seq_lens : [],
+       kv_seq_lens : []}
+    - {query : [1, 0, 3, 8], key : [1, 0, 3, 8], value : [1, 0, 3, 8], seq_lens : [3],
+       kv_seq_lens : [3]}
+    - {query : [1, 2, 0, 8], key : [1, 2, 3, 8], value : [1, 2, 3, 8], seq_lens : [0],
+       kv_seq_lens : [3]}
+    - {query : [1, 2, 3, 8], key : [1, 2, 0, 8], value : [1, 2, 0, 8], seq_lens : [3],
+       kv_seq_lens : [0]}
+    - {query : [1, 2, 3, 0], key : [1, 2, 3, 0], value : [1, 2, 3, 0], seq_lens : [3],
+       kv_seq_lens : [3]}
+    - {query : [1, 2, 3, 8], key : [1, 0, 3, 8], value : [1, 0, 3, 8], seq_lens : [3],
+       kv_seq_lens : [3], raises : ValueError, match : must divide}
+    - {query : [0, 2, 3, 8], key : [0, 2, 3, 4], value : [0, 2, 3, 8], seq_lens : [],
+       kv_seq_lens : [], raises : ValueError, match : same head size}
+    - {query : [1, 2, 3, 8], key : [1, 2, 3, 8], value : [1, 2, 3, 8], seq_lens : [3],
+       kv_seq_lens : [3], pre_cache_length : 1, raises : ValueError, match : kv_seq_lens}
+
+- backward_op : variable_length_memory_efficient_attention_grad
+  forward : variable_length_memory_efficient_attention
+  output : Tensor(query_grad), Tensor(key_grad), Tensor(value_grad), Tensor(mask_grad)
+  optional : mask_grad
+  zeroed : query_grad, key_grad, value_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel : *attention_grad
+
+- op : attention
+  args : (Tensor query, Tensor key, Tensor value, *, Tensor mask = None, bool causal = false,
+          float scale = None, Window window = None, float softcap = None,
+          Tensor alibi_slopes = None, Tensor sinks = None, IntArray kv_lens = None,
+          IntArray q_offset = None, IntArray block_table = None, float dropout_p = 0.0,
+          bool return_lse = false)
+  output : Tensor(out), Tensor(lse), Tensor(softmax_state), Tensor(seed_offset)
+  intermediate : softmax_state, seed_offset
+  returned_when : {lse : return_lse}
+  score :
+    - softcap * tanh(score * (1 / softcap))
+    - score - alibi_slopes[h] * abs(i - j)
+  infer_meta : {func : attention.attention}
+  kernel :
+    lower : lowering.variant
+    head_size : query, value
+    func : *attention
+  backward : attention_grad
+  doc : |
+    Attention for current models and for serving, on `[batch, length, heads, head size]`.
+
+    Query `i` sits at position `p = i + q_offset`. A score is scaled, capped, biased, then hidden.
+
+    - `mask`: as in `scaled_dot_product_attention`.
+    - `causal`: keeps `j <= p`.
+    - `window`: `(left, right)` keeps `p - left <= j <= p + right`. None leaves a side open.
+    - `softcap`: `c` gives `c * tanh(score / c)`.
+    - `alibi_slopes`: `[heads]`; subtracts `slope * abs(p - j)`.
+    - `sinks`: `[heads]`; one more logit in the softmax's denominator.
+    - `kv_lens`: `[batch]`; keys past it may hold anything.
+    - `q_offset`: an integer or `[batch]`. By default the key length minus the query length, so that
+      the queries are the newest tokens.
+    - `block_table`: `[batch, pages per sequence]`. Key and value are then pools
+      `[pages, page size, key heads, head size]`, `kv_lens` is required, and there are no gradients.
+    - `return_lse`: return `(out, lse)`, with the natural log-sum-exp as `[batch, heads, length]`.
+  samples :
+    - {query : [2, 70, 4, 16], key : [2, 140, 2, 16], value : [2, 140, 2, 16], window : [20, 3],
+       sinks : [4], return_lse : true, kv_lens : [140, 51]}
+    - {query : [2, 23, 2, 16], key : [2, 67, 2, 16], value : [2, 67, 2, 16], causal : true,
+       softcap : 2.0, alibi_slopes : {values : [0.25, 0.0625], dtype : float32},
+       q_offset : [44, -3], mask : {shape : [2, 1, 23, 67], hidden : 0.2}, dropout_p : 0.1}
+    - {query : [2, 2, 4, 32], key : [9, 7, 1, 32], value : [9, 7, 1, 32], causal : true,
+       block_table : [[4, 0, 8, 2], [7, 1, -1, 99]], kv_lens : [26, 13], return_lse : true}
+    - {query : [1, 40, 2, 8], key : [5, 16, 2, 8], value : [5, 16, 2, 8], window : [null, 0],
+       block_table : [[3, 1, 4, 0, 2]], kv_lens : [77], q_offset : 30}
+    - {query : [1, 3, 2, 8], key : [1, 0, 2, 8], value : [1, 0, 2, 8], return_lse : true}
+    - {query : [1, 3, 2, 8], key : [2, 4, 2, 8], value : [2, 4, 2, 8], block_table : [[0, 2]],
+       kv_lens : [5], raises : ValueError, match : page number}
+    - {query : [1, 3, 2, 8], key : [2, 4, 2, 8], value : [2, 4, 2, 8], block_table : [[0, 1]],
+       raises : ValueError, match : needs kv_lens}
+    - {query : [1, 3, 2, 8], key : [1, 4, 2, 8], value : [1, 4, 2, 8], kv_lens : [5],
+       raises : ValueError, match : kv_lens}
+    - {query : [1, 3, 2, 8], key : [1, 4, 2, 8], value : [1, 4, 2, 8], softcap : 0.0,
+       raises : ValueError, match : softcap}
+    - {query : [1, 3, 2, 8], key : [1, 4, 2, 8], value : [1, 4, 2, 8], window : [-1, -1],
+       raises : ValueError, match : None for open}
+    - {query : [1, 3, 2, 8], key : [1, 4, 2, 8], value : [1, 4, 2, 8], alibi_slopes : [3],
+       raises : ValueError, match : alibi_slopes}
+
+- backward_op : attention_grad
+  forward : attention
+  output : Tensor(query_grad), Tensor(key_grad), Tensor(value_grad), Tensor(mask_grad),
+           Tensor(alibi_slopes_grad), Tensor(sinks_grad)
+  optional : mask_grad, alibi_slopes_grad, sinks_grad
+  zeroed : key_grad, value_grad
+  infer_meta :
+    func : gradient.unless_paged
+    param : [block_table, query, key, value, mask, alibi_slopes, sinks]
+  kernel : *attention_grad
+
+- op : merge_attention
+  args : (Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b)
+  output : Tensor(out), Tensor(lse)
+  infer_meta : {func : attention.merge}
+  kernel :
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.merge.forward}
+      - {device : [cpu, cuda], run : math.merge.forward}
+  backward : merge_attention_grad
+  doc : |
+    Combine two results of `attention(..., return_lse=True)` for the same queries.
+
+    Returns `(out, lse)` for the union of both key sets. Give `sinks` to only one of the two calls.
+  samples :
+    - {out_a : [2, 5, 3, 9], lse_a : {shape : [2, 3, 5], dtype : float32, hidden : 0.3},
+       out_b : [2, 5, 3, 9], lse_b : {shape : [2, 3, 5], dtype : float32}}
+    - {out_a : [2, 0, 3, 8], lse_a : [2, 3, 0], out_b : [2, 0, 3, 8], lse_b : [2, 3, 0]}
+    - {out_a : [2, 5, 3, 8], lse_a : [2, 5, 3], out_b : [2, 5, 3, 8], lse_b : [2, 3, 5],
+       raises : ValueError, match : lse_a must be}
+
+- backward_op : merge_attention_grad
+  forward : merge_attention (Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b)
+            -> Tensor(out), Tensor(lse)
+  args : (Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, Tensor lse, Tensor out_grad,
+          Tensor lse_grad)
+  output : Tensor(out_a_grad), Tensor(lse_a_grad), Tensor(out_b_grad), Tensor(lse_b_grad)
+  infer_meta : {func : gradient.like_inputs}
+  kernel :
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.merge.backward}
+      - {device : [cpu, cuda], run : math.merge.backward}
+
+- op : write_kv_cache
+  args : (Tensor key_cache, Tensor value_cache, Tensor key, Tensor value, IntArray block_table,
+          IntArray kv_lens, IntArray new_lens = None)
+  output : Tensor(key_cache_out), Tensor(value_cache_out)
+  inplace : (key_cache -> key_cache_out), (value_cache -> value_cache_out)
+  infer_meta : {func : attention.write_cache}
+  kernel :
+    lower : lowering.write_cache
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.paged.write}
+      - {device : cpu, backend : math, run : math.paged.write}
+      - {device : cuda, run : cuda.paged.write}
+  doc : |
+    Write each sequence's newest keys and values into a paged cache, in place.
+
+    - `key_cache`, `value_cache`, `block_table`: the pools and table that `attention` reads.
+    - `key`, `value`: `[batch, length, key heads, head size]`. The last row is the newest token.
+    - `kv_lens`: `[batch]`, the lengths once the tokens are written, as `attention` takes them.
+      Rows that would come before position 0 are left padding, and are skipped.
+    - `new_lens`: `[batch]`; write only this many of the last rows.
+
+    Returns the two caches.
+  samples :
+    - {key_cache : [6, 5, 2, 12], value_cache : [6, 5, 2, 7], key : [2, 8, 2, 12],
+       value : [2, 8, 2, 7], block_table : [[5, 0, 3], [2, -1, -1]], kv_lens : [13, 4]}
+    - {key_cache : [4, 4, 1, 8], value_cache : [4, 4, 1, 8], key : [2, 3, 1, 8],
+       value : [2, 3, 1, 8], block_table : [[3, 0], [2, 1]], kv_lens : [6, 8], new_lens : [1, 3]}
+    - {key_cache : [2, 4, 1, 8], value_cache : [2, 4, 1, 8], key : [1, 0, 1, 8],
+       value : [1, 0, 1, 8], block_table : [[1]], kv_lens : [2]}
+    - {key_cache : [2, 4, 1, 8], value_cache : [2, 4, 1, 8], key : [1, 2, 1, 8],
+       value : [1, 2, 1, 8], block_table : [[0, 2]], kv_lens : [5], raises : ValueError,
+       match : page number}
+
+- op : flashmask_attention
+  args : (Tensor query, Tensor key, Tensor value, IntArray startend_row_indices = None, *,
+          float dropout = 0.0, bool causal = false, Window window_size = None,
+          bool return_softmax_lse = false, bool return_seed_offset = false,
+          IntArray fixed_seed_offset = None, str rng_name = "", bool training = true,
+          str name = None, float softmax_scale = None, IntArray block_mask = None)
+  output : Tensor(out), Tensor(lse), Tensor(softmax_state), Tensor(seed_offset)
+  intermediate : softmax_state, seed_offset
+  returned_when : {lse : return_softmax_lse, seed_offset : return_seed_offset}
+  returns_list : true
+  # The lowering gives every layout as `ranges`, the two row ranges that each key is hidden from.
+  # `group` and `block_group` are the query heads for each head of their tensor.
+  hook_args : (int group, int block_group, int block, IntArray ranges = None)
+  keep :
+    - not (ranges[0, b, h // group, j] <= i < ranges[1, b, h // group, j]
+           or ranges[2, b, h // group, j] <= i < ranges[3, b, h // group, j])
+    - block_mask[b, h // block_group, i // block, j // block] != 0
+  infer_meta : {func : attention.flashmask}
+  kernel :
+    lower : lowering.flashmask
+    head_size : query, value
+    func : *attention
+  backward : flashmask_attention_grad
+  doc : |
+    `flash_attention` with a mask given as row ranges for each key, in linear memory.
+
+    `startend_row_indices` is `[batch, 1 or key heads or heads, key length, n]`. For each key, its
+    entries `a, b, c, d` name the query rows that do not see it:
+
+    - causal, `n = 1`: from `a` on. Causal, `n = 2`: from `a` up to `b`.
+    - not causal, `n = 2`: from `a` on, and before `b`.
+    - not causal, `n = 4`: from `a` up to `b`, and from `c` up to `d`.
+
+    `window_size`, `w` or `(left, right)`, keeps keys `i - left` to `i + right` instead. `block_mask`
+    is `[batch, heads, query blocks, key blocks]` over blocks of 128, and 0 hides a block.
+
+    Returns `out`, or a list of `out` with the log-sum-exp and `(seed, offset)` as requested.
+  samples :
+    - {query : [1, 140, 2, 8], key : [1, 140, 1, 8], value : [1, 140, 1, 8], causal : true,
+       startend_row_indices : {shape : [1, 1, 140, 1], high : 141, sorted : 2},
+       return_softmax_lse : true}
+    - {query : [2, 30, 4, 8], key : [2, 70, 2, 8], value : [2, 70, 2, 8], dropout : 0.2,
+       startend_row_indices : {shape : [2, 2, 70, 4], high : 31, sorted : 3},
+       return_seed_offset : true}
+    - {query : [1, 70, 2, 8], key : [1, 70, 2, 8], value : [1, 70, 2, 8], window_size : 9}
+    - {query : [1, 0, 2, 8], key : [1, 0, 2, 8], value : [1, 0, 2, 8], causal : true,
+       startend_row_indices : {shape : [1, 1, 0, 1], high : 1}}
+    - {query : [1, 4, 2, 8], key : [1, 4, 2, 8], value : [1, 4, 2, 8], raises : ValueError,
+       startend_row_indices : {shape : [1, 1, 4, 1], high : 4}, match : must be 2 or 4}
+
+- backward_op : flashmask_attention_grad
+  forward : flashmask_attention
+  output : *qkv_grads
+  infer_meta : {func : gradient.like_inputs}
+  kernel : *attention_grad
+
+- op : sparse_attention
+  args : (Tensor query, Tensor key, Tensor value, IntArray sparse_csr_offset,
+          IntArray sparse_csr_columns, Tensor key_padding_mask = None, Tensor attn_mask = None,
+          str name = None)
+  output : Tensor(out), Tensor(softmax_state)
+  intermediate : softmax_state
+  infer_meta : {func : sparse.attention}
+  kernel :
+    lower : sparse.lower
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.sparse.forward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.sparse.forward}
+      - {device : [cpu, cuda], backend : math, run : math.sparse.forward}
+  backward : sparse_attention_grad
+  doc : |
+    Attention over the entries of a CSR pattern, heads first: `[batch, heads, length, head size]`.
+
+    Time and memory follow the stored entries, except on the `math` backend. The scale is
+    `head size ** -0.5`. `framework.patterns` builds the two index arrays.
+
+    - `sparse_csr_offset`: `[batch, heads, query length + 1]` row pointers, which start at 0.
+    - `sparse_csr_columns`: `[batch, heads, entries]`. A row may be empty, unsorted or of any length,
+      and a repeated column counts each time. Columns past the last offset are not read. In both
+      arrays, a batch or heads of 1 broadcasts.
+    - `key_padding_mask`: `[batch, key length]`. Hidden keys may hold anything.
+    - `attn_mask`: `[query length, key length]`.
+
+    Both masks are bool or float, and are not added: 0 hides and a positive value keeps. A negative
+    value is refused on the CPU, and gives NaN on the GPU. A row that sees no key is zero.
+  samples :
+    - {query : [2, 2, 5, 20], key : [2, 2, 9, 20], value : [2, 2, 9, 7],
+       sparse_csr_offset : [[[0, 3, 3, 40, 41, 110], [0, 0, 32, 64, 97, 100]]],
+       sparse_csr_columns : {shape : [2, 2, 110], high : 9},
+       key_padding_mask : {shape : [2, 9], dtype : bool},
+       attn_mask : {shape : [5, 9], dtype : bool}}
+    - {query : [2, 4, 4, 64], key : [2, 2, 4, 64], value : [2, 2, 4, 64],
+       sparse_csr_offset : {values : [[[0, 2, 5, 6, 9]]], dtype : uint8},
+       sparse_csr_columns : {values : [[[1, 0, 3, 3, 1, 2, 0, 2, 3, -1, 99]]], dtype : int64},
+       key_padding_mask : {values : [[1, 1, 0.5, 0], [0, 2, 1, 1]]}}
+    - {query : [1, 1, 2, 136], key : [1, 1, 6, 136], value : [1, 1, 6, 264],
+       sparse_csr_offset : [[[0, 4, 7]]], sparse_csr_columns : [[[5, 1, 0, 2, 4, 1, 5]]]}
+    - {query : [1, 1, 2, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8],
+       sparse_csr_offset : [[[0, 0, 0]]], sparse_csr_columns : [[[]]]}
+    - {query : [0, 1, 2, 8], key : [0, 1, 2, 8], value : [0, 1, 2, 8],
+       sparse_csr_offset : [[[0, 1, 2]]], sparse_csr_columns : [[[0, 1]]]}
+    - {query : [1, 1, 0, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8],
+       sparse_csr_offset : [[[0]]], sparse_csr_columns : [[[]]]}
+    - {query : [1, 1, 2, 8], key : [1, 1, 0, 8], value : [1, 1, 0, 8],
+       sparse_csr_offset : [[[0, 0, 0]]], sparse_csr_columns : [[[7]]]}
+    - {query : [1, 1, 2, 0], key : [1, 1, 2, 0], value : [1, 1, 2, 8],
+       sparse_csr_offset : [[[0, 2, 3]]], sparse_csr_columns : [[[0, 1, 1]]]}
+    - {query : [1, 1, 2, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8], raises : ValueError,
+       sparse_csr_offset : [[[0, 1]]], sparse_csr_columns : [[[0, 1]]], match : query length + 1}
+    - {query : [1, 1, 2, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8], raises : ValueError,
+       sparse_csr_offset : [[[0, 2, 1]]], sparse_csr_columns : [[[0, 1]]], match : never decrease}
+    - {query : [1, 1, 2, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8], raises : ValueError,
+       sparse_csr_offset : [[[0, 1, 3]]], sparse_csr_columns : [[[0, 1]]], match : from 0 to 2}
+    - {query : [1, 1, 2, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8], raises : ValueError,
+       sparse_csr_offset : [[[0, 1, 2]]], sparse_csr_columns : [[[0, 2]]],
+       match : sparse_csr_columns must be from 0 to 1}
+    - {query : [1, 3, 2, 8], key : [1, 3, 2, 8], value : [1, 3, 2, 8], raises : ValueError,
+       sparse_csr_offset : [[[0, 1, 2]]], sparse_csr_columns : [[[0, 1], [0, 1]]],
+       match : 1 or 3 heads}
+    - {query : [1, 1, 2, 8], key : [1, 1, 2, 8], value : [1, 1, 2, 8], raises : TypeError,
+       sparse_csr_offset : [[[0, 1, 2]]], sparse_csr_columns : [[[0, 1]]],
+       attn_mask : {shape : [2, 2], dtype : int32}, match : astype(bool)}
+
+- backward_op : sparse_attention_grad
+  forward : sparse_attention
+  output : *qkv_grads
+  infer_meta : {func : gradient.like_inputs}
+  kernel :
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.sparse.backward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.sparse.backward}
+      - {device : [cpu, cuda], backend : math, run : math.sparse.backward}
+
+- op : fused_bias_dropout_residual_layer_norm
+  args : (Tensor x, Tensor residual, Tensor bias = None, Tensor ln_scale = None,
+          Tensor ln_bias = None, float dropout_rate = 0.5, float ln_epsilon = 1e-5,
+          bool training = true, str mode = "upscale_in_train", str name = None)
+  output : Tensor(out), Tensor(seed_offset)
+  intermediate : seed_offset
+  infer_meta : {func : fused.bias_dropout_residual_layer_norm}
+  kernel :
+    lower : fused.lowering.bias_dropout_residual_layer_norm
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.step.forward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.step.forward}
+      - {device : [cpu, cuda], backend : math, run : math.step.forward}
+  backward : fused_bias_dropout_residual_layer_norm_grad
+  doc : |
+    Compute `layer_norm(residual + dropout(x + bias))` over the last axis.
+
+    - `bias`, `ln_scale`, `ln_bias`: `[features]`, of any float dtype.
+    - `mode`: `"upscale_in_train"` divides what dropout keeps by `1 - rate`.
+      `"downscale_in_infer"` leaves it, and multiplies by `1 - rate` when not `training`.
+
+    By default half of the elements are dropped: pass `training=False` for inference.
+  samples :
+    - {x : [2, 35, 43], residual : [2, 35, 43], bias : [43], ln_scale : [43], ln_bias : [43]}
+    - {x : [3, 1100], residual : [3, 1100], ln_scale : {shape : [1100], dtype : float32},
+       dropout_rate : 0.25, training : false, mode : downscale_in_infer, ln_epsilon : 0.5}
+    - {x : [16], residual : [16], bias : [16], dropout_rate : 1.0}
+    - {x : [0, 3, 8], residual : [0, 3, 8], bias : [8], ln_scale : [8]}
+    - {x : [2, 0], residual : [2, 0], ln_bias : [0]}
+    - {x : [2, 8], residual : [1, 8], raises : ValueError, match : residual must be}
+    - {x : [0, 8], residual : [0, 8], bias : [7], raises : ValueError, match : bias must be}
+    - {x : [2, 8], residual : [2, 8], mode : downgrade_in_infer, raises : ValueError,
+       match : mode must be}
+    - {x : [2, 8], residual : [2, 8], ln_epsilon : -1.0, raises : ValueError, match : ln_epsilon}
+
+- backward_op : fused_bias_dropout_residual_layer_norm_grad
+  forward : fused_bias_dropout_residual_layer_norm
+  output : Tensor(x_grad), Tensor(residual_grad), Tensor(bias_grad), Tensor(ln_scale_grad),
+           Tensor(ln_bias_grad)
+  optional : bias_grad, ln_scale_grad, ln_bias_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel :
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.step.backward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.step.backward}
+      - {device : [cpu, cuda], backend : math, run : math.step.backward}
+
+- op : fused_feedforward
+  args : (Tensor x, Tensor linear1_weight, Tensor linear2_weight, Tensor linear1_bias = None,
+          Tensor linear2_bias = None, Tensor ln1_scale = None, Tensor ln1_bias = None,
+          Tensor ln2_scale = None, Tensor ln2_bias = None, float dropout1_rate = 0.5,
+          float dropout2_rate = 0.5, str activation = "relu", float ln1_epsilon = 1e-5,
+          float ln2_epsilon = 1e-5, bool pre_layer_norm = false, bool training = true,
+          str mode = "upscale_in_train", int ring_id = -1, bool add_residual = true,
+          str name = None)
+  output : Tensor(out), Tensor(hidden), Tensor(projected), Tensor(seed_offset)
+  intermediate : hidden, projected, seed_offset
+  infer_meta : {func : fused.feedforward}
+  kernel :
+    lower : fused.lowering.feedforward
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.block.forward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.block.forward}
+      - {device : [cpu, cuda], backend : math, run : math.block.forward}
+  backward : fused_feedforward_grad
+  doc : |
+    A transformer's feed-forward block on `[..., features]`.
+
+    Computes `x + dropout2(dropout1(activation(h @ W1 + b1)) @ W2 + b2)`. With `pre_layer_norm`, `h`
+    is `x` under the `ln1` norm. Otherwise `h` is `x`, and the `ln2` norm is applied to the result.
+
+    - `linear1_weight`, `linear2_weight`: `[features, hidden]` and `[hidden, features]`, in the
+      dtype of `x`. Biases and norm parameters may be of any float dtype.
+    - `activation`: `"relu"`, or `"gelu"` in its exact form.
+    - `training`, `mode`: as in `fused_bias_dropout_residual_layer_norm`.
+    - `ring_id`: the process group whose ranks each hold a slice of `hidden`, or -1.
+    - `add_residual`: False leaves out the leading `x +`.
+  samples :
+    - {x : [2, 19, 20], linear1_weight : {shape : [20, 43], scale : 0.2}, linear1_bias : [43],
+       linear2_weight : {shape : [43, 20], scale : 0.2}, linear2_bias : [20], ln1_scale : [20],
+       ln2_scale : [20], ln2_bias : [20], activation : gelu, dropout1_rate : 0.2}
+    - {x : [5, 16], linear1_weight : [16, 9], linear2_weight : [9, 16], pre_layer_norm : true,
+       ln1_scale : {shape : [16], dtype : float32}, ln1_bias : {shape : [16], dtype : float32},
+       activation : gelu, training : false, mode : downscale_in_infer}
+    - {x : [1, 2, 3, 8], linear1_weight : [8, 33], linear2_weight : [33, 8], add_residual : false,
+       mode : downscale_in_infer}
+    - {x : [2, 8], linear1_weight : [8, 0], linear2_weight : [0, 8], linear1_bias : [0],
+       linear2_bias : [8]}
+    - {x : [0, 3, 8], linear1_weight : [8, 4], linear2_weight : [4, 8], linear1_bias : [4]}
+    - {x : [2, 8], linear1_weight : [4, 8], linear2_weight : [8, 4], raises : ValueError,
+       match : linear1_weight must be}
+    - {x : [2, 8], linear1_weight : [8, 4], linear2_weight : [4, 8], activation : tanh,
+       raises : ValueError, match : activation must be}
+    - {x : [2, 8], linear1_weight : [8, 4], linear2_weight : [4, 8], dropout2_rate : 1.5,
+       raises : ValueError, match : dropout2_rate}
+    - {x : [2, 8], linear1_weight : {shape : [8, 4], dtype : float64}, linear2_weight : [4, 8],
+       raises : TypeError, match : one dtype}
+    - {x : [2, 8], linear1_weight : [8, 4], linear2_weight : [4, 8], ring_id : 99,
+       raises : ValueError, match : ring_id}
+
+- backward_op : fused_feedforward_grad
+  forward : fused_feedforward
+  output : Tensor(x_grad), Tensor(linear1_weight_grad), Tensor(linear2_weight_grad),
+           Tensor(linear1_bias_grad), Tensor(linear2_bias_grad), Tensor(ln1_scale_grad),
+           Tensor(ln1_bias_grad), Tensor(ln2_scale_grad), Tensor(ln2_bias_grad)
+  optional : linear1_weight_grad, linear2_weight_grad, linear1_bias_grad, linear2_bias_grad,
+             ln1_scale_grad, ln1_bias_grad, ln2_scale_grad, ln2_bias_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel :
+    func : &block_grad
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.block.backward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.block.backward}
+      - {device : [cpu, cuda], backend : math, run : math.block.backward}
+
+- op : fused_multi_head_attention
+  args : (Tensor x, Tensor qkv_weight, Tensor linear_weight, bool pre_layer_norm = false,
+          Tensor pre_ln_scale = None, Tensor pre_ln_bias = None, Tensor ln_scale = None,
+          Tensor ln_bias = None, float pre_ln_epsilon = 1e-5, Tensor qkv_bias = None,
+          Tensor linear_bias = None, Tensor cache_kv = None, Tensor attn_mask = None,
+          float dropout_rate = 0.5, float attn_dropout_rate = 0.5, float ln_epsilon = 1e-5,
+          bool training = true, str mode = "upscale_in_train", int ring_id = -1,
+          bool add_residual = true, int num_heads = -1, bool transpose_qkv_wb = false,
+          str name = None)
+  output : Tensor(out), Tensor(cache_kv_out), Tensor(qkv), Tensor(context), Tensor(softmax_state),
+           Tensor(projected), Tensor(seed_offset)
+  intermediate : qkv, context, softmax_state, projected, seed_offset
+  returned_when : {cache_kv_out : cache_kv}
+  infer_meta : {func : fused.multi_head_attention}
+  kernel :
+    lower : fused.lowering.multi_head_attention
+    head_size : qkv
+    calls_ops : true
+    func :
+      - {device : cpu, backend : flash, run : cpu.block.forward, max_head_size : 256}
+      - {device : cpu, backend : mem_efficient, run : cpu.block.forward}
+      - {device : cuda, backend : flash, run : cuda.block.forward, dtypes : [float16, bfloat16],
+         max_head_size : 256, min_capability : 80}
+      - {device : cuda, backend : mem_efficient, run : cuda.block.forward}
+      - {device : [cpu, cuda], backend : math, run : math.block.forward}
+  backward : fused_multi_head_attention_grad
+  doc : |
+    A transformer's self-attention block on `[batch, length, features]`.
+
+    Computes `x + dropout(attention(h @ Wqkv + qkv_bias) @ linear_weight + linear_bias)`. With
+    `pre_layer_norm`, `h` is `x` under the `pre_ln` norm. Otherwise `h` is `x`, and the `ln` norm is
+    applied to the result.
+
+    - `qkv_weight`, `qkv_bias`: `[3, heads, head size, features]` and `[3, heads, head size]`. With
+      `transpose_qkv_wb`, `[features, 3 * features]` and `[3 * features]`, split by `num_heads`.
+    - `linear_weight`: `[heads * head size, features]`. Weights have the dtype of `x`; biases and
+      norm parameters may be of any float dtype.
+    - `cache_kv`: `[2, batch, heads, cached length, head size]`, earlier keys and values.
+    - `attn_mask`: broadcasts to `[batch, heads, length, cached length + length]`. Float: added.
+      Bool or integer: nonzero keeps. Nothing is causal unless the mask says so.
+    - `training`, `mode`: as in `fused_bias_dropout_residual_layer_norm`, for both dropouts.
+    - `ring_id`: the process group whose ranks each hold some of the heads, or -1. Only with a group
+      may `heads * head size` differ from `features`.
+    - `add_residual`: False leaves out the leading `x +`.
+
+    Returns `out`, or with `cache_kv`, `(out, a new cache that ends with this call's tokens)`.
+  samples :
+    - {x : [2, 19, 24], qkv_weight : {shape : [3, 2, 12, 24], scale : 0.2}, qkv_bias : [3, 2, 12],
+       linear_weight : {shape : [24, 24], scale : 0.2}, linear_bias : [24], pre_ln_scale : [24],
+       ln_scale : [24], ln_bias : [24], attn_mask : {shape : [2, 1, 19, 19], hidden : 0.2},
+       attn_dropout_rate : 0.2, num_heads : 2}
+    - {x : [2, 3, 16], qkv_weight : {shape : [16, 48], scale : 0.2}, qkv_bias : [48],
+       linear_weight : [16, 16], transpose_qkv_wb : true, num_heads : 2, pre_layer_norm : true,
+       pre_ln_scale : {shape : [16], dtype : float32}, cache_kv : [2, 2, 2, 40, 8],
+       attn_mask : {shape : [2, 1, 1, 43], dtype : int64, high : 4}, training : false,
+       mode : downscale_in_infer}
+    - {x : [1, 5, 9], qkv_weight : {shape : [3, 1, 9, 9], scale : 0.3}, linear_weight : [9, 9],
+       cache_kv : [2, 1, 1, 0, 9], add_residual : false, mode : downscale_in_infer,
+       dropout_rate : 0.1, attn_dropout_rate : 0.1}
+    - {x : [1, 0, 8], qkv_weight : [3, 2, 4, 8], linear_weight : [8, 8], qkv_bias : [3, 2, 4],
+       ln_scale : [8], cache_kv : [2, 1, 2, 3, 4]}
+    - {x : [0, 3, 8], qkv_weight : [3, 2, 4, 8], linear_weight : [8, 8]}
+    - {x : [1, 3, 0], qkv_weight : [3, 0, 4, 0], linear_weight : [0, 0]}
+    - {x : [3, 8], qkv_weight : [3, 2, 4, 8], linear_weight : [8, 8], raises : ValueError,
+       match : x must be}
+    - {x : [0, 3, 8], qkv_weight : [3, 2, 3, 8], linear_weight : [6, 8], raises : ValueError,
+       match : must add up}
+    - {x : [1, 3, 8], qkv_weight : [8, 24], linear_weight : [8, 8], transpose_qkv_wb : true,
+       num_heads : 3, raises : ValueError, match : num_heads must divide}
+    - {x : [1, 3, 8], qkv_weight : [8, 24], linear_weight : [8, 8], transpose_qkv_wb : true,
+       raises : ValueError, match : needs num_heads}
+    - {x : [1, 3, 8], qkv_weight : [3, 2, 4, 8], linear_weight : [8, 8], linear_bias : [7],
+       raises : ValueError, match : linear_bias must be}
+    - {x : [1, 3, 8], qkv_weight : [3, 2, 4, 8], linear_weight : [8, 8],
+       cache_kv : [2, 1, 2, 5, 4], attn_mask : [3, 3], raises : ValueError, match : attn_mask must}
+    - {x : [1, 3, 8], qkv_weight : [3, 1, 4, 8], linear_weight : [4, 8], ring_id : 99,
+       raises : ValueError, match : ring_id}
+
+- backward_op : fused_multi_head_attention_grad
+  forward : fused_multi_head_attention
+  output : Tensor(x_grad), Tensor(qkv_weight_grad), Tensor(linear_weight_grad),
+           Tensor(pre_ln_scale_grad), Tensor(pre_ln_bias_grad), Tensor(ln_scale_grad),
+           Tensor(ln_bias_grad), Tensor(qkv_bias_grad), Tensor(linear_bias_grad),
+           Tensor(cache_kv_grad), Tensor(attn_mask_grad)
+  optional : qkv_weight_grad, linear_weight_grad, pre_ln_scale_grad, pre_ln_bias_grad,
+             ln_scale_grad, ln_bias_grad, qkv_bias_grad, linear_bias_grad, cache_kv_grad,
+             attn_mask_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel :
+    calls_ops : true
+    func : *block_grad
