@@ -35,9 +35,9 @@ def builds(monkeypatch):
     """Lists the op of each program that is built. None has been yet."""
     names, built = [], programs.built
 
-    def noting(build, request, context):
-        names.append(context[0].name)
-        return built(build, request, context)
+    def noting(request, context):
+        names.append(context[1].name)
+        return built(request, context)
 
     monkeypatch.setattr(programs, "built", noting)
     monkeypatch.setattr(programs, "_entries", OrderedDict())

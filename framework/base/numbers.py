@@ -16,4 +16,4 @@ def round_up(size: int, unit: int) -> int:
 
 def coarse_ceiling(length: int) -> int:
     """At most a quarter more, and one of four values between two powers of two."""
-    return round_up(length, 1 << max(length.bit_length() - 3, 0))
+    return length if length <= 8 else ((length - 1) | ((1 << length.bit_length() - 3) - 1)) + 1

@@ -32,7 +32,8 @@ class Memory:
     device: Device
     is_input: bool = False
     misalignment: int = 0  # known on a GPU only
-    # For a host list of integers: bounds on its values, and on the rise from one to the next.
+    # For a host list with no negative integer: a bound on them, and if they are prefix sums, on
+    # the rise from one to the next.
     ceiling: int | None = None
     steepest: int | None = None
 

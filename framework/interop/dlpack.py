@@ -105,6 +105,10 @@ class DLPackLibrary(Adapter):
             )
         return plan, outputs
 
+    def result(self, op: Op, args: list[Any]) -> Any:
+        plan, outputs = self.forward(op, args)
+        return op.result(outputs, plan.returned)
+
     def backward(self, op: Op, values: list[Any], *options: Any, **named: Any) -> dict[str, Tensor]:
         arrays = self.converted(op, values, self.to_array)
         for position in range(len(op.args), len(values)):

@@ -53,9 +53,9 @@ def _place(device: Device) -> Any:
     return paddle.CPUPlace() if device is CPU else paddle.CUDAPlace(device.ordinal)
 
 
-def _from_array(array: Tensor) -> Tensor:
+def from_array(array: Tensor) -> Tensor:
     if array.dtype == BFLOAT16:
-        return _from_array(array.view(np.int16)).view("bfloat16").detach()
+        return from_array(array.view(np.int16)).view("bfloat16").detach()
     return paddle.from_dlpack(array)
 
 
@@ -95,7 +95,7 @@ class PaddleLibrary(Adapter):
 
     def maker(self, device: Device, allocation: Allocation) -> Maker:
         make = super().maker(device, allocation)
-        return lambda: (_from_array((made := make())[0]), made[1])
+        return lambda: (from_array((made := make())[0]), made[1])
 
     def next_seed(self, device: Device) -> tuple[Tensor, int]:
         with paddle.device.device_guard(_place(device)):
@@ -128,8 +128,7 @@ class PaddleLibrary(Adapter):
         tensors = [args[position] for position in tensor_positions(self, op, args)]
         sources = [tensor for tensor in tensors if not tensor.stop_gradient]
         if not (sources and paddle.is_grad_enabled()):
-            plan, outputs = self.forward(op, args)
-            return op.result(outputs, plan.returned)
+            return self.result(op, args)
         refuse_inplace(op)
         tape = Tape(self, op, args)
         returned = _Recorded.apply(sources, tape, lambda: tensors)

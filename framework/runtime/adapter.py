@@ -31,20 +31,27 @@ _MOST_LISTED = 64  # for so few, Python is faster than NumPy's reductions
 
 
 def _bounds(indices: np.ndarray) -> tuple[int | None, int | None]:
-    """A list's `Memory.ceiling`, and if it could be prefix sums, its `steepest`."""
-    if not indices.ndim or indices.size != len(indices) or indices.dtype.kind not in "iu":
+    """`Memory.ceiling` and `Memory.steepest`."""
+    if not indices.size or indices.shape[1:] not in ((), (1,)) or indices.dtype.kind not in "iu":
         return None, None
+    rise = None
     if indices.size <= _MOST_LISTED:
         values = indices.ravel().tolist()
-        top, is_sorted = max(values, default=0), len(values) > 1 and values == sorted(values)
-        rise = max(map(operator.sub, values[1:], values)) if is_sorted else None
+        least, most = min(values), max(values)
+        if values[0] == 0 and most and values == sorted(values):
+            rise = max(map(operator.sub, values[1:], values))
     else:
-        rises = np.diff(indices.ravel().astype(INT64))
-        top, rise = int(indices.max()), int(rises.max()) if rises.min() >= 0 else None
-    return coarse_ceiling(max(top, 0)), rise and coarse_ceiling(rise)
+        least, most = int(indices.min()), int(indices.max())
+        if indices.flat[0] == 0 and (rises := np.diff(indices.ravel().astype(INT64))).min() >= 0:
+            rise = int(rises.max())
+    return (None, None) if least < 0 else (coarse_ceiling(most), rise and coarse_ceiling(rise))
 
 
-def _view_of(array: Tensor, name: str, slot: int, bounds: Sequence[int | None]) -> View:
+def _cupy_type() -> type | None:
+    return getattr(sys.modules.get("cupy"), "ndarray", None)
+
+
+def _view_of(array: Tensor, name: str, slot: int, bounds: Sequence[int | None] = ()) -> View:
     device = device_of(array)
     misalignment = 0 if device is CPU else array.data.ptr % ALIGNMENT
     memory = Memory(name, Slot(slot), device, True, misalignment, *bounds)
@@ -108,6 +115,8 @@ class Adapter:
         """`convert` of a tensor of this library. Index arrays may also be NumPy's, or lists."""
         arg = op.value_arg(position)
         try:
+            if not hasattr(value, "__dlpack__"):
+                return admit_tensor(arg, value)
             if isinstance(value, self.tensor_type):
                 try:
                     return convert(value)
@@ -115,11 +124,7 @@ class Adapter:
                     raise TypeError(f"{arg.name} {error}") from None
             other = adapter_of(value)
             is_index = arg.type == "IntArray" and isinstance(value, np.ndarray)
-            if (
-                other.tensor_type is not self.tensor_type
-                and hasattr(value, "__dlpack__")
-                and not is_index
-            ):
+            if other.tensor_type is not self.tensor_type and not is_index:
                 kind = "a NumPy array" if isinstance(value, np.ndarray) else "a CuPy array"
                 call = f"{op.data_type} is {self.kind}"
                 raise TypeError(
@@ -150,9 +155,7 @@ class Adapter:
         for position in positions:
             if (array := values[position]) is None:
                 continue
-            if type(array) is not np.ndarray and type(array) is not getattr(
-                sys.modules.get("cupy"), "ndarray", None
-            ):
+            if type(array) is not np.ndarray and type(array) is not _cupy_type():
                 array = values[position] = self.admit(op, position, array, self.to_array)
             if type(array) is np.ndarray:
                 key[position] = array.shape, array.strides, array.dtype, None
@@ -167,29 +170,22 @@ class Adapter:
         """An index tensor as a NumPy array, unless it is on a GPU."""
         return array if type(array := self.to_array(tensor)) is np.ndarray else tensor
 
-    def describe(
-        self, op: Op, values: list[Any], positions: Positions, key: list[Any]
-    ) -> list[int]:
-        addresses = self.describe_data(op, values, positions.data, key)
-        for position in positions.indices:
-            if (array := values[position]) is None:
-                continue
-            if type(array) is not np.ndarray:
-                array = values[position] = self.admit(op, position, array, self._on_host)
-            if type(array) is np.ndarray:
-                key[position] = array.shape, array.strides, array.dtype, None, *_bounds(array)
-                addresses.append(data_pointer(id(array) >> 3))
-            else:
-                addresses += self.describe_data(op, values, (position,), key)
-        return addresses
+    def describe_indices(self, op: Op, values: list[Any], position: int, key: list[Any]) -> int:
+        """Likewise for an index array. One on the host has bounds after its layout."""
+        if type(array := values[position]) is not np.ndarray:
+            array = values[position] = self.admit(op, position, array, self._on_host)
+        if type(array) is not np.ndarray:
+            return self.describe_data(op, values, (position,), key)[0]
+        key[position] = array.shape, array.strides, array.dtype, None, _bounds(array)
+        return data_pointer(id(array) >> 3)
 
     def request(self, op: Op, values: list[Any], positions: Positions, key: list[Any]) -> Request:
-        """For values that `describe` has seen."""
+        """For values that have been described in `key`."""
         views = list(values)
         inputs = tuple(p for p in (*positions.data, *positions.indices) if values[p] is not None)
         for slot, position in enumerate(inputs):
             array = self.admit(op, position, values[position], self.to_array)
-            views[position] = _view_of(array, op.value_arg(position).name, slot, key[position][4:])
+            views[position] = _view_of(array, op.value_arg(position).name, slot, *key[position][4:])
         team = self.team()
         threads = get_num_threads() if team is None else min(get_num_threads(), team.threads)
         return Request(views, inputs, len(inputs), threads)
@@ -206,15 +202,12 @@ class Adapter:
         repeatable: bool = False,
     ) -> tuple[Plan, list[Tensor]]:
         """Run `op` outside autograd, and give all of its outputs, with None for absent ones."""
-        positions = op.forward_positions
-        for position in positions.written:
-            self.mark_written(op, position, args[position])
-        values = [*args]
+        positions, values = op.forward_positions, [*args]
         if seed_offset is not None:
             positions = positions._replace(data=(*positions.data, len(values)))
             values.append(seed_offset)
-        context = op, enabled.get(), for_backward, repeatable
-        return programs.run(self, forward_routine, values, positions, context)
+        context = forward_routine, op, enabled.get(), for_backward, repeatable
+        return programs.run(self, values, positions, context)
 
     def backward(
         self,
@@ -225,28 +218,37 @@ class Adapter:
         skip_unused: bool = False,
     ) -> dict[str, Tensor]:
         """The gradients by name. `backward_routine` describes the arguments."""
-        context = op, backend, wrt, skip_unused
-        pulled, grads = programs.run(self, backward_routine, values, op.backward_positions, context)
-        return dict(zip(pulled.names, grads, strict=True))
+        context = backward_routine, op, backend, wrt, skip_unused
+        pulled, grads = programs.run(self, values, op.backward_positions, context)
+        return dict(zip(pulled.names, grads, strict=False))
 
     def call(self, op: Op, args: list[Any]) -> Any:
         """The public function's result, from its own arguments."""
-        plan, outputs = self.forward(op, args if op.unpack is None else op.unpacked(args))
-        return op.result(outputs, plan.returned)
+        return self.result(op, args if op.unpack is None else op.unpacked(args))
+
+    def result(self, op: Op, args: list[Any]) -> Any:
+        """What the public function returns, outside autograd. It may change the list `args`."""
+        context = forward_routine, op, enabled.get(), False, False
+        plan, outputs = programs.run(self, args, op.forward_positions, context)
+        returned = plan.returned
+        return outputs[returned[0]] if len(returned) == 1 else op.result(outputs, returned)
 
 
 ARRAYS = Adapter()
-LOADED: dict[str, Adapter] = {}  # `torch.compile` can follow a look-up here, but not an import
+# The adapters that are loaded. `torch.compile` can follow a look-up here, but not an import.
+BY_TYPE: dict[type, Adapter] = {np.ndarray: ARRAYS}
 
 
 def adapter_of(value: object) -> Adapter:
     """`ARRAYS` for anything that is no other library's tensor."""
     for name, path in ADAPTERS.items():
-        if name in sys.modules and isinstance(value, sys.modules[name].Tensor):
-            if name not in LOADED:
-                LOADED[name] = resolve(path)  # type: ignore[assignment]
-            return LOADED[name]
-    if is_native(value) or not hasattr(value, "__dlpack__"):
+        if name in sys.modules and isinstance(value, kind := sys.modules[name].Tensor):
+            if kind not in BY_TYPE:
+                BY_TYPE[kind] = resolve(path)  # type: ignore[assignment]
+            return BY_TYPE[kind]
+    if is_native(value):
+        return BY_TYPE.setdefault(type(value), ARRAYS)
+    if not hasattr(value, "__dlpack__"):
         return ARRAYS
     return resolve(DLPACK_ADAPTER_FOR)(type(value))
 

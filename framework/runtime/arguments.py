@@ -2,7 +2,6 @@
 
 import math
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -49,11 +48,6 @@ def admit_tensor(arg: Arg, value: Any) -> Tensor:
         except ValueError:
             raise ValueError(f"{arg.name} has rows of different lengths; pad them") from None
         return array if array.size else array.astype(INT64)
-    if isinstance(value, getattr(sys.modules.get("paddle.pir"), "Value", ())):
-        raise TypeError(
-            f"{arg.name} belongs to a Paddle static graph, so it has no data; call the op in "
-            "dynamic mode, and give paddle.jit.to_static only the layers around it"
-        )
     expected = "an integer array or list" if arg.type == "IntArray" else "an array"
     raise TypeError(f"{arg.name} must be {expected}, got {_describe(value)}")
 

@@ -12,7 +12,7 @@ from framework.base.devices import CPU
 from framework.base.dtypes import BYTE, Tensor
 from framework.base.view import Memory, Slot, View
 from framework.kernels.cpu.host import workspace
-from framework.kernels.program import Allocation, Call, Encoded, Program, Record
+from framework.kernels.program import SCRATCH, ZEROS, Allocation, Call, Encoded, Program, Record
 
 if TYPE_CHECKING:
     from framework.runtime.adapter import Adapter
@@ -73,9 +73,22 @@ class _Arrays:
 
     def step(self, call: Call) -> Callable[[], None]:
         function, args = call
-        if any(isinstance(x, tuple | dict) or hasattr(x, "holds_tensors") for x in args):
-            return lambda: function(*mapped(args, self))
-        return lambda: function(*map(self, args))
+        simple = [(at, x) for at, x in enumerate(args) if type(x) in (View, Slot)]
+        nested = [
+            (at, x)
+            for at, x in enumerate(args)
+            if isinstance(x, tuple | dict) or hasattr(x, "holds_tensors")
+        ]
+
+        def run() -> None:
+            given = [*args]
+            for at, x in simple:
+                given[at] = self(x)
+            for at, x in nested:
+                given[at] = mapped(x, self)
+            function(*given)
+
+        return run
 
 
 class Frame:
@@ -98,9 +111,9 @@ class Frame:
             else:
                 words[at] = address + 8 * word.first if isinstance(word, Record) else word
 
-        self._makers = [adapter.maker(device, output) for output in program.outputs]
+        makers = [adapter.maker(device, output) for output in program.outputs]
         if routine.drawn is not None:
-            self._makers[routine.drawn] = functools.partial(adapter.next_seed, device)
+            makers[routine.drawn] = functools.partial(adapter.next_seed, device)
         self._blocks: list[Callable[[], tuple[Tensor, int]]] = []
         if program.scratch_bytes or program.zeroed_bytes:
             for size, zeroed in ((program.scratch_bytes, False), (program.zeroed_bytes, True)):
@@ -116,37 +129,41 @@ class Frame:
             for step in program.steps
         ]
         self.calls_python = any(isinstance(step, Call) for step in program.steps)
-        self._arrays = arrays if self.calls_python or self._checks or program.numbers else None
-        # Each result's place among the outputs, then None, then the call's values.
-        self._picks = [
-            len(program.outputs)
-            if slot is None
-            else slot - program.given_slots
-            if slot >= program.given_slots
-            else len(program.outputs) + 1 + routine.inputs[slot]
-            for slot in routine.results
+        self._arrays = arrays if self.calls_python or self._checks else None
+        self._numbers = [routine.inputs[view.address.index] for view in program.numbers]
+        # Outputs that are no results follow those, to stay alive as long as they do.
+        slots = [*routine.results, *range(self._first_output, self._first_output + len(makers))]
+        self._makers = [(slots.index(slot), x) for slot, x in enumerate(makers, self._first_output)]
+        self._blank = [None] * max((len(routine.results), *(at + 1 for at, _ in self._makers)))
+        self._written = [
+            (at, routine.inputs[slot])
+            for at, slot in enumerate(routine.results)
+            if slot is not None and slot < self._first_output
         ]
 
     def run(self, values: list[Any], words: list[int]) -> list[Tensor]:
         """`words` are the given slots. If this raises, the frame is not to be used again."""
         if (arrays := self._arrays) is not None:
-            arrays.tensors.update(enumerate(map(values.__getitem__, self._routine.inputs)))
+            tensors = arrays.tensors
+            for slot, position in enumerate(self._routine.inputs):
+                tensors[slot] = values[position]
             for check in self._checks:
                 check()
-        made = []
-        for make in self._makers:
-            tensor, address = make()
-            made.append(tensor)
+        results = self._blank.copy()
+        for at, make in self._makers:
+            results[at], address = make()
+            if arrays is not None:
+                tensors[len(words)] = results[at]
             words.append(address)
-        if arrays is not None:
-            arrays.tensors.update(enumerate(made, self._first_output))
-            words += [int(arrays(view)) for view in self._routine.program.numbers]
-            arrays.words = words
+        for position in self._numbers:
+            words.append(int(values[position]))
         if self._blocks:
             scratch, zeros = self._blocks[0](), self._blocks[1]()
             words += scratch[1], zeros[1]
             if arrays is not None:
-                arrays.tensors.update(enumerate((scratch[0], zeros[0]), -2))
+                tensors[SCRATCH], tensors[ZEROS] = scratch[0], zeros[0]
+        if arrays is not None:
+            arrays.words = words
 
         cells = self._cells
         for at, index, offset in self._slots:
@@ -160,7 +177,8 @@ class Frame:
         if self._blocks and self._routine.program.device is CPU:
             workspace.temporaries.give_back(scratch)
         if arrays is not None:
-            arrays.tensors.clear()
+            tensors.clear()
             arrays.found.clear()
-        made += None, *values
-        return [*map(made.__getitem__, self._picks)]
+        for at, position in self._written:
+            results[at] = values[position]
+        return results

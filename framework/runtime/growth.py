@@ -13,26 +13,25 @@ _LEAST_KEYS, _MOST_QUERIES = 32, 16  # other calls have few shapes, or outlast a
 
 class Growth(NamedTuple):
     key: tuple[Any, ...]  # the call's, for all the lengths up to a ceiling
-    length: int
-    tensors: list[tuple[int, int, tuple[int, ...]]]  # position, axis, and strides as in the key
+    words: list[int]  # the length, and then each tensor's strides as in the key
+    tensors: list[tuple[int, int]]  # position and axis
 
-    def words(self, units: Sequence[int]) -> list[int]:
+    def in_bytes(self, units: Sequence[int]) -> list[int]:
         """The slots after the inputs'. A unit is the bytes in one step of a tensor's strides."""
-        words = [self.length]
-        for (_, _, strides), unit in zip(self.tensors, units, strict=True):
-            words += strides if unit == 1 else [stride * unit for stride in strides]
-        return words
+        if units[0] == 1:
+            return self.words
+        return [self.words[0], *(n * units[at // 4] for at, n in enumerate(self.words[1:]))]
 
     def applied(self, values: list[Any], first: int) -> list[Any]:
         """`values`, with views that read those slots from `first` on."""
         values = list(values)
-        for number, (position, axis, _) in enumerate(self.tensors):
+        for number, (position, axis) in enumerate(self.tensors):
             view: View = values[position]
             before, after = view.shape[:axis], view.shape[axis + 1 :]
             strides = (Slot(first + 1 + 4 * number + n) for n in range(4))
             values[position] = replace(
                 view,
-                shape=(*before, coarse_ceiling(self.length), *after),
+                shape=(*before, coarse_ceiling(self.words[0]), *after),
                 growing=tuple(zip((*before, Slot(first), *after), strides, strict=True)),
             )
         return values
@@ -40,26 +39,32 @@ class Growth(NamedTuple):
 
 def growth_of(op: Op, key: list[Any]) -> Growth | None:
     """`key` has each tensor's shape, strides, dtype, and place if that is a GPU."""
-    query, cache = key[op.lead], key[op.grows[0][0]]
-    if cache is None or len(cache[0]) != 4 or len(query[0]) != 4:
+    position, axis = op.grows[0]
+    if (cache := key[position]) is None or len(shape := cache[0]) != 4:
         return None
-    if (length := cache[0][op.grows[0][1]]) <= _LEAST_KEYS or query[0][1] > _MOST_QUERIES:
+    if (length := shape[axis]) <= _LEAST_KEYS:
+        return None
+    if len(shape := key[op.lead][0]) != 4 or shape[1] > _MOST_QUERIES:
         return None
     for position in op.forward_positions.indices:
         if key[position] is not None and key[position][0]:
             return None
-    key, tensors, ceiling = key.copy(), [], coarse_ceiling(length)
-    for position, axis in op.grows:
+    key, words, tensors = key.copy(), [length], []
+    for tensor in op.grows:
+        position, axis = tensor
         if (layout := key[position]) is None:
             continue
         shape, strides, dtype, place = layout
         if len(shape) == 4 and shape[axis] == length:
             first, second, third, last = strides
-            known = first != 0, second != 0, third != 0, last
             if place:
                 place = place, first % ALIGNMENT, second % ALIGNMENT, third % ALIGNMENT
-            key[position] = shape[:axis], ceiling, shape[axis + 1 :], known, dtype, place
-            tensors.append((position, axis, strides))
+            sizes = [*shape]
+            sizes[axis] = None
+            key[position] = *sizes, not first, not second, not third, last, dtype, place
+            words += strides
+            tensors.append(tensor)
         elif shape[-1:] != (1,):
             return None
-    return Growth(tuple(key), length, tensors)
+    key.append(coarse_ceiling(length))
+    return Growth(tuple(key), words, tensors)

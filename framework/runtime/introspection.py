@@ -1,7 +1,7 @@
 """Questions about a call that are answered without running it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from framework.base.registry import Op, lookup
@@ -16,7 +16,7 @@ from framework.runtime.selection import Selection, enabled
 
 @dataclass(frozen=True, repr=False)
 class Explanation(Selection):
-    build: Callable[[], Program]
+    build: Callable[[], Program] = field(compare=False)
 
     @property
     def program(self) -> Program:
@@ -30,12 +30,15 @@ def _adapter(op: Op, args: list[Any]) -> Adapter:
 
 
 def _program(op: Op, args: list[Any], order: tuple[str, ...]) -> Program:
-    adapter, values, key = _adapter(op, args), list(args), list(args)
+    adapter, values, context = (
+        _adapter(op, args),
+        [*args],
+        (forward_routine, op, order, False, False),
+    )
     if any(isinstance(value, MetaTensor) for value in values):
         raise TypeError(f"{op.name}: a program depends on strides, so give arrays, not MetaTensors")
-    adapter.describe(op, values, op.forward_positions, key)
-    request = adapter.request(op, values, op.forward_positions, key)
-    return programs.built(forward_routine, request, (op, order, False, False)).program
+    key, _ = programs.describe(adapter, values, op.forward_positions, context)
+    return programs.built(adapter.request(op, values, op.forward_positions, key), context).program
 
 
 def infer_meta(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from framework.base.registry import Op, Positions
 from framework.kernels.cpu.host.limits import get_num_threads
 from framework.kernels.cuda.host import switches
 from framework.runtime.arguments import admit_attribute, named, naming
-from framework.runtime.building import Request, forward_routine
+from framework.runtime.building import Request
 from framework.runtime.frame import Frame, Routine
 from framework.runtime.growth import Growth, growth_of
 from framework.runtime.planning import make_plan
@@ -30,11 +30,14 @@ if TYPE_CHECKING:
 MOST_ROUTINES = 512
 _PLAIN = (type(None), bool, int, float, str, np.generic)
 
+# `forward_routine` or `backward_routine`, and its arguments after the request.
+Context = tuple[Callable[..., Routine], Op, Any, Any, bool]
+
 
 class _Entry(NamedTuple):
     routine: Routine
     idle: list[Frame]
-    stride_units: tuple[int, ...] = ()  # see `Growth.words`
+    stride_units: list[int] | None = None  # for a growing cache
 
 
 _entries: OrderedDict[tuple[Any, ...], _Entry] = OrderedDict()
@@ -68,73 +71,85 @@ def _settle_attributes(op: Op, values: list[Any]) -> bool:
     return bool(unsettled)
 
 
-def built(build: Callable[..., Routine], request: Request, context: tuple[Any, ...]) -> Routine:
+def built(request: Request, context: Context) -> Routine:
+    build, op, *options = context
     try:
-        return build(request, *context)
+        return build(request, op, *options)
     except BadInputError as error:
-        raise named(context[0], error) from None
+        raise named(op, error) from None
+
+
+def describe(
+    adapter: "Adapter", values: list[Any], positions: Positions, context: Context
+) -> tuple[list[Any], list[int]]:
+    """A call's key, and its tensors' addresses.
+
+    Tensors in `values` that kernels cannot read as they are, such as lists, are replaced there.
+    """
+    op, key = context[1], [*values, context, adapter, get_num_threads()]
+    # 1.0 equals 1 and True, but these arguments refuse it.
+    for position in op.whole_numbers:
+        key.append(kind := type(value := values[position]))
+        if kind is tuple:
+            key += map(type, value)
+    words = adapter.describe_data(op, values, positions.data, key)
+    for position in positions.indices:
+        if values[position] is not None:
+            words.append(adapter.describe_indices(op, values, position, key))
+    return key, words
 
 
 def _build(
     adapter: "Adapter",
-    build: Callable[..., Routine],
     values: list[Any],
     positions: Positions,
-    context: tuple[Any, ...],
+    context: Context,
     key: list[Any],
-    words: list[int],
     growth: Growth | None,
 ) -> _Entry:
-    request = adapter.request(context[0], values, positions, key)
+    request, (_, op, order, *_) = adapter.request(context[1], values, positions, key), context
     if growth is not None:
-        op, order, *_ = context
         if make_plan(op, request.values[: len(op.args)], order, False).backend != "math":
-            units = tuple(adapter.stride_unit(request.values[p]) for p, _, _ in growth.tensors)
-            words += growth.words(units)
-            request = request._replace(growth=growth, given_slots=len(words))
-            return _remember(growth.key, _Entry(built(build, request, context), [], units))
-    return _remember(tuple(key), _Entry(built(build, request, context), []))
+            units = [adapter.stride_unit(request.values[p]) for p, _ in growth.tensors]
+            slots = request.given_slots + len(growth.words)
+            request = request._replace(growth=growth, given_slots=slots)
+            return _remember(growth.key, _Entry(built(request, context), [], units))
+        if (entry := _entries.get(tuple(key))) is not None:
+            return entry
+    return _remember(tuple(key), _Entry(built(request, context), []))
 
 
 def run(
-    adapter: "Adapter",
-    build: Callable[..., Routine],
-    values: list[Any],
-    positions: Positions,
-    context: tuple[Any, ...],
+    adapter: "Adapter", values: list[Any], positions: Positions, context: Context
 ) -> tuple[Any, list[Tensor]]:
-    """Gives the `about` and the results of `build(request, *context)`, which starts with the op.
-
-    Tensors in `values` that kernels cannot read as they are, such as lists, are replaced there.
-    """
-    # True, 1 and 1.0 are equal, though an argument may take only some of them.
-    key = [*values, *context, *map(type, values), adapter, get_num_threads()]
-    if tuple in key[-2 - len(values) :]:
-        key += [type(x) for value in values if type(value) is tuple for x in value]
-    words, op = adapter.describe(context[0], values, positions, key), context[0]
-    if (lead := key[op.lead]) is not None and lead[3]:
-        key.append(switches.current())
+    """Gives the routine's `about` and its results."""
+    op, growth = context[1], None
+    for position in positions.written:
+        adapter.mark_written(op, position, values[position])
+    key, words = describe(adapter, values, positions, context)
+    if (lead := key[op.lead]) is not None:
+        if lead[3]:
+            key.append(switches.current())
+        if op.grows and context[3] is False:  # forward, with nothing kept for backward
+            growth = growth_of(op, key)
     try:
-        entry = _entries.get(tuple(key))
+        entry = _entries.get(tuple(key) if growth is None else growth.key)
     except TypeError:  # an attribute has no hash
         entry = None
     if entry is None:
         if _settle_attributes(op, values):
-            return run(adapter, build, values, positions, context)
-        grows = op.grows and lead and build is forward_routine and not context[2]
-        growth = growth_of(op, key) if grows else None
-        if growth is not None and (entry := _entries.get(growth.key)) is not None:
-            words += growth.words(entry.stride_units)
-        else:
-            entry = _build(adapter, build, values, positions, context, key, words, growth)
+            return run(adapter, values, positions, context)
+        entry = _build(adapter, values, positions, context, key, growth)
 
-    routine, idle, _ = entry
+    routine, idle, units = entry
     program = routine.program
+    if units is not None:
+        words += growth.in_bytes(units)  # type: ignore[union-attr]
     for source, target, distances in program.apart:
         if words[source] - words[target] in distances:
             position = routine.inputs[source]
             values[position] = adapter.copy(values[position])
-            return run(adapter, build, values, positions, context)
+            return run(adapter, values, positions, context)
     try:
         frame = idle.pop()
     except IndexError:  # the first call, or each frame is in use

@@ -13,12 +13,12 @@ def launches(monkeypatch):
     """Each forward call's arguments and outputs by name, as its program saw them."""
     seen, run = [], programs.run
 
-    def watched(adapter, build, values, positions, context):
+    def watched(adapter, values, positions, context):
         with monkeypatch.context() as inner:
             inner.setattr(programs, "run", run)
-            plan, outputs = run(adapter, build, values, positions, context)
+            plan, outputs = run(adapter, values, positions, context)
+        build, op, *_ = context
         if build is forward_routine:
-            op = context[0]
             known = (*values[: len(op.args)], *outputs)
             arrays = [
                 adapter.to_array(x) if isinstance(x, adapter.tensor_type) else x for x in known

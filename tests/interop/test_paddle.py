@@ -3,6 +3,7 @@ import pytest
 
 import framework
 from framework import attn_bias
+from framework.base.devices import CPU
 from framework.base.dtypes import BFLOAT16, FLOAT32
 from tests.interop.calls import (
     Expected,
@@ -17,11 +18,11 @@ from tests.interop.calls import (
 
 paddle = pytest.importorskip("paddle")
 
-from framework.interop.paddle import PADDLE  # noqa: E402
+from framework.interop.paddle import PADDLE, from_array  # noqa: E402
 
 
 def to_tensor(array):
-    return PADDLE.from_array(array.copy(), None)
+    return from_array(array.copy())
 
 
 def qkv(dtype="float32", stop_gradient=False):
@@ -34,7 +35,7 @@ def qkv(dtype="float32", stop_gradient=False):
 
 def check_call(op, kwargs, wanted):
     paddle.seed(0)
-    expected = Expected(op, kwargs, PADDLE.draw_seed(paddle.empty([1])))
+    expected = Expected(op, kwargs, PADDLE.next_seed(CPU)[0].numpy())
     given = converted(kwargs, to_tensor)
     for name in wanted:
         given[name].stop_gradient = False

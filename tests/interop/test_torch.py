@@ -8,8 +8,9 @@ import pytest
 import framework
 from framework import attn_bias
 from framework.base.dtypes import BFLOAT16, FLOAT32
+from framework.kernels.cpu.attention import launch
 from framework.kernels.cpu.host import openmp
-from framework.runtime import autodiff
+from framework.runtime import building
 from tests.interop.calls import bad_calls, differentiable, every_op, good_calls, listed
 
 torch = pytest.importorskip("torch")
@@ -114,13 +115,13 @@ def test_freed_storage_is_a_type_error():
         framework.attention(query, key, value)
 
 
-def test_only_wanted_gradients_are_computed(monkeypatch):
-    seen, operands = [], autodiff._operands
-    monkeypatch.setattr(autodiff, "_operands", lambda e, g: seen.append(g) or operands(e, g))
+def test_only_wanted_gradients_are_computed(builds, monkeypatch):
+    seen, backward = [], launch._backward
+    monkeypatch.setattr(launch, "_backward", lambda *args: seen.append(args[2]) or backward(*args))
     query, key, value = qkv()
     mask = torch.randn(9, 9)
     framework.attention(query, key.requires_grad_(), value, mask=mask).sum().backward()
-    assert seen[0]["mask_grad"] is None
+    assert seen[0].mask is None
     assert key.grad.any()
 
 
@@ -193,9 +194,9 @@ def test_backward_frees_what_was_saved():
     assert alive() is None
 
 
-def test_backward_reuses_the_backend(monkeypatch):
-    orders, select = [], autodiff.select
-    monkeypatch.setattr(autodiff, "select", lambda *a, **k: orders.append(a[3]) or select(*a, **k))
+def test_backward_reuses_the_backend(builds, monkeypatch):
+    orders, select = [], building.select
+    monkeypatch.setattr(building, "select", lambda *a, **k: orders.append(a[3]) or select(*a, **k))
     with framework.sdpa_kernel("math"):
         out = framework.attention(*qkv(requires_grad=True))
     with framework.sdpa_kernel("flash"):

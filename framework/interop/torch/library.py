@@ -19,7 +19,7 @@ from framework.interop.torch import cuda, threads, views
 from framework.interop.torch.autograd import Recorded
 from framework.kernels.cpu.host.openmp import OpenMpTeam
 from framework.kernels.program import Allocation
-from framework.runtime.adapter import LOADED, Adapter, Maker, Result
+from framework.runtime.adapter import BY_TYPE, Adapter, Maker, Result
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 STATE_LIMIT = 2**62
@@ -139,8 +139,7 @@ class TorchLibrary(Adapter):
         if torch._C._is_any_autocast_enabled():
             args = self.autocast(op, args)
         if not (wants_gradient and torch.is_grad_enabled()):
-            plan, outputs = self.forward(op, args)
-            return op.result(outputs, plan.returned)
+            return self.result(op, args)
         refuse_inplace(op)
         tape = Tape(self, op, args)
         return tape.result(Recorded.apply(tape, *[args[position] for position in tape.inputs]))
@@ -151,4 +150,4 @@ class TorchLibrary(Adapter):
                 raise NotImplementedError(f"{op.name}: there is no forward-mode derivative")
 
 
-TORCH = LOADED["torch"] = TorchLibrary()
+TORCH = BY_TYPE[torch.Tensor] = TorchLibrary()

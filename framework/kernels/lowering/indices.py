@@ -34,7 +34,9 @@ def refuse_outside(values: np.ndarray, name: str, low: int, high: int, meaning: 
 def check_range(
     program: Builder, name: str, values: View | None, low: int, high: int, meaning: str = ""
 ) -> None:
-    if values is not None and on_host(values):
+    if values is None or not on_host(values):
+        return
+    if (ceiling := values.memory.ceiling) is None or low > 0 or ceiling > high:
         program.check(refuse_outside, values, name, low, high, meaning)
 
 
