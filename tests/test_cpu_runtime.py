@@ -88,7 +88,7 @@ except KeyboardInterrupt:
 
 def test_a_warm_start_needs_no_numba_and_a_new_length_no_compile():
     body = """
-from framework.kernels.cpu import compiler
+from framework.kernels.cpu.host import compiler
 sdpa(**inputs)
 for length, size in ((77, 8), (1000, 80)):
     sdpa(**qkv(2, length, length + 1, 2, 1, size), attn_mask=np.ones((length, 1), bool))

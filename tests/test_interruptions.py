@@ -8,7 +8,7 @@ PRELUDE = """
 import faulthandler, signal, time
 import numpy as np
 import framework
-from framework.kernels.cpu import compiler
+from framework.kernels.cpu.host import compiler
 faulthandler.dump_traceback_later(400, exit=True)
 framework.set_num_threads(2)
 

@@ -43,7 +43,7 @@ os.environ.pop('OMP_NUM_THREADS', None)
 cores = set(sorted(os.sched_getaffinity(0))[:2])
 os.sched_setaffinity(0, cores)
 import torch, numpy as np, framework
-from framework.kernels.cpu import limits, pool
+from framework.kernels.cpu.host import limits, pool
 limits.container_limit = lambda: 2
 own = os.sched_getaffinity(0)
 q = np.ones((1, 300, 4, 32), np.float32)
