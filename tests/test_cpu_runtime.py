@@ -10,7 +10,7 @@ import pytest
 import framework
 from framework import scaled_dot_product_attention as sdpa
 from framework.kernels import cache
-from framework.kernels.cpu.host import compiler, limits, pool
+from framework.kernels.cpu.host import compiler, limits
 from framework.testing import assert_close
 from tests.support import ROOT, normal, python, qkv
 
@@ -66,7 +66,8 @@ stop.set()
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_ctrl_c_ends_a_call_that_would_take_hours(direction):
     body = f"""
-from framework.kernels.cpu import attention
+from framework.kernels.cpu.attention import launch
+from framework.runtime.adapter import run_on_arrays
 from framework.kernels.lowering.problem import Problem
 expected, pullback = framework.vjp(sdpa, **inputs)
 pullback(expected)
@@ -79,7 +80,7 @@ try:
     if {direction == "forward"}:
         sdpa(long, long, long)
     else:
-        attention.backward(problem, Problem(*out[1:], long, 1.0))
+        run_on_arrays(launch.backward, problem, Problem(*out[1:], long, 1.0))
 except KeyboardInterrupt:
     print(np.array_equal(sdpa(**inputs), expected))
 """
@@ -92,7 +93,7 @@ from framework.kernels.cpu.host import compiler
 sdpa(**inputs)
 for length, size in ((77, 8), (1000, 80)):
     sdpa(**qkv(2, length, length + 1, 2, 1, size), attn_mask=np.ones((length, 1), bool))
-print('numba' in sys.modules, sum(path.startswith('forward') for path, _ in compiler._entries))
+print('numba' in sys.modules, sum(path.startswith('attention.forward') for path, _ in compiler._entries))
 """
     framework.set_num_threads(2)
     sdpa(**qkv(1, 200, 200, 4, 4, 32))
@@ -187,9 +188,10 @@ def test_container_limit(tmp_path, files, cores):
 def test_thread_settings_are_honoured(monkeypatch):
     monkeypatch.setattr(limits, "_threads", 0)
     monkeypatch.setattr(limits, "container_limit", lambda: 0.5)
-    assert pool.thread_count(1e12) == 1
+    inputs = qkv(1, 999, 999, 4, 4, 32)
+    assert "on 1 threads" in str(framework.explain(sdpa, **inputs).program)
     framework.set_num_threads(5)
-    assert pool.thread_count(1e12) == 5
+    assert "on 5 threads" in str(framework.explain(sdpa, **inputs).program)
 
 
 def peak_bytes(function):

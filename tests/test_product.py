@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from framework.base.dtypes import FLOATS
 from framework.kernels.cpu.matmul.launch import matmul
+from framework.runtime.adapter import run_on_arrays
 from framework.testing import TOLERANCE, assert_close
 from tests.support import normal
 from tests.test_stray_writes import Fences
@@ -33,7 +34,7 @@ def test_products_are_right_and_stay_in_bounds(dtype, shape, left, right, transp
         if transposed
         else fences.empty((rows, columns), dtype)
     )
-    matmul(LAYOUTS[left](fences, a), LAYOUTS[right](fences, b), out, fences.empty)
+    run_on_arrays(matmul, LAYOUTS[left](fences, a), LAYOUTS[right](fences, b), out)
     fences.check()
     expected = a.astype(np.float64) @ b.astype(np.float64)
     assert_close(out, expected, TOLERANCE[dtype], floor=(depth * out.size) ** 0.5 / 2)

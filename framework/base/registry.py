@@ -116,11 +116,7 @@ class Op:
             index for index, arg in enumerate(self.args) if arg.type in TENSOR_TYPES
         )
         self.attributes = tuple(x for x in enumerate(self.args) if x[1].type not in TENSOR_TYPES)
-        self.whole_numbers = tuple(
-            position
-            for position, arg in self.attributes
-            if not arg.type.startswith(("float", "str"))
-        )
+        self.numeric = tuple(position for position, arg in self.attributes if arg.type != "str")
         self.grows = tuple((self.position[name], axis) for name, axis in self.growing)
         self.public_outputs = tuple(n for n, out in enumerate(self.outputs) if not out.intermediate)
         self.lead = self.position[self.data_type]

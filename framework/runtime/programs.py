@@ -87,8 +87,8 @@ def describe(
     Tensors in `values` that kernels cannot read as they are, such as lists, are replaced there.
     """
     op, key = context[1], [*values, context, adapter, get_num_threads()]
-    # 1.0 equals 1 and True, but these arguments refuse it.
-    for position in op.whole_numbers:
+    # True, 1, 1.0 and 1 + 0j are equal, though an argument may take only some of them.
+    for position in op.numeric:
         key.append(kind := type(value := values[position]))
         if kind is tuple:
             key += map(type, value)

@@ -315,14 +315,19 @@ def test_every_op_runs_under_autocast(op):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds may lack GNU OpenMP")
-def test_kernels_run_on_torchs_threads(monkeypatch):
+def test_kernels_run_on_torchs_threads(monkeypatch, restore_threads):
+    framework.set_num_threads(2)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     teams, run = [], openmp.run
     monkeypatch.setattr(openmp, "run", lambda team, *rest: teams.append(team) or run(team, *rest))
     given = qkv(300)
     out = framework.attention(*given)
     assert np.array_equal(out.numpy(), framework.attention(*(x.numpy() for x in given)))
     (team,) = teams
-    assert team.threads == team.library.omp_get_max_threads() == torch.get_num_threads()
+    assert team.threads == 2
+    torch.set_num_threads(count := team.library.omp_get_max_threads() + 1)
+    assert team.library.omp_get_max_threads() == count
+    torch.set_num_threads(count - 1)
 
 
 @pytest.mark.filterwarnings("ignore")
