@@ -89,11 +89,11 @@ except KeyboardInterrupt:
 
 def test_a_warm_start_needs_no_numba_and_a_new_length_no_compile():
     body = """
-from framework.kernels.cpu.host import compiler
+from framework.kernels.cpu.host.compiler import _entries
 sdpa(**inputs)
 for length, size in ((77, 8), (1000, 80)):
     sdpa(**qkv(2, length, length + 1, 2, 1, size), attn_mask=np.ones((length, 1), bool))
-print('numba' in sys.modules, sum(path.startswith('attention.forward') for path, _ in compiler._entries))
+print('numba' in sys.modules, sum(path.startswith('attention.forward') for path, _ in _entries))
 """
     framework.set_num_threads(2)
     sdpa(**qkv(1, 200, 200, 4, 4, 32))

@@ -1,6 +1,7 @@
 """What generated code says about each op. `codegen` prints these records from a spec."""
 
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from framework.base.shelter import sheltered
 
 ApiFunction = TypeVar("ApiFunction", bound=Callable[..., Any])
 TENSOR_TYPES = ("Tensor", "IntArray")
+_NUMBERS = ("bool", "int", "float")
 # An output of this name is the call's random state. Dispatch fills it before the kernel runs,
 # from the argument of the second name if the op has one and it is given.
 SEED_OUTPUT, FIXED_SEED_ARG = "seed_offset", "fixed_seed_offset"
@@ -116,7 +118,11 @@ class Op:
             index for index, arg in enumerate(self.args) if arg.type in TENSOR_TYPES
         )
         self.attributes = tuple(x for x in enumerate(self.args) if x[1].type not in TENSOR_TYPES)
-        self.numeric = tuple(position for position, arg in self.attributes if arg.type != "str")
+        numbers = [position for position, arg in self.attributes if arg.type in _NUMBERS]
+        self.numbers_in = operator.itemgetter(*numbers) if len(numbers) > 1 else tuple
+        self.sequences = tuple(
+            p for p, arg in self.attributes if arg.type.endswith(("]", "Window"))
+        )
         self.grows = tuple((self.position[name], axis) for name, axis in self.growing)
         self.public_outputs = tuple(n for n, out in enumerate(self.outputs) if not out.intermediate)
         self.lead = self.position[self.data_type]

@@ -32,13 +32,15 @@ _MOST_LISTED = 64  # for so few, Python is faster than NumPy's reductions
 
 def _bounds(indices: np.ndarray) -> tuple[int | None, int | None]:
     """`Memory.ceiling` and `Memory.steepest`."""
-    if not indices.size or indices.shape[1:] not in ((), (1,)) or indices.dtype.kind not in "iu":
+    size, rise = indices.size, None
+    if not size or (size > 1 and size != len(indices)) or indices.dtype.kind not in "iu":
         return None, None
-    rise = None
-    if indices.size <= _MOST_LISTED:
+    if size == 1:
+        least = most = indices.item()
+    elif size <= _MOST_LISTED:
         values = indices.ravel().tolist()
         least, most = min(values), max(values)
-        if values[0] == 0 and most and values == sorted(values):
+        if values[0] == 0 and values == sorted(values):
             rise = max(map(operator.sub, values[1:], values))
     else:
         least, most = int(indices.min()), int(indices.max())
@@ -174,8 +176,8 @@ class Adapter:
         """Likewise for an index array. One on the host has bounds after its layout."""
         if type(array := values[position]) is not np.ndarray:
             array = values[position] = self.admit(op, position, array, self._on_host)
-        if type(array) is not np.ndarray:
-            return self.describe_data(op, values, (position,), key)[0]
+            if type(array) is not np.ndarray:
+                return self.describe_data(op, values, (position,), key)[0]
         key[position] = array.shape, array.strides, array.dtype, None, _bounds(array)
         return data_pointer(id(array) >> 3)
 

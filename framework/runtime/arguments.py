@@ -14,6 +14,8 @@ from framework.base.hooks import BadInputError
 from framework.base.registry import Arg, Op
 from framework.base.view import View
 
+_LISTED = (list, int, tuple, range, np.integer)
+
 
 @contextmanager
 def naming(op: Op) -> Iterator[None]:
@@ -36,18 +38,18 @@ def _describe(value: object) -> str:
 
 def admit_tensor(arg: Arg, value: Any) -> Tensor:
     """`value` as a plain NumPy or CuPy array, without a copy."""
+    if arg.type == "IntArray" and isinstance(value, _LISTED):
+        try:
+            array = np.array(value)
+        except ValueError:
+            raise ValueError(f"{arg.name} has rows of different lengths; pad them") from None
+        return array if array.size else array.astype(INT64)
     if type(value) is View:
         return value
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{arg.name} is a masked array; pass its data, and the mask as an argument")
     if is_native(value):
         return np.asarray(value) if isinstance(value, np.ndarray) else value
-    if arg.type == "IntArray" and isinstance(value, int | np.integer | list | tuple | range):
-        try:
-            array = np.array(value)
-        except ValueError:
-            raise ValueError(f"{arg.name} has rows of different lengths; pad them") from None
-        return array if array.size else array.astype(INT64)
     expected = "an integer array or list" if arg.type == "IntArray" else "an array"
     raise TypeError(f"{arg.name} must be {expected}, got {_describe(value)}")
 

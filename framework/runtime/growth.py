@@ -59,9 +59,8 @@ def growth_of(op: Op, key: list[Any]) -> Growth | None:
             first, second, third, last = strides
             if place:
                 place = place, first % ALIGNMENT, second % ALIGNMENT, third % ALIGNMENT
-            sizes = [*shape]
-            sizes[axis] = None
-            key[position] = *sizes, not first, not second, not third, last, dtype, place
+            others = shape[axis - 1], shape[axis - 2], shape[axis - 3]
+            key[position] = others, not first, not second, not third, last, dtype, place
             words += strides
             tensors.append(tensor)
         elif shape[-1:] != (1,):

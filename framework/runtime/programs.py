@@ -6,8 +6,8 @@ and no length, only coarse bounds on the lengths that are on the host.
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from framework.base.registry import Op, Positions
 from framework.kernels.cpu.host.limits import get_num_threads
 from framework.kernels.cuda.host import switches
 from framework.runtime.arguments import admit_attribute, named, naming
-from framework.runtime.building import Request
+from framework.runtime.building import Request, forward_routine
 from framework.runtime.frame import Frame, Routine
 from framework.runtime.growth import Growth, growth_of
 from framework.runtime.planning import make_plan
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 MOST_ROUTINES = 512
 _PLAIN = (type(None), bool, int, float, str, np.generic)
 
+Key = tuple[Any, ...]
+Kept = TypeVar("Kept")
 # `forward_routine` or `backward_routine`, and its arguments after the request.
 Context = tuple[Callable[..., Routine], Op, Any, Any, bool]
 
@@ -37,13 +39,22 @@ Context = tuple[Callable[..., Routine], Op, Any, Any, bool]
 class _Entry(NamedTuple):
     routine: Routine
     idle: list[Frame]
-    stride_units: list[int] | None = None  # for a growing cache
+    growing_words: Sequence[int] = ()
 
 
-_entries: OrderedDict[tuple[Any, ...], _Entry] = OrderedDict()
+class _Growing(NamedTuple):
+    """The entry for all the lengths up to a ceiling."""
+
+    routine: Routine
+    idle: list[Frame]
+    stride_units: list[int]
+    latest: list[Key]  # it also stands under the last length's own key, for a model's other layers
 
 
-def _remember(key: tuple[Any, ...], entry: _Entry) -> _Entry:
+_entries: OrderedDict[Key, Any] = OrderedDict()
+
+
+def _remember(key: Key, entry: Kept) -> Kept:
     # One at a time: emptying the table and filling it again would set off garbage collections.
     _entries[key] = entry
     if len(_entries) > MOST_ROUTINES:
@@ -86,65 +97,72 @@ def describe(
 
     Tensors in `values` that kernels cannot read as they are, such as lists, are replaced there.
     """
-    op, key = context[1], [*values, context, adapter, get_num_threads()]
+    op = context[1]
     # True, 1, 1.0 and 1 + 0j are equal, though an argument may take only some of them.
-    for position in op.numeric:
-        key.append(kind := type(value := values[position]))
-        if kind is tuple:
+    key = [*values, *map(type, op.numbers_in(values)), context, adapter, get_num_threads()]
+    for position in op.sequences:
+        if type(value := values[position]) is tuple:
             key += map(type, value)
     words = adapter.describe_data(op, values, positions.data, key)
     for position in positions.indices:
         if values[position] is not None:
             words.append(adapter.describe_indices(op, values, position, key))
+    if (lead := key[op.lead]) is not None and lead[3]:
+        key.append(switches.current())
     return key, words
 
 
-def _build(
-    adapter: "Adapter",
-    values: list[Any],
-    positions: Positions,
-    context: Context,
-    key: list[Any],
-    growth: Growth | None,
-) -> _Entry:
-    request, (_, op, order, *_) = adapter.request(context[1], values, positions, key), context
-    if growth is not None:
-        if make_plan(op, request.values[: len(op.args)], order, False).backend != "math":
-            units = [adapter.stride_unit(request.values[p]) for p, _ in growth.tensors]
-            slots = request.given_slots + len(growth.words)
-            request = request._replace(growth=growth, given_slots=slots)
-            return _remember(growth.key, _Entry(built(request, context), [], units))
-        if (entry := _entries.get(tuple(key))) is not None:
-            return entry
-    return _remember(tuple(key), _Entry(built(request, context), []))
+def _for_length(growing: _Growing, growth: Growth, key: Key) -> _Entry:
+    routine, idle, units, latest = growing
+    for earlier in latest:
+        _entries.pop(earlier, None)
+    latest[:] = (key,)
+    return _remember(key, _Entry(routine, idle, growth.in_bytes(units)))
+
+
+def _new_entry(
+    adapter: "Adapter", values: list[Any], positions: Positions, context: Context, key: list[Any]
+) -> _Entry | None:
+    """None if `values` had to change first."""
+    build, op, order, for_backward, _ = context
+    may_grow = op.grows and build is forward_routine and not for_backward and key[op.lead]
+    growth = growth_of(op, key) if may_grow else None
+    if growth is not None and (growing := _entries.get(growth.key)) is not None:
+        return _for_length(growing, growth, tuple(key))
+    if _settle_attributes(op, values):
+        return None
+    request = adapter.request(op, values, positions, key)
+    if (
+        growth is None
+        or make_plan(op, request.values[: len(op.args)], order, False).backend == "math"
+    ):
+        return _remember(tuple(key), _Entry(built(request, context), []))
+    units = [adapter.stride_unit(request.values[position]) for position, _ in growth.tensors]
+    request = request._replace(growth=growth, given_slots=request.given_slots + len(growth.words))
+    growing = _remember(growth.key, _Growing(built(request, context), [], units, []))
+    return _for_length(growing, growth, tuple(key))
 
 
 def run(
     adapter: "Adapter", values: list[Any], positions: Positions, context: Context
 ) -> tuple[Any, list[Tensor]]:
     """Gives the routine's `about` and its results."""
-    op, growth = context[1], None
+    op = context[1]
     for position in positions.written:
         adapter.mark_written(op, position, values[position])
     key, words = describe(adapter, values, positions, context)
-    if (lead := key[op.lead]) is not None:
-        if lead[3]:
-            key.append(switches.current())
-        if op.grows and context[3] is False:  # forward, with nothing kept for backward
-            growth = growth_of(op, key)
     try:
-        entry = _entries.get(tuple(key) if growth is None else growth.key)
+        entry = _entries.get(tuple(key))
     except TypeError:  # an attribute has no hash
-        entry = None
-    if entry is None:
-        if _settle_attributes(op, values):
-            return run(adapter, values, positions, context)
-        entry = _build(adapter, values, positions, context, key, growth)
+        if not _settle_attributes(op, values):
+            raise
+        return run(adapter, values, positions, context)
+    if entry is None and (entry := _new_entry(adapter, values, positions, context, key)) is None:
+        return run(adapter, values, positions, context)
 
-    routine, idle, units = entry
+    routine, idle, growing_words = entry
     program = routine.program
-    if units is not None:
-        words += growth.in_bytes(units)  # type: ignore[union-attr]
+    words += growing_words
     for source, target, distances in program.apart:
         if words[source] - words[target] in distances:
             position = routine.inputs[source]
