@@ -21,8 +21,9 @@ from framework.kernels.program import Allocation
 from framework.runtime import programs, random
 from framework.runtime.arguments import admit_tensor, named
 from framework.runtime.building import OpBuilder, Request, backward_routine, forward_routine
-from framework.runtime.frame import Frame, Routine, mapped
+from framework.runtime.frame import Routine, load
 from framework.runtime.planning import Plan
+from framework.runtime.python_steps import mapped
 from framework.runtime.selection import enabled
 
 Result = TypeVar("Result")
@@ -222,7 +223,7 @@ class Adapter:
         """The gradients by name. `backward_routine` describes the arguments."""
         context = backward_routine, op, backend, wrt, skip_unused
         pulled, grads = programs.run(self, values, op.backward_positions, context)
-        return dict(zip(pulled.names, grads, strict=False))
+        return dict(zip(pulled.names, grads, strict=True))
 
     def call(self, op: Op, args: list[Any]) -> Any:
         """The public function's result, from its own arguments."""
@@ -271,4 +272,4 @@ def run_on_arrays(kernel: Callable[..., None], *operands: Any) -> None:
     program = OpBuilder(device_of(arrays[0]), get_num_threads(), len(arrays))
     kernel(program, *views)
     routine = Routine(program.finish(), tuple(range(len(arrays))), (), None, None)
-    ARRAYS.within(program.device, True, lambda: Frame(routine, ARRAYS).run(arrays, words))
+    ARRAYS.within(program.device, True, lambda: load(routine, ARRAYS).run(arrays, words))

@@ -1,8 +1,20 @@
-"""Runs a program: checks, allocates, fills the slots, and takes the steps."""
+"""Runs a program: checks, allocates, fills the slots, and takes the steps.
 
-import dataclasses
+Loops over so few items would cost a small call a tenth of its time. So a frame's `run` is printed
+as Python with none, such as:
+
+    def run(values, words):
+        slot0, slot1, = words
+        tensor2, slot2 = make2()
+        cells[16] = slot0 + 0
+        ...
+        step0()
+        return [tensor2, None]
+"""
+
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,12 +22,13 @@ import numpy as np
 from framework.base.addresses import aligned_bytes
 from framework.base.devices import CPU
 from framework.base.dtypes import BYTE, Tensor
-from framework.base.view import Memory, Slot, View
+from framework.base.view import Slot
 from framework.kernels.cpu.host import workspace
 from framework.kernels.program import SCRATCH, ZEROS, Allocation, Call, Encoded, Program, Record
+from framework.runtime.python_steps import Arrays
 
 if TYPE_CHECKING:
-    from framework.runtime.adapter import Adapter
+    from framework.runtime.adapter import Adapter, Maker
 
 
 class Routine(NamedTuple):
@@ -28,157 +41,103 @@ class Routine(NamedTuple):
     about: Any  # what the caller needs besides the results
 
 
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """`value` with `change` applied to all that its tuples, dicts and problem records hold."""
-    if isinstance(value, tuple):
-        members = (mapped(member, change) for member in value)
-        return type(value)(*members) if hasattr(value, "_fields") else tuple(members)
-    if isinstance(value, dict):
-        return {name: mapped(member, change) for name, member in value.items()}
-    if getattr(value, "holds_tensors", False):
-        fields = (getattr(value, field.name) for field in dataclasses.fields(value))
-        return type(value)(*(mapped(member, change) for member in fields))
-    return change(value)
-
-
-class _Arrays:
-    """Gives Python steps the arrays behind their views, during one run."""
-
-    __slots__ = ("_adapter", "_program", "found", "tensors", "words")
-
-    def __init__(self, program: Program, adapter: "Adapter") -> None:
-        self._program, self._adapter = program, adapter
-        self.tensors: dict[int, Tensor] = {}  # by slot
-        self.found: dict[Memory, Tensor] = {}
-        self.words: Sequence[int] = ()
-
-    def _whole(self, memory: Memory) -> Tensor:
-        start, temporary = memory.start, self._program.temporaries.get(memory)
-        if temporary is not None and (start is None or not temporary.nbytes):
-            return memory.device.xp.zeros(temporary.shape, temporary.dtype)
-        assert start is not None
-        if type(array := self.tensors[start.index]) is not np.ndarray:
-            array = self._adapter.to_array(array)
-        if temporary is None:
-            return array
-        part = array[start.offset : start.offset + temporary.nbytes]
-        return part.view(temporary.dtype).reshape(temporary.shape)
-
-    def __call__(self, value: Any) -> Any:
-        if type(value) is View:
-            if (whole := self.found.get(value.memory)) is None:
-                whole = self.found[value.memory] = self._whole(value.memory)
-            return value.within(whole)
-        return self.words[value.index] + value.offset if type(value) is Slot else value
-
-    def step(self, call: Call) -> Callable[[], None]:
-        function, args = call
-        simple = [(at, x) for at, x in enumerate(args) if type(x) in (View, Slot)]
-        nested = [
-            (at, x)
-            for at, x in enumerate(args)
-            if isinstance(x, tuple | dict) or hasattr(x, "holds_tensors")
-        ]
-
-        def run() -> None:
-            given = [*args]
-            for at, x in simple:
-                given[at] = self(x)
-            for at, x in nested:
-                given[at] = mapped(x, self)
-            function(*given)
-
-        return run
-
-
-class Frame:
+class Frame(NamedTuple):
     """A routine, loaded for one tensor library. It holds one run's words, so runs take turns."""
 
-    def __init__(self, routine: Routine, adapter: "Adapter") -> None:
-        program, device = routine.program, routine.program.device
-        self._routine, self._first_output = routine, program.given_slots
-        memory, address = aligned_bytes(8 * len(program.words))
-        words = memory.view(np.int64)
-        self._cells, doubles = words.data, memory.view(np.float64)
-        self._slots, self._encoded = [], []
-        for at, word in enumerate(program.words):
-            if isinstance(word, Slot):
-                self._slots.append((at, word.index, word.offset))
-            elif isinstance(word, Encoded):
-                self._encoded.append((at, word.address.index, word.address.offset, word.encode))
-            elif isinstance(word, float):
-                doubles[at] = word
-            else:
-                words[at] = address + 8 * word.first if isinstance(word, Record) else word
+    # Takes the call's values and the given slots. If it raises, the frame is not to be used again.
+    run: Callable[[list[Any], list[int]], list[Tensor]]
+    calls_python: bool
 
-        makers = [adapter.maker(device, output) for output in program.outputs]
-        if routine.drawn is not None:
-            makers[routine.drawn] = functools.partial(adapter.next_seed, device)
-        self._blocks: list[Callable[[], tuple[Tensor, int]]] = []
-        if program.scratch_bytes or program.zeroed_bytes:
-            for size, zeroed in ((program.scratch_bytes, False), (program.zeroed_bytes, True)):
-                block = functools.partial(workspace.temporary, size, zeroed)
-                if size and device is not CPU:  # from the tensors' library, which knows its graphs
-                    block = adapter.maker(device, Allocation((size,), BYTE, zeroed))
-                self._blocks.append(block if size else lambda: workspace.NOTHING)
 
-        arrays, team = _Arrays(program, adapter), adapter.team()
-        self._checks = [arrays.step(check) for check in program.checks]
-        self._steps = [
+def _name(slot: int) -> str:
+    return {SCRATCH: "_scratch", ZEROS: "_zeros"}.get(slot, str(slot))
+
+
+def _makers(routine: Routine, adapter: "Adapter") -> dict[int, "Maker"]:
+    """What allocates the outputs and the blocks of temporaries, by slot."""
+    program, device = routine.program, routine.program.device
+    outputs = enumerate(program.outputs, program.given_slots)
+    makers = {slot: adapter.maker(device, output) for slot, output in outputs}
+    if routine.drawn is not None:
+        makers[program.given_slots + routine.drawn] = functools.partial(adapter.next_seed, device)
+    for slot, size in ((SCRATCH, program.scratch_bytes), (ZEROS, program.zeroed_bytes)):
+        if size and device is CPU:
+            makers[slot] = functools.partial(workspace.temporary, size, slot == ZEROS)
+        elif size:  # from the tensors' library, which knows its graphs
+            makers[slot] = adapter.maker(device, Allocation((size,), BYTE, slot == ZEROS))
+    return makers
+
+
+def _filling(program: Program) -> Iterator[str]:
+    for at, word in enumerate(program.words):
+        if isinstance(word, Slot):
+            yield f"cells[{at}] = slot{_name(word.index)} + {word.offset}"
+        elif isinstance(word, Encoded):
+            yield f"part = encode{at}(slot{_name(word.address.index)} + {word.address.offset})"
+            yield f"cells[{at} : {at} + len(part)] = part"
+
+
+def _lines(routine: Routine, made: list[int], calls_python: bool) -> Iterator[str]:
+    program, inputs, given = routine.program, routine.inputs, routine.program.given_slots
+    yield "".join(f"slot{slot}, " for slot in range(given)) + "= words"
+    if needs_arrays := calls_python or program.checks:
+        yield from (f"tensors[{slot}] = values[{position}]" for slot, position in enumerate(inputs))
+    yield from (f"check{number}()" for number in range(len(program.checks)))
+    for slot in made:
+        yield "tensor{0}, slot{0} = make{0}()".format(_name(slot))
+        if calls_python:
+            yield f"tensors[{slot}] = tensor{_name(slot)}"
+    first_number = given + len(program.outputs)
+    for slot, view in enumerate(program.numbers, first_number):
+        yield f"slot{slot} = int(values[{inputs[view.address.index]}])"
+    if calls_python:
+        slots = range(first_number + len(program.numbers))
+        yield f"arrays.words = [{', '.join(f'slot{slot}' for slot in slots)}]"
+    yield from _filling(program)
+    yield from (f"step{number}()" for number in range(len(program.steps)))
+    if SCRATCH in made and program.device is CPU:
+        yield "temporaries.give_back((tensor_scratch, slot_scratch))"
+    if needs_arrays:
+        yield "arrays.forget()"
+    results = (
+        "None" if slot is None else f"tensor{slot}" if slot >= given else f"values[{inputs[slot]}]"
+        for slot in routine.results
+    )
+    yield f"return [{', '.join(results)}]"
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(body: str) -> CodeType:
+    return compile(f"def run(values, words):\n    {body}", "<frame>", "exec")
+
+
+def _constant_words(program: Program) -> np.ndarray:
+    memory, address = aligned_bytes(8 * len(program.words))
+    words, doubles = memory.view(np.int64), memory.view(np.float64)
+    for at, word in enumerate(program.words):
+        if isinstance(word, Record):
+            words[at] = address + 8 * word.first
+        elif not isinstance(word, Slot | Encoded):
+            (doubles if isinstance(word, float) else words)[at] = word
+    return words
+
+
+def load(routine: Routine, adapter: "Adapter") -> Frame:
+    program, makers, team = routine.program, _makers(routine, adapter), adapter.team()
+    words, arrays = _constant_words(program), Arrays(program, adapter.to_array)
+    names: dict[str, Any] = {
+        "cells": words.data,
+        "arrays": arrays,
+        "tensors": arrays.tensors,
+        "temporaries": workspace.temporaries,
+        **{f"make{_name(slot)}": make for slot, make in makers.items()},
+        **{f"check{number}": arrays.step(check) for number, check in enumerate(program.checks)},
+        **{f"encode{at}": x.encode for at, x in enumerate(program.words) if type(x) is Encoded},
+    }
+    for number, step in enumerate(program.steps):
+        names[f"step{number}"] = (
             arrays.step(step) if isinstance(step, Call) else step.starter(words, team)
-            for step in program.steps
-        ]
-        self.calls_python = any(isinstance(step, Call) for step in program.steps)
-        self._arrays = arrays if self.calls_python or self._checks else None
-        self._numbers = [routine.inputs[view.address.index] for view in program.numbers]
-        # Outputs that are no results follow those, to stay alive as long as they do.
-        slots = [*routine.results, *range(self._first_output, self._first_output + len(makers))]
-        self._makers = [(slots.index(slot), x) for slot, x in enumerate(makers, self._first_output)]
-        self._blank = [None] * max((len(routine.results), *(at + 1 for at, _ in self._makers)))
-        self._written = [
-            (at, routine.inputs[slot])
-            for at, slot in enumerate(routine.results)
-            if slot is not None and slot < self._first_output
-        ]
-
-    def run(self, values: list[Any], words: list[int]) -> list[Tensor]:
-        """`words` are the given slots. If this raises, the frame is not to be used again."""
-        if (arrays := self._arrays) is not None:
-            tensors = arrays.tensors
-            for slot, position in enumerate(self._routine.inputs):
-                tensors[slot] = values[position]
-            for check in self._checks:
-                check()
-        results = self._blank.copy()
-        for at, make in self._makers:
-            results[at], address = make()
-            if arrays is not None:
-                tensors[len(words)] = results[at]
-            words.append(address)
-        for position in self._numbers:
-            words.append(int(values[position]))
-        if self._blocks:
-            scratch, zeros = self._blocks[0](), self._blocks[1]()
-            words += scratch[1], zeros[1]
-            if arrays is not None:
-                tensors[SCRATCH], tensors[ZEROS] = scratch[0], zeros[0]
-        if arrays is not None:
-            arrays.words = words
-
-        cells = self._cells
-        for at, index, offset in self._slots:
-            cells[at] = words[index] + offset
-        for at, index, offset, encode in self._encoded:
-            encoded = encode(words[index] + offset)
-            cells[at : at + len(encoded)] = encoded
-        for step in self._steps:
-            step()
-
-        if self._blocks and self._routine.program.device is CPU:
-            workspace.temporaries.give_back(scratch)
-        if arrays is not None:
-            tensors.clear()
-            arrays.found.clear()
-        for at, position in self._written:
-            results[at] = values[position]
-        return results
+        )
+    calls_python = any(isinstance(step, Call) for step in program.steps)
+    exec(_compiled("\n    ".join(_lines(routine, [*makers], calls_python))), names)
+    return Frame(names.pop("run"), calls_python)

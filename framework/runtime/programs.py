@@ -19,7 +19,7 @@ from framework.kernels.cpu.host.limits import get_num_threads
 from framework.kernels.cuda.host import switches
 from framework.runtime.arguments import admit_attribute, named, naming
 from framework.runtime.building import Request, forward_routine
-from framework.runtime.frame import Frame, Routine
+from framework.runtime.frame import Frame, Routine, load
 from framework.runtime.growth import Growth, growth_of
 from framework.runtime.planning import make_plan
 from framework.runtime.selection import backend_name
@@ -171,7 +171,7 @@ def run(
     try:
         frame = idle.pop()
     except IndexError:  # the first call, or each frame is in use
-        frame = adapter.within(program.device, False, Frame, routine, adapter)
+        frame = adapter.within(program.device, False, load, routine, adapter)
     try:
         if program.device is CPU:
             results = frame.run(values, words)
