@@ -76,14 +76,21 @@ def start_up() -> tuple[float, float]:
     return cold, statistics.median(warm)
 
 
-def new_shape() -> list[float]:
-    """Seconds for the first, second and third tiny call with a shape, as when a cache grows."""
-    query, cache = np.ones((1, 1, 1, 16), np.float32), np.ones((1, 200, 1, 16), np.float32)
-
-    def calls(key: np.ndarray) -> list[float]:
-        return timeit.repeat(lambda: framework.attention(query, key, key), repeat=3, number=1)
-
-    return list(np.median([calls(cache[:, :length]) for length in range(1, 200)], axis=0))
+def new_lengths() -> dict[str, float]:
+    """Seconds for a small decode step when its length repeats, and when each length is new."""
+    query, cache = np.ones((1, 1, 9, 64), np.float32), np.ones((1, 1024, 3, 64), np.float32)
+    steps: dict[str, Callable[[int], Any]] = {
+        "`kv_lens`": lambda n: framework.attention(query, cache, cache, kv_lens=[n]),
+        "key shape": lambda n: framework.attention(query, cache[:, :n], cache[:, :n]),
+    }
+    found = {}
+    for name, step in steps.items():
+        step(100)
+        # No length comes twice, and the time to build their programs counts.
+        lengths = {"new": range(256, 768), "repeated": [512] * 512}
+        for kind, each in lengths.items():
+            found[f"{kind} {name}"] = timeit.timeit(lambda: [*map(step, each)], number=1) / 512  # noqa: B023
+    return found
 
 
 def processor() -> str:

@@ -208,7 +208,7 @@ def test_threads_that_share_a_program_keep_their_own_tensors(builds):
 
 def test_an_outside_kernel_runs_on_every_call(builds, monkeypatch):
     ran, op = [], framework.merge_attention.op
-    kernel = op.kernels.choices[0]._replace(run=f"{__name__}:outside_kernel")
+    kernel = op.kernels.choices[0]._replace(run=f"{__name__}:outside_kernel", builds=False)
     monkeypatch.setattr(sys.modules[__name__], "outside_kernel", lambda *_: ran.append(1), False)
     monkeypatch.setattr(op, "kernels", op.kernels._replace(choices=(kernel,)))
     for _ in range(4):

@@ -13,7 +13,7 @@ from framework.base.shelter import sheltered
 
 ApiFunction = TypeVar("ApiFunction", bound=Callable[..., Any])
 TENSOR_TYPES = ("Tensor", "IntArray")
-_NUMBERS = ("bool", "int", "float")
+_NUMBERS = ("bool", "int", "float", "Window")
 # An output of this name is the call's random state. Dispatch fills it before the kernel runs,
 # from the argument of the second name if the op has one and it is given.
 SEED_OUTPUT, FIXED_SEED_ARG = "seed_offset", "fixed_seed_offset"
