@@ -5,12 +5,13 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .model import Arg, Kernel, Kernels, Op
+from .model import Arg, Function, Kernel, Kernels, Op, Program
 
 FORMAT = 2  # `framework.generated` refuses any other than its own
-_WIDTH = 100
+_WIDTH, _RECORD_WIDTH = 100, 160  # people read the functions, and seldom the records
 _ANNOTATIONS = {
     "IntArray": "Tensor",
+    "Tensor[]": "list[Tensor] | tuple[Tensor, ...]",
     "int[]": "list[int] | tuple[int, ...]",
     "float[]": "list[float] | tuple[float, ...]",
     "Window": "int | tuple[int | None, int | None]",
@@ -28,6 +29,8 @@ def _members(value: Any) -> tuple[str, list[tuple[str, Any]], str]:
     """A container's opening text, its (label, member) pairs, and its closing text."""
     if isinstance(value, dict):
         return "{", [(f"{key!r}: ", member) for key, member in value.items()], "}"
+    if isinstance(value, tuple) and value and isinstance(value[0], Arg):
+        return "_g.args(", [("", f"{x.type}{'?' * x.optional} {x.name}") for x in value], ")"
     if isinstance(value, list | tuple):
         opening, closing = "[]" if isinstance(value, list) else "()"
         return opening, [("", member) for member in value], closing
@@ -41,11 +44,11 @@ def _members(value: Any) -> tuple[str, list[tuple[str, Any]], str]:
     return f"_g.{type(value).__name__}(", members, ")"
 
 
-def _packed(items: Iterable[str], indent: int) -> str:
+def _packed(items: Iterable[str], indent: int, width: int = _WIDTH) -> str:
     """As many items on each line as fit. One that spans lines has them to itself."""
     lines: list[str] = []
     for item in items:
-        if lines and "\n" not in lines[-1] + item and len(f"{lines[-1]} {item},") <= _WIDTH:
+        if lines and "\n" not in lines[-1] + item and len(f"{lines[-1]} {item},") <= width:
             lines[-1] += f" {item},"
         else:
             lines.append(f"{' ' * indent}{item},")
@@ -63,11 +66,15 @@ def literal(value: Any, indent: int | None = None) -> str:
     opening, members, closing = _members(value)
     body = ", ".join(label + literal(member) for label, member in members)
     line = opening + body + ("," if opening == "(" and len(members) == 1 else "") + closing
-    is_flat = isinstance(value, dict | Kernel) or all(isinstance(x, str) for _, x in members)
-    if indent is None or is_flat or indent + len(line) <= _WIDTH:
+    is_names = opening == "(" and all(isinstance(member, str) for _, member in members)
+    is_flat = is_names or isinstance(value, dict | Function | Kernel | Kernels | Program)
+    if indent is None or is_flat or indent + len(line) <= _RECORD_WIDTH:
         return line
     items = (label + literal(member, indent + 4) for label, member in members)
-    return f"{opening}\n{_packed(items, indent + 4)}{' ' * indent}{closing}"
+    lines = _packed(items, indent + 4, _RECORD_WIDTH)
+    if not indent:
+        return f"{opening}\n{lines}{closing}"
+    return f"{opening}{lines.lstrip()[: -1 if len(members) == 1 else -2]}{closing}"
 
 
 def _parameter(arg: Arg) -> str:
@@ -76,11 +83,13 @@ def _parameter(arg: Arg) -> str:
 
 
 def _return_annotation(op: Op) -> str:
-    always = sum(not output.intermediate and output.when is None for output in op.outputs)
-    several = "list[Tensor]" if op.returns_list else "tuple[Tensor, ...]"
+    always = [output for output in op.outputs if not output.intermediate and output.when is None]
+    kinds = {"list[Tensor]" if o.size else "Tensor" for o in op.outputs if o.when or o in always}
+    each = " | ".join(sorted(kinds))
+    several = f"list[{each}]" if op.returns_list else f"tuple[{each}, ...]"
     if any(output.when for output in op.outputs):
-        return f"Tensor | {several}"
-    return "Tensor" if always == 1 else several
+        return f"{each} | {several}"
+    return each if len(always) == 1 else several
 
 
 def signature(op: Op, is_packed: bool = False) -> str:
@@ -123,10 +132,9 @@ def _definition(op: Op, kernel_lists: Mapping[Any, Any]) -> str:
     arguments = f"[{', '.join(arg.name for arg in op.public_args)}]"
     record = f"_op_{op.name}"
     return (
-        f"{record} = {fields}\n\n\n"
-        f"@_g.declares({record})\ndef {signature(op, is_packed=True)}:\n"
+        f"@_g.declares({record} := {fields})\ndef {signature(op, is_packed=True)}:\n"
         f"{_docstring(op.doc) if op.doc else ''}"
-        f"    return _call({record}, {arguments})\n"
+        f"    return _call{'_with_lists' * op.has_lists}({record}, {arguments})\n"
     )
 
 
@@ -138,8 +146,9 @@ def emit_module(ops: Sequence[Op], spec_name: str) -> str:
         "from framework import generated as _g\n"
         "from framework.generated import Tensor\n\n"
         f"_g.require_format({FORMAT}, __name__)\n"
-        "_call = _g.call\n\n"
-        f"__all__ = [\n{_packed(map(repr, sorted(op.name for op in ops)), 4)}]\n\n"
+        "_call = _g.call\n"
+        + "_call_with_lists = _g.call_with_lists\n" * any(op.has_lists for op in ops)
+        + f"\n__all__ = [\n{_packed(map(repr, sorted(op.name for op in ops)), 4)}]\n\n"
         + "".join(f"{name.text} = {literal(each, 0)}\n" for each, name in kernel_lists.items())
     )
     return "\n\n".join([header.rstrip() + "\n", *(_definition(op, kernel_lists) for op in ops)])

@@ -7,7 +7,7 @@ printed as that twin's constructor call. Importing the twins would need the gene
 from dataclasses import dataclass, field
 from typing import Any
 
-TENSOR_TYPES = ("Tensor", "IntArray")
+TENSOR_TYPES, TENSOR_LIST = ("Tensor", "IntArray"), "Tensor[]"
 # Metadata for fields that shape the generated function but are not part of the registry.
 API_ONLY = {"api_only": True}
 
@@ -30,6 +30,7 @@ class Output:
     zeroed: bool = False
     when: str | None = None
     inplace: str | None = None
+    size: tuple[int | str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,12 @@ class Op:
     returns_list: bool = False
     samples: tuple[dict[str, Any], ...] = ()
     doc: str = field(default="", metadata=API_ONLY)
+
+    @property
+    def has_lists(self) -> bool:
+        return any(arg.type == TENSOR_LIST for arg in self.args) or any(
+            o.size for o in self.outputs
+        )
 
     @property
     def public_args(self) -> tuple[Arg, ...]:

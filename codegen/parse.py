@@ -8,8 +8,20 @@ from typing import Any
 
 from . import shorthand
 from .functions import Located, locate
-from .model import TENSOR_TYPES, Arg, Backward, Function, Kernel, Kernels, Op, Output, Unpack
-from .signature import identifier, parse_args, parse_outputs
+from .growing import parse_growing
+from .model import (
+    TENSOR_LIST,
+    TENSOR_TYPES,
+    Arg,
+    Backward,
+    Function,
+    Kernel,
+    Kernels,
+    Op,
+    Output,
+    Unpack,
+)
+from .signature import identifier, parse_args, parse_outputs, parse_size
 from .source import Node, read, unknown
 from .variant import compile_variant
 
@@ -22,6 +34,7 @@ _OP_KEYS = (
 )
 _BACKWARD_KEYS = ("backward_op", "forward", *_COMMON_KEYS)
 _KERNEL_KEYS = ("func", "param", "calls_ops")
+_DATA_TYPES = ("Tensor", TENSOR_LIST)
 _DEVICES = ("cpu", "cuda")
 _BACKENDS = ("flash", "mem_efficient", "math")
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -108,19 +121,6 @@ def _kernels(
     return Kernels(choices, params, lower.path, calls_ops, builds)
 
 
-def _growing(node: Node, op: Op) -> tuple[tuple[str, int], ...]:
-    axes = node.fields([arg.name for arg in op.args if arg.type == "Tensor"])
-    hooks = [hook for _, hook in op.variant.hooks] if op.variant else []
-    for name, axis in axes.items():
-        if axis.typed(int) not in range(4):
-            raise axis.error(f"a growing tensor has 4 axes, from 0 to 3; found {axis.text()}")
-        if name == op.data_type or name in [output.inplace for output in op.outputs]:
-            raise axis.error(f"{name!r} cannot grow: it is the op's data_type, or is written")
-        if name in [tensor.name for hook in hooks for tensor in hook.tensors]:
-            raise axis.error(f"{name!r} cannot grow: an expression reads it")
-    return tuple((name, axis.typed(int)) for name, axis in axes.items())
-
-
 def _inplace(node: Node, tensors: Collection[str], outputs: Collection[str]) -> dict[str, str]:
     pairs = {}
     for item in node.text().split(","):
@@ -143,19 +143,34 @@ def _outputs(fields: Fields, args: tuple[Arg, ...]) -> tuple[Output, ...]:
     zeroed = _names(fields, "zeroed", names, "output")
     conditions = fields["returned_when"].fields(names) if "returned_when" in fields else {}
     when = {name: node.name(arg_names, "argument") for name, node in conditions.items()}
-    tensors = [arg.name for arg in args if arg.type == "Tensor"]
+    tensors = {arg.name: arg.type for arg in args if arg.type in _DATA_TYPES}
     inplace = _inplace(fields["inplace"], tensors, names) if "inplace" in fields else {}
+    for name, source in inplace.items():
+        is_list = tensors[source] == TENSOR_LIST
+        if names[name] not in (("", f"{source}.size()") if is_list else (None,)):
+            form = f"Tensor[]({name}){{{source}.size()}}" if is_list else f"Tensor({name})"
+            raise fields["inplace"].error(f"{name!r} is {source!r}, so declare it as `{form}`")
+        names[name] = f"{source}.size()" if is_list else None
+    if names.get("seed_offset") is not None:
+        raise fields["output"].error("'seed_offset' is the call's random state, and not a list")
     return tuple(
-        Output(n, n in intermediate, zeroed=n in zeroed, when=when.get(n), inplace=inplace.get(n))
-        for n in names
+        Output(
+            name,
+            name in intermediate,
+            zeroed=name in zeroed,
+            when=when.get(name),
+            inplace=inplace.get(name),
+            size=() if size is None else parse_size(fields["output"], size, args),
+        )
+        for name, size in names.items()
     )
 
 
 def _args(fields: Fields) -> tuple[Arg, ...]:
     args = parse_args(fields["args"])
-    if not args or args[0].type != "Tensor" or args[0].optional:
-        raise fields["args"].error("the first argument must be a required Tensor")
-    outputs = parse_outputs(fields["output"]) if "output" in fields else ()
+    if not args or args[0].type not in _DATA_TYPES or args[0].optional:
+        raise fields["args"].error("the first argument must be a required Tensor or Tensor[]")
+    outputs = parse_outputs(fields["output"]) if "output" in fields else {}
     optional = _names(fields, "optional", [*(arg.name for arg in args[1:]), *outputs], "name")
     return tuple(replace(arg, optional=True) if arg.name in optional else arg for arg in args)
 
@@ -181,7 +196,8 @@ def _check_forward_signature(node: Node, op: Op) -> None:
         args = [(arg.type, arg.name) for arg in parse_args(node, match[2])]
         if args != [(arg.type, arg.name) for arg in op.public_args]:
             raise node.error(f"these arguments differ from those of op {op.name!r}")
-        if parse_outputs(node, match[3]) != tuple(output.name for output in op.outputs):
+        outputs = [(name, size is not None) for name, size in parse_outputs(node, match[3]).items()]
+        if outputs != [(output.name, bool(output.size)) for output in op.outputs]:
             raise node.error(f"these outputs differ from those of op {op.name!r}")
 
 
@@ -205,10 +221,14 @@ def _backward(entry: Node, op: Op) -> Backward:
             names = list(dict.fromkeys([*forward_names, *names]))
 
     outputs = parse_outputs(fields["output"])
-    gradients = [f"{arg.name}_grad" for arg in op.args if arg.type == "Tensor"]
-    for name in outputs:
+    gradients = {f"{arg.name}_grad": arg.type for arg in op.args if arg.type in _DATA_TYPES}
+    for name, size in outputs.items():
         if name not in gradients:
             raise fields["output"].error(unknown("gradient", name, gradients))
+        if (size is not None) != (gradients[name] == TENSOR_LIST):
+            raise fields["output"].error(
+                f"{name!r} must be a {gradients[name]}, as its argument is"
+            )
     optional = _names(fields, "optional", [*names, *outputs], "name")
     zeroed = (*_names(fields, "zeroed", outputs, "output"), *optional)
     kernel_fields = fields["kernel"].fields((*_KERNEL_KEYS, "data_type"), ("func",))
@@ -247,7 +267,8 @@ def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
     outputs = _outputs(fields, args)
     names, output_names = [arg.name for arg in args], [output.name for output in outputs]
     tensors = [arg.name for arg in args if arg.type in TENSOR_TYPES]
-    required = [arg.name for arg in args if arg.type == "Tensor" and not arg.optional]
+    required = [arg.name for arg in args if arg.type in _DATA_TYPES and not arg.optional]
+    single = [output.name for output in outputs if not output.size]
     selectors = ("lower", "data_type", "head_size", "math_only", "growing")
     kernel = fields["kernel"].fields((*_KERNEL_KEYS, *selectors), required=("func",))
     hook_args = parse_args(fields["hook_args"]) if "hook_args" in fields else ()
@@ -259,15 +280,13 @@ def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
         _infer_meta(fields["infer_meta"], names, names, has_variant),
         _kernels(kernel, names, output_names, "lower" in kernel, has_variant),
         data_type=(_names(kernel, "data_type", required, "tensor") or names)[0],
-        head_size=_names(kernel, "head_size", tensors + output_names, "tensor"),
-        math_only=kernel["math_only"].name(output_names, "output")
-        if "math_only" in kernel
-        else None,
+        head_size=_names(kernel, "head_size", tensors + single, "tensor"),
+        math_only=kernel["math_only"].name(single, "output") if "math_only" in kernel else None,
         variant=compile_variant(fields, args + hook_args) if has_variant else None,
         unpack=unpack,
         returns_list="returns_list" in fields and fields["returns_list"].typed(bool),
     )
-    return replace(op, growing=_growing(kernel["growing"], op)) if "growing" in kernel else op
+    return replace(op, growing=parse_growing(kernel["growing"], op)) if "growing" in kernel else op
 
 
 def _op(entry: Node, backwards: dict[str, Node]) -> Op:

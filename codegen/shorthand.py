@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from .growing import ATTENTION_AXES, obstacle
 from .model import Arg, Backward, Function, Kernels, Op, Output, Variant
 from .source import Node
 
@@ -61,6 +62,7 @@ def expand(name: str, args: tuple[Arg, ...], variant: Variant, fields: Mapping[s
         Kernels("attention", ()),
         optional=("lse_grad",) if "return_lse" in names else (),
     )
+    growing = {name: axis for name, axis in ATTENTION_AXES.items() if name in names}
     return Op(
         name,
         args,
@@ -69,6 +71,7 @@ def expand(name: str, args: tuple[Arg, ...], variant: Variant, fields: Mapping[s
         Kernels("attention", names, lower=_LOWERING, lower_builds=True),
         data_type="query",
         head_size=("query", "value"),
+        growing=() if obstacle(variant, growing) else tuple(growing.items()),
         backward=backward,
         variant=variant,
     )

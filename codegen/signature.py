@@ -12,6 +12,7 @@ from .source import Node, unknown
 # Each spelling that a spec may use, and the type that the registry knows it as.
 TYPES = {
     **{name: name for name in ("Tensor", "IntArray", "bool", "int", "float", "str", "Window")},
+    "Tensor[]": "Tensor[]",
     "int64_t": "int",
     "double": "float",
     "Scalar": "float",
@@ -24,7 +25,7 @@ _WORDS = {"true": True, "false": False, "True": True, "False": False, "None": No
 _STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _ITEM = re.compile(rf"""(?:{_STRING}|\{{[^{{}}]*\}}|[^,"'{{}}])*""", re.DOTALL)
 _ARG = re.compile(r"(\w+(?:\s*\[\s*\])?)\s+([^\s=]+)\s*(?:=\s*(.*))?", re.DOTALL)
-_OUTPUT = re.compile(r"Tensor\s*(?:\(\s*([^\s()]+)\s*\))?")
+_OUTPUT = re.compile(r"Tensor\s*(\[\s*\])?\s*(?:\(\s*([^\s()]+)\s*\))?\s*(?:\{([^{}]*)\})?")
 
 
 def identifier(node: Node, name: str) -> str:
@@ -60,7 +61,7 @@ def _literal(kind: str, text: str) -> Any:
     if kind == "str" and re.fullmatch(_STRING, text):
         with warnings.catch_warnings(action="ignore"):  # an unknown escape keeps its backslash
             return ast.literal_eval(text)
-    if kind.endswith("[]") and text.startswith("{") and text.endswith("}"):
+    if kind in ("int[]", "float[]") and text.startswith("{") and text.endswith("}"):
         parts = [part.strip() for part in text[1:-1].split(",")]
         if "None" not in parts:
             return tuple(_literal(kind[:-2], part) for part in parts if part)
@@ -105,14 +106,32 @@ def parse_args(node: Node, text: str | None = None) -> tuple[Arg, ...]:
     return tuple(args.values())
 
 
-def parse_outputs(node: Node, text: str | None = None) -> tuple[str, ...]:
-    names: list[str] = []
+def parse_outputs(node: Node, text: str | None = None) -> dict[str, str | None]:
+    """Each name, with None for a tensor, and for a list whatever its braces hold."""
+    sizes: dict[str, str | None] = {}
     for item in _split(node, node.text() if text is None else text) or [""]:
         match = _OUTPUT.fullmatch(item)
-        if match is None:
-            raise node.error(f"expected an output like `Tensor(out)`, found {item!r}")
-        name = identifier(node, match[1] or "out")
-        if name in names:
+        if match is None or (match[3] is not None and not match[1]):
+            raise node.error(
+                f"expected an output like `Tensor(out)` or `Tensor[](out){{size}}`, found {item!r}"
+            )
+        name = identifier(node, match[2] or "out")
+        if name in sizes:
             raise node.error(f"duplicate output {name!r}")
-        names.append(name)
-    return tuple(names)
+        sizes[name] = (match[3] or "").strip() if match[1] else None
+    return sizes
+
+
+def parse_size(node: Node, text: str, args: tuple[Arg, ...]) -> tuple[int | str, ...]:
+    """The terms of a list's length: numbers, and arguments whose value or length is added."""
+    spellings = {arg.name: arg.name for arg in args if arg.type == "int"}
+    spellings |= {f"{arg.name}.size()": arg.name for arg in args if arg.type.endswith("[]")}
+    terms: list[int | str] = []
+    for term in "".join(text.split()).split("+"):
+        if term not in spellings and not re.fullmatch(r"[0-9]{1,5}", term):
+            raise node.error(
+                "a list output needs its length in braces: a number, an int argument, "
+                f"`<list>.size()`, or a sum of those; found {{{text}}}"
+            )
+        terms.append(spellings.get(term) or int(term))
+    return tuple(terms)

@@ -5,11 +5,18 @@ from framework.base.hooks import Guard, Hook, HookTensor, Program, Variant
 from framework.base.registry import Arg, Backward, Function, Kernel, Kernels, Op, Output, Unpack
 from framework.base.registry import declares as declares
 from framework.runtime.dispatch import call as call
+from framework.runtime.dispatch import call_with_lists as call_with_lists
 
-__all__ = ["Arg", "Backward", "Function", "Kernel", "Kernels", "Op", "Output", "Tensor", "Unpack"]
+__all__ = ["Backward", "Function", "Kernel", "Kernels", "Op", "Output", "Tensor", "Unpack"]
 __all__ += ["Guard", "Hook", "HookTensor", "Program", "Variant"]
 
 FORMAT = 2
+
+
+def args(*declarations: str) -> tuple[Arg, ...]:
+    """From `Type name`, or `Type? name` for one that may be None."""
+    pairs = map(str.split, declarations)
+    return tuple(Arg(name, kind.removesuffix("?"), kind.endswith("?")) for kind, name in pairs)
 
 
 def require_format(number: int, module: str = "the module that is being imported") -> None:

@@ -80,55 +80,28 @@ _forward_fused_multi_head_attention = (
 )
 
 
-_op_scaled_dot_product_attention = _g.Op(
+@_g.declares(_op_scaled_dot_product_attention := _g.Op(
     name='scaled_dot_product_attention',
-    args=(
-        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
-        _g.Arg('attn_mask', 'Tensor', optional=True), _g.Arg('dropout_p', 'float'),
-        _g.Arg('is_causal', 'bool'), _g.Arg('training', 'bool'),
-        _g.Arg('backend', 'str', optional=True), _g.Arg('scale', 'float', optional=True),
-        _g.Arg('enable_gqa', 'bool'), _g.Arg('name', 'str', optional=True),
-    ),
-    outputs=(
-        _g.Output('out'), _g.Output('softmax_state', intermediate=True),
-        _g.Output('seed_offset', intermediate=True),
-    ),
-    infer_meta=_g.Function(
-        'framework.infermeta.paddle:sdpa',
-        ('query', 'key', 'value', 'attn_mask', 'dropout_p', 'training', 'scale', 'enable_gqa'),
-    ),
-    kernels=_g.Kernels(
-        _forward_scaled_dot_product_attention,
-        ('query', 'key', 'value', 'attn_mask', 'dropout_p', 'is_causal', 'scale'),
-        lower='framework.kernels.lowering.attention:sdpa', lower_builds=True,
-    ),
-    data_type='query', head_size=('query', 'value'),
-    growing=(('key', 1), ('value', 1), ('attn_mask', 3)),
-    backward=_g.Backward(
-        name='scaled_dot_product_attention_grad',
+    args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'Tensor? attn_mask', 'float dropout_p', 'bool is_causal', 'bool training', 'str? backend', 'float? scale',
+        'bool enable_gqa', 'str? name'),
+    outputs=(_g.Output('out'), _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.paddle:sdpa', ('query', 'key', 'value', 'attn_mask', 'dropout_p', 'training', 'scale', 'enable_gqa')),
+    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('query', 'key', 'value', 'attn_mask', 'dropout_p', 'is_causal', 'scale'), lower='framework.kernels.lowering.attention:sdpa', lower_builds=True),
+    data_type='query', head_size=('query', 'value'), growing=(('key', 1), ('value', 1), ('attn_mask', 3)),
+    backward=_g.Backward(name='scaled_dot_product_attention_grad',
         args=('query', 'key', 'value', 'attn_mask', 'dropout_p', 'is_causal', 'training', 'backend', 'scale', 'enable_gqa', 'name', 'out', 'softmax_state', 'seed_offset', 'out_grad'),
-        outputs=(
-            _g.Output('query_grad'), _g.Output('key_grad'), _g.Output('value_grad'),
-            _g.Output('attn_mask_grad', optional=True, zeroed=True),
-        ),
-        infer_meta=_g.Function(
-            'framework.infermeta.gradient:like_inputs', ('query', 'key', 'value', 'attn_mask'),
-        ),
-        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
-    ),
-    samples=(
-        {'query': [2, 37, 2, 16], 'key': [2, 43, 2, 16], 'value': [2, 43, 2, 16]},
+        outputs=(_g.Output('query_grad'), _g.Output('key_grad'), _g.Output('value_grad'), _g.Output('attn_mask_grad', optional=True, zeroed=True)),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value', 'attn_mask')),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ())),
+    samples=({'query': [2, 37, 2, 16], 'key': [2, 43, 2, 16], 'value': [2, 43, 2, 16]},
         {'query': [1, 70, 4, 20], 'key': [1, 133, 2, 20], 'value': [1, 133, 2, 9], 'is_causal': True, 'dropout_p': 0.25},
         {'query': [2, 19, 2, 8], 'key': [2, 70, 1, 8], 'value': [2, 70, 1, 8], 'scale': -0.5, 'attn_mask': {'shape': [2, 1, 1, 70], 'dtype': 'bool'}},
         {'query': [21, 3, 24], 'key': [67, 3, 24], 'value': [67, 3, 24], 'is_causal': True, 'attn_mask': {'shape': [21, 67], 'hidden': 0.3}},
         {'query': [2, 1, 4, 32], 'key': [2, 150, 2, 32], 'value': [2, 150, 2, 32], 'attn_mask': {'shape': [2, 4, 1, 150], 'dtype': 'float32'}},
         {'query': [1, 5, 1, 264], 'key': [1, 9, 1, 264], 'value': [1, 9, 1, 264], 'dropout_p': 0.5, 'training': False},
-        {'query': [0, 3, 2, 8], 'key': [0, 4, 2, 8], 'value': [0, 4, 2, 8]},
-        {'query': [1, 0, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8]},
-        {'query': [1, 3, 0, 8], 'key': [1, 4, 0, 8], 'value': [1, 4, 0, 8]},
-        {'query': [1, 3, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8]},
-        {'query': [1, 3, 2, 0], 'key': [1, 4, 2, 0], 'value': [1, 4, 2, 8]},
-        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 0]},
+        {'query': [0, 3, 2, 8], 'key': [0, 4, 2, 8], 'value': [0, 4, 2, 8]}, {'query': [1, 0, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8]},
+        {'query': [1, 3, 0, 8], 'key': [1, 4, 0, 8], 'value': [1, 4, 0, 8]}, {'query': [1, 3, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8]},
+        {'query': [1, 3, 2, 0], 'key': [1, 4, 2, 0], 'value': [1, 4, 2, 8]}, {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 0]},
         {'query': [3, 8], 'key': [3, 8], 'value': [3, 8], 'raises': 'ValueError', 'match': 'query must be'},
         {'query': [1, 3, 3, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'raises': 'ValueError', 'match': 'must divide'},
         {'query': [0, 3, 2, 8], 'key': [0, 3, 0, 8], 'value': [0, 3, 0, 8], 'raises': 'ValueError', 'match': 'must divide'},
@@ -138,12 +111,8 @@ _op_scaled_dot_product_attention = _g.Op(
         {'query': [3, 4, 2, 8], 'key': [3, 5, 2, 8], 'value': [3, 5, 2, 8], 'attn_mask': [3, 4, 5], 'raises': 'ValueError', 'match': 'attn_mask[:, None]'},
         {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'raises': 'TypeError', 'attn_mask': {'shape': [3, 3], 'dtype': 'int64', 'high': 2}, 'match': 'astype(bool)'},
         {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'dropout_p': 1.5, 'raises': 'ValueError', 'match': 'dropout_p'},
-        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'backend': 'p2p', 'raises': 'ValueError', 'match': 'backend must be'},
-    ),
-)
-
-
-@_g.declares(_op_scaled_dot_product_attention)
+        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'backend': 'p2p', 'raises': 'ValueError', 'match': 'backend must be'}),
+))
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
     dropout_p: float = 0.0, is_causal: bool = False, training: bool = True,
@@ -167,49 +136,25 @@ def scaled_dot_product_attention(
     return _call(_op_scaled_dot_product_attention, [query, key, value, attn_mask, dropout_p, is_causal, training, backend, scale, enable_gqa, name])
 
 
-_op_flash_attention = _g.Op(
+@_g.declares(_op_flash_attention := _g.Op(
     name='flash_attention',
-    args=(
-        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
-        _g.Arg('dropout', 'float'), _g.Arg('causal', 'bool'), _g.Arg('return_softmax', 'bool'),
-        _g.Arg('fixed_seed_offset', 'IntArray', optional=True), _g.Arg('rng_name', 'str'),
-        _g.Arg('training', 'bool'), _g.Arg('name', 'str', optional=True),
-        _g.Arg('softmax_scale', 'float', optional=True),
-    ),
-    outputs=(
-        _g.Output('out'), _g.Output('softmax'), _g.Output('softmax_state', intermediate=True),
-        _g.Output('seed_offset', intermediate=True),
-    ),
-    infer_meta=_g.Function(
-        'framework.infermeta.paddle:flash',
-        ('query', 'key', 'value', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale'),
-    ),
-    kernels=_g.Kernels(
-        _forward_scaled_dot_product_attention,
-        ('query', 'key', 'value', 'dropout', 'causal', 'softmax_scale'),
-        lower='framework.kernels.lowering.attention:flash', lower_builds=True,
-    ),
-    data_type='query', head_size=('query', 'value'), math_only='softmax',
-    growing=(('key', 1), ('value', 1)),
-    backward=_g.Backward(
-        name='flash_attention_grad',
+    args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'float dropout', 'bool causal', 'bool return_softmax', 'IntArray? fixed_seed_offset', 'str rng_name',
+        'bool training', 'str? name', 'float? softmax_scale'),
+    outputs=(_g.Output('out'), _g.Output('softmax'), _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.paddle:flash', ('query', 'key', 'value', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale')),
+    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('query', 'key', 'value', 'dropout', 'causal', 'softmax_scale'), lower='framework.kernels.lowering.attention:flash', lower_builds=True),
+    data_type='query', head_size=('query', 'value'), math_only='softmax', growing=(('key', 1), ('value', 1)),
+    backward=_g.Backward(name='flash_attention_grad',
         args=('query', 'key', 'value', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'softmax_scale', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
         outputs=(_g.Output('query_grad'), _g.Output('key_grad'), _g.Output('value_grad')),
         infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value')),
-        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
-    ),
-    samples=(
-        {'query': [2, 33, 4, 16], 'key': [2, 65, 2, 16], 'value': [2, 65, 2, 16], 'causal': True, 'softmax_scale': 0.4},
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ())),
+    samples=({'query': [2, 33, 4, 16], 'key': [2, 65, 2, 16], 'value': [2, 65, 2, 16], 'causal': True, 'softmax_scale': 0.4},
         {'query': [1, 9, 2, 8], 'key': [1, 11, 2, 8], 'value': [1, 11, 2, 8], 'dropout': 0.3, 'return_softmax': True, 'fixed_seed_offset': [7, 3]},
-        {'query': [1, 18, 1, 256], 'key': [1, 20, 1, 256], 'value': [1, 20, 1, 256]},
-        {'query': [1, 0, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8]},
+        {'query': [1, 18, 1, 256], 'key': [1, 20, 1, 256], 'value': [1, 20, 1, 256]}, {'query': [1, 0, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8]},
         {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 4], 'value': [1, 3, 2, 8], 'raises': 'ValueError', 'match': 'same head size'},
-        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'rng_name': 'local', 'raises': 'ValueError', 'match': 'rng_name'},
-    ),
-)
-
-
-@_g.declares(_op_flash_attention)
+        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'rng_name': 'local', 'raises': 'ValueError', 'match': 'rng_name'}),
+))
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0, causal: bool = False,
     return_softmax: bool = False, *, fixed_seed_offset: Tensor | None = None, rng_name: str = '',
@@ -228,42 +173,20 @@ def flash_attention(
     return _call(_op_flash_attention, [query, key, value, dropout, causal, return_softmax, fixed_seed_offset, rng_name, training, name, softmax_scale])
 
 
-_op_flash_attn_qkvpacked = _g.Op(
+@_g.declares(_op_flash_attn_qkvpacked := _g.Op(
     name='flash_attn_qkvpacked',
-    args=(
-        _g.Arg('qkv', 'Tensor'), _g.Arg('dropout', 'float'), _g.Arg('causal', 'bool'),
-        _g.Arg('return_softmax', 'bool'), _g.Arg('fixed_seed_offset', 'IntArray', optional=True),
-        _g.Arg('rng_name', 'str'), _g.Arg('training', 'bool'), _g.Arg('name', 'str', optional=True),
-    ),
-    outputs=(
-        _g.Output('out'), _g.Output('softmax'), _g.Output('softmax_state', intermediate=True),
-        _g.Output('seed_offset', intermediate=True),
-    ),
-    infer_meta=_g.Function(
-        'framework.infermeta.paddle:qkvpacked',
-        ('qkv', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training'),
-    ),
-    kernels=_g.Kernels(
-        _forward_scaled_dot_product_attention, ('qkv', 'dropout', 'causal'),
-        lower='framework.kernels.lowering.attention:qkvpacked', lower_builds=True,
-    ),
+    args=_g.args('Tensor qkv', 'float dropout', 'bool causal', 'bool return_softmax', 'IntArray? fixed_seed_offset', 'str rng_name', 'bool training', 'str? name'),
+    outputs=(_g.Output('out'), _g.Output('softmax'), _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.paddle:qkvpacked', ('qkv', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training')),
+    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('qkv', 'dropout', 'causal'), lower='framework.kernels.lowering.attention:qkvpacked', lower_builds=True),
     data_type='qkv', head_size=('qkv',), math_only='softmax',
-    backward=_g.Backward(
-        name='flash_attn_qkvpacked_grad',
+    backward=_g.Backward(name='flash_attn_qkvpacked_grad',
         args=('qkv', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
-        outputs=(_g.Output('qkv_grad'),),
-        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('qkv',)),
-        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
-    ),
-    samples=(
-        {'qkv': [2, 35, 4, 2, 16], 'causal': True}, {'qkv': [1, 12, 3, 3, 8], 'dropout': 0.2},
-        {'qkv': [2, 0, 3, 2, 8]},
-        {'qkv': [1, 4, 2, 2, 8], 'raises': 'ValueError', 'match': '3 or more slots'},
-    ),
-)
-
-
-@_g.declares(_op_flash_attn_qkvpacked)
+        outputs=(_g.Output('qkv_grad'),), infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('qkv',)),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ())),
+    samples=({'qkv': [2, 35, 4, 2, 16], 'causal': True}, {'qkv': [1, 12, 3, 3, 8], 'dropout': 0.2}, {'qkv': [2, 0, 3, 2, 8]},
+        {'qkv': [1, 4, 2, 2, 8], 'raises': 'ValueError', 'match': '3 or more slots'}),
+))
 def flash_attn_qkvpacked(
     qkv: Tensor, dropout: float = 0.0, causal: bool = False, return_softmax: bool = False, *,
     fixed_seed_offset: Tensor | None = None, rng_name: str = '', training: bool = True,
@@ -279,52 +202,27 @@ def flash_attn_qkvpacked(
     return _call(_op_flash_attn_qkvpacked, [qkv, dropout, causal, return_softmax, fixed_seed_offset, rng_name, training, name])
 
 
-_op_flash_attn_unpadded = _g.Op(
+@_g.declares(_op_flash_attn_unpadded := _g.Op(
     name='flash_attn_unpadded',
-    args=(
-        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
-        _g.Arg('cu_seqlens_q', 'IntArray'), _g.Arg('cu_seqlens_k', 'IntArray'),
-        _g.Arg('max_seqlen_q', 'int'), _g.Arg('max_seqlen_k', 'int'), _g.Arg('scale', 'float'),
-        _g.Arg('dropout', 'float'), _g.Arg('causal', 'bool'), _g.Arg('return_softmax', 'bool'),
-        _g.Arg('fixed_seed_offset', 'IntArray', optional=True), _g.Arg('rng_name', 'str'),
-        _g.Arg('training', 'bool'), _g.Arg('name', 'str', optional=True),
-    ),
-    outputs=(
-        _g.Output('out', zeroed=True), _g.Output('softmax', zeroed=True),
-        _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True),
-    ),
-    infer_meta=_g.Function(
-        'framework.infermeta.paddle:unpadded',
-        ('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training'),
-    ),
-    kernels=_g.Kernels(
-        _forward_scaled_dot_product_attention,
-        ('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal'),
-        lower='framework.kernels.lowering.attention:unpadded', lower_builds=True,
-    ),
+    args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'IntArray cu_seqlens_q', 'IntArray cu_seqlens_k', 'int max_seqlen_q', 'int max_seqlen_k', 'float scale',
+        'float dropout', 'bool causal', 'bool return_softmax', 'IntArray? fixed_seed_offset', 'str rng_name', 'bool training', 'str? name'),
+    outputs=(_g.Output('out', zeroed=True), _g.Output('softmax', zeroed=True), _g.Output('softmax_state', intermediate=True),
+        _g.Output('seed_offset', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.paddle:unpadded', ('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training')),
+    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal'), lower='framework.kernels.lowering.attention:unpadded', lower_builds=True),
     data_type='query', head_size=('query', 'value'), math_only='softmax',
-    backward=_g.Backward(
-        name='flash_attn_unpadded_grad',
+    backward=_g.Backward(name='flash_attn_unpadded_grad',
         args=('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
-        outputs=(
-            _g.Output('query_grad', zeroed=True), _g.Output('key_grad', zeroed=True),
-            _g.Output('value_grad', zeroed=True),
-        ),
+        outputs=(_g.Output('query_grad', zeroed=True), _g.Output('key_grad', zeroed=True), _g.Output('value_grad', zeroed=True)),
         infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value')),
-        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
-    ),
-    samples=(
-        {'query': [110, 4, 16], 'key': [100, 2, 16], 'value': [100, 2, 16], 'scale': 0.3, 'causal': True, 'cu_seqlens_q': [0, 70, 70, 75, 106], 'cu_seqlens_k': [0, 66, 69, 69, 97], 'max_seqlen_q': 70, 'max_seqlen_k': 80, 'dropout': 0.2},
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ())),
+    samples=({'query': [110, 4, 16], 'key': [100, 2, 16], 'value': [100, 2, 16], 'scale': 0.3, 'causal': True, 'cu_seqlens_q': [0, 70, 70, 75, 106], 'cu_seqlens_k': [0, 66, 69, 69, 97], 'max_seqlen_q': 70, 'max_seqlen_k': 80, 'dropout': 0.2},
         {'query': [9, 2, 8], 'key': [9, 2, 8], 'value': [9, 2, 8], 'cu_seqlens_q': [1, 4, 9], 'cu_seqlens_k': [0, 5, 9], 'max_seqlen_q': 6, 'max_seqlen_k': 5, 'scale': 0.5, 'return_softmax': True},
         {'query': [3, 2, 8], 'key': [3, 2, 8], 'value': [3, 2, 8], 'cu_seqlens_q': [0], 'cu_seqlens_k': [0], 'max_seqlen_q': 3, 'max_seqlen_k': 3, 'scale': 1.0},
         {'query': [0, 2, 8], 'key': [0, 2, 8], 'value': [0, 2, 8], 'cu_seqlens_q': [0, 0], 'cu_seqlens_k': [0, 0], 'max_seqlen_q': 0, 'max_seqlen_k': 0, 'scale': 1.0},
         {'query': [6, 2, 8], 'key': [6, 2, 8], 'value': [6, 2, 8], 'cu_seqlens_q': [0, 4, 2], 'cu_seqlens_k': [0, 3, 6], 'max_seqlen_q': 4, 'max_seqlen_k': 4, 'scale': 1.0, 'raises': 'ValueError', 'match': 'cu_seqlens_q'},
-        {'query': [6, 2, 8], 'key': [6, 2, 8], 'value': [6, 2, 8], 'cu_seqlens_q': [0, 3, 6], 'cu_seqlens_k': [0, 3, 7], 'max_seqlen_q': 4, 'max_seqlen_k': 4, 'scale': 1.0, 'raises': 'ValueError', 'match': 'cu_seqlens_k'},
-    ),
-)
-
-
-@_g.declares(_op_flash_attn_unpadded)
+        {'query': [6, 2, 8], 'key': [6, 2, 8], 'value': [6, 2, 8], 'cu_seqlens_q': [0, 3, 6], 'cu_seqlens_k': [0, 3, 7], 'max_seqlen_q': 4, 'max_seqlen_k': 4, 'scale': 1.0, 'raises': 'ValueError', 'match': 'cu_seqlens_k'}),
+))
 def flash_attn_unpadded(
     query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
     max_seqlen_q: int, max_seqlen_k: int, scale: float, dropout: float = 0.0, causal: bool = False,
@@ -343,48 +241,24 @@ def flash_attn_unpadded(
     return _call(_op_flash_attn_unpadded, [query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, dropout, causal, return_softmax, fixed_seed_offset, rng_name, training, name])
 
 
-_op_flash_attn_varlen_qkvpacked = _g.Op(
+@_g.declares(_op_flash_attn_varlen_qkvpacked := _g.Op(
     name='flash_attn_varlen_qkvpacked',
-    args=(
-        _g.Arg('qkv', 'Tensor'), _g.Arg('cu_seqlens_q', 'IntArray'),
-        _g.Arg('cu_seqlens_k', 'IntArray'), _g.Arg('max_seqlen_q', 'int'),
-        _g.Arg('max_seqlen_k', 'int'), _g.Arg('scale', 'float'), _g.Arg('dropout', 'float'),
-        _g.Arg('causal', 'bool'), _g.Arg('return_softmax', 'bool'),
-        _g.Arg('fixed_seed_offset', 'IntArray', optional=True), _g.Arg('rng_name', 'str'),
-        _g.Arg('varlen_padded', 'bool'), _g.Arg('training', 'bool'),
-        _g.Arg('name', 'str', optional=True),
-    ),
-    outputs=(
-        _g.Output('out', zeroed=True), _g.Output('softmax', zeroed=True),
-        _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True),
-    ),
-    infer_meta=_g.Function(
-        'framework.infermeta.paddle:varlen_qkvpacked',
-        ('qkv', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training'),
-    ),
-    kernels=_g.Kernels(
-        _forward_scaled_dot_product_attention,
-        ('qkv', 'varlen_padded', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal'),
-        lower='framework.kernels.lowering.attention:varlen_qkvpacked', lower_builds=True,
-    ),
+    args=_g.args('Tensor qkv', 'IntArray cu_seqlens_q', 'IntArray cu_seqlens_k', 'int max_seqlen_q', 'int max_seqlen_k', 'float scale', 'float dropout', 'bool causal',
+        'bool return_softmax', 'IntArray? fixed_seed_offset', 'str rng_name', 'bool varlen_padded', 'bool training', 'str? name'),
+    outputs=(_g.Output('out', zeroed=True), _g.Output('softmax', zeroed=True), _g.Output('softmax_state', intermediate=True),
+        _g.Output('seed_offset', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.paddle:varlen_qkvpacked', ('qkv', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training')),
+    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('qkv', 'varlen_padded', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal'), lower='framework.kernels.lowering.attention:varlen_qkvpacked', lower_builds=True),
     data_type='qkv', head_size=('qkv',), math_only='softmax',
-    backward=_g.Backward(
-        name='flash_attn_varlen_qkvpacked_grad',
+    backward=_g.Backward(name='flash_attn_varlen_qkvpacked_grad',
         args=('qkv', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'scale', 'dropout', 'causal', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'varlen_padded', 'training', 'name', 'out', 'softmax', 'softmax_state', 'seed_offset', 'out_grad'),
-        outputs=(_g.Output('qkv_grad', zeroed=True),),
-        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('qkv',)),
-        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
-    ),
-    samples=(
-        {'qkv': [60, 4, 2, 16], 'cu_seqlens_q': [0, 20, 20, 27], 'cu_seqlens_k': [0, 20, 20, 27], 'max_seqlen_q': 20, 'max_seqlen_k': 20, 'scale': 0.25, 'causal': True},
+        outputs=(_g.Output('qkv_grad', zeroed=True),), infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('qkv',)),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ())),
+    samples=({'qkv': [60, 4, 2, 16], 'cu_seqlens_q': [0, 20, 20, 27], 'cu_seqlens_k': [0, 20, 20, 27], 'max_seqlen_q': 20, 'max_seqlen_k': 20, 'scale': 0.25, 'causal': True},
         {'qkv': [30, 3, 2, 8], 'cu_seqlens_q': [0, 11, 28], 'cu_seqlens_k': [0, 11, 28], 'max_seqlen_q': 17, 'max_seqlen_k': 17, 'scale': 0.25, 'varlen_padded': False},
         {'qkv': [4, 3, 0, 8], 'cu_seqlens_q': [0, 4], 'cu_seqlens_k': [0, 4], 'max_seqlen_q': 4, 'max_seqlen_k': 4, 'scale': 1.0},
-        {'qkv': [8, 3, 2, 8], 'cu_seqlens_q': [0, 5, 8], 'cu_seqlens_k': [0, 5, 8], 'max_seqlen_q': 4, 'max_seqlen_k': 5, 'scale': 1.0, 'raises': 'ValueError', 'match': 'longest sequence'},
-    ),
-)
-
-
-@_g.declares(_op_flash_attn_varlen_qkvpacked)
+        {'qkv': [8, 3, 2, 8], 'cu_seqlens_q': [0, 5, 8], 'cu_seqlens_k': [0, 5, 8], 'max_seqlen_q': 4, 'max_seqlen_k': 5, 'scale': 1.0, 'raises': 'ValueError', 'match': 'longest sequence'}),
+))
 def flash_attn_varlen_qkvpacked(
     qkv: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     scale: float, dropout: float = 0.0, causal: bool = False, return_softmax: bool = False,
@@ -401,55 +275,25 @@ def flash_attn_varlen_qkvpacked(
     return _call(_op_flash_attn_varlen_qkvpacked, [qkv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, dropout, causal, return_softmax, fixed_seed_offset, rng_name, varlen_padded, training, name])
 
 
-_op_memory_efficient_attention = _g.Op(
+@_g.declares(_op_memory_efficient_attention := _g.Op(
     name='memory_efficient_attention',
-    args=(
-        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
-        _g.Arg('attn_bias', 'Tensor', optional=True), _g.Arg('p', 'float'),
-        _g.Arg('scale', 'float', optional=True), _g.Arg('training', 'bool'),
-        _g.Arg('causal', 'bool'), _g.Arg('q_bounds', 'IntArray', optional=True),
-        _g.Arg('k_bounds', 'IntArray', optional=True),
-        _g.Arg('k_lengths', 'IntArray', optional=True),
-        _g.Arg('causal_diagonal', 'IntArray', optional=True),
-    ),
-    outputs=(
-        _g.Output('out', zeroed=True), _g.Output('softmax_state', intermediate=True),
-        _g.Output('seed_offset', intermediate=True),
-    ),
-    infer_meta=_g.Function(
-        'framework.infermeta.paddle:memory_efficient',
-        ('query', 'key', 'value', 'attn_bias', 'p', 'scale', 'training', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal'),
-    ),
-    kernels=_g.Kernels(
-        _forward_scaled_dot_product_attention,
-        ('query', 'key', 'value', 'attn_bias', 'p', 'causal', 'scale', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal'),
-        lower='framework.kernels.lowering.attention:memory_efficient', lower_builds=True,
-    ),
+    args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'Tensor? attn_bias', 'float p', 'float? scale', 'bool training', 'bool causal', 'IntArray? q_bounds',
+        'IntArray? k_bounds', 'IntArray? k_lengths', 'IntArray? causal_diagonal'),
+    outputs=(_g.Output('out', zeroed=True), _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.paddle:memory_efficient', ('query', 'key', 'value', 'attn_bias', 'p', 'scale', 'training', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal')),
+    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('query', 'key', 'value', 'attn_bias', 'p', 'causal', 'scale', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal'), lower='framework.kernels.lowering.attention:memory_efficient', lower_builds=True),
     data_type='query', head_size=('query', 'value'),
-    backward=_g.Backward(
-        name='memory_efficient_attention_grad',
+    backward=_g.Backward(name='memory_efficient_attention_grad',
         args=('query', 'key', 'value', 'attn_bias', 'p', 'scale', 'training', 'causal', 'q_bounds', 'k_bounds', 'k_lengths', 'causal_diagonal', 'out', 'softmax_state', 'seed_offset', 'out_grad'),
-        outputs=(
-            _g.Output('query_grad', zeroed=True), _g.Output('key_grad', zeroed=True),
-            _g.Output('value_grad', zeroed=True),
-            _g.Output('attn_bias_grad', optional=True, zeroed=True),
-        ),
-        infer_meta=_g.Function(
-            'framework.infermeta.gradient:like_inputs', ('query', 'key', 'value', 'attn_bias'),
-        ),
-        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
-    ),
+        outputs=(_g.Output('query_grad', zeroed=True), _g.Output('key_grad', zeroed=True), _g.Output('value_grad', zeroed=True),
+            _g.Output('attn_bias_grad', optional=True, zeroed=True)),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value', 'attn_bias')),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ())),
     unpack=_g.Unpack('attn_bias', 'framework.attn_bias:parts', 5),
-    samples=(
-        {'query': [2, 17, 2, 16], 'key': [2, 29, 2, 16], 'value': [2, 29, 2, 24], 'p': 0.1, 'attn_bias': [1, 2, 17, 29]},
-        {'query': [1, 9, 2, 8], 'key': [1, 9, 1, 8], 'value': [1, 9, 1, 8], 'scale': 0.0},
-        {'query': [1, 2, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8]},
-        {'query': [1, 2, 2, 8], 'key': [2, 2, 2, 8], 'value': [2, 2, 2, 8], 'raises': 'ValueError', 'match': 'same batch size'},
-    ),
-)
-
-
-@_g.declares(_op_memory_efficient_attention)
+    samples=({'query': [2, 17, 2, 16], 'key': [2, 29, 2, 16], 'value': [2, 29, 2, 24], 'p': 0.1, 'attn_bias': [1, 2, 17, 29]},
+        {'query': [1, 9, 2, 8], 'key': [1, 9, 1, 8], 'value': [1, 9, 1, 8], 'scale': 0.0}, {'query': [1, 2, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8]},
+        {'query': [1, 2, 2, 8], 'key': [2, 2, 2, 8], 'value': [2, 2, 2, 8], 'raises': 'ValueError', 'match': 'same batch size'}),
+))
 def memory_efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_bias: Tensor | None = None, p: float = 0.0,
     scale: float | None = None, training: bool = True,
@@ -467,38 +311,21 @@ def memory_efficient_attention(
     return _call(_op_memory_efficient_attention, [query, key, value, attn_bias, p, scale, training])
 
 
-_op_variable_length_memory_efficient_attention = _g.Op(
+@_g.declares(_op_variable_length_memory_efficient_attention := _g.Op(
     name='variable_length_memory_efficient_attention',
-    args=(
-        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
-        _g.Arg('seq_lens', 'IntArray'), _g.Arg('kv_seq_lens', 'IntArray'),
-        _g.Arg('mask', 'Tensor', optional=True), _g.Arg('scale', 'float', optional=True),
-        _g.Arg('causal', 'bool'), _g.Arg('pre_cache_length', 'int'),
-    ),
+    args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'IntArray seq_lens', 'IntArray kv_seq_lens', 'Tensor? mask', 'float? scale', 'bool causal',
+        'int pre_cache_length'),
     outputs=(_g.Output('out', zeroed=True), _g.Output('softmax_state', intermediate=True)),
-    infer_meta=_g.Function(
-        'framework.infermeta.paddle:variable_length',
-        ('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'pre_cache_length'),
-    ),
-    kernels=_g.Kernels(
-        _forward_scaled_dot_product_attention,
-        ('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'causal', 'pre_cache_length'),
-        lower='framework.kernels.lowering.attention:variable_length', lower_builds=True,
-    ),
+    infer_meta=_g.Function('framework.infermeta.paddle:variable_length', ('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'pre_cache_length')),
+    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'causal', 'pre_cache_length'), lower='framework.kernels.lowering.attention:variable_length', lower_builds=True),
     data_type='query', head_size=('query', 'value'),
-    backward=_g.Backward(
-        name='variable_length_memory_efficient_attention_grad',
+    backward=_g.Backward(name='variable_length_memory_efficient_attention_grad',
         args=('query', 'key', 'value', 'seq_lens', 'kv_seq_lens', 'mask', 'scale', 'causal', 'pre_cache_length', 'out', 'softmax_state', 'out_grad'),
-        outputs=(
-            _g.Output('query_grad', zeroed=True), _g.Output('key_grad', zeroed=True),
-            _g.Output('value_grad', zeroed=True),
-            _g.Output('mask_grad', optional=True, zeroed=True),
-        ),
+        outputs=(_g.Output('query_grad', zeroed=True), _g.Output('key_grad', zeroed=True), _g.Output('value_grad', zeroed=True),
+            _g.Output('mask_grad', optional=True, zeroed=True)),
         infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value', 'mask')),
-        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()),
-    ),
-    samples=(
-        {'query': [3, 4, 70, 16], 'key': [3, 2, 75, 16], 'value': [3, 2, 75, 12], 'causal': True, 'seq_lens': [70, 0, 9], 'kv_seq_lens': [68, 5, 0], 'pre_cache_length': 7},
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ())),
+    samples=({'query': [3, 4, 70, 16], 'key': [3, 2, 75, 16], 'value': [3, 2, 75, 12], 'causal': True, 'seq_lens': [70, 0, 9], 'kv_seq_lens': [68, 5, 0], 'pre_cache_length': 7},
         {'query': [2, 2, 13, 8], 'key': [2, 2, 13, 8], 'value': [2, 2, 13, 8], 'seq_lens': [[13], [6]], 'kv_seq_lens': [[0], [11]], 'mask': {'shape': [2, 1, 20, 24], 'hidden': 0.2}, 'scale': 0.2},
         {'query': [0, 2, 3, 8], 'key': [0, 2, 3, 8], 'value': [0, 2, 3, 8], 'seq_lens': [], 'kv_seq_lens': []},
         {'query': [1, 0, 3, 8], 'key': [1, 0, 3, 8], 'value': [1, 0, 3, 8], 'seq_lens': [3], 'kv_seq_lens': [3]},
@@ -507,12 +334,8 @@ _op_variable_length_memory_efficient_attention = _g.Op(
         {'query': [1, 2, 3, 0], 'key': [1, 2, 3, 0], 'value': [1, 2, 3, 0], 'seq_lens': [3], 'kv_seq_lens': [3]},
         {'query': [1, 2, 3, 8], 'key': [1, 0, 3, 8], 'value': [1, 0, 3, 8], 'seq_lens': [3], 'kv_seq_lens': [3], 'raises': 'ValueError', 'match': 'must divide'},
         {'query': [0, 2, 3, 8], 'key': [0, 2, 3, 4], 'value': [0, 2, 3, 8], 'seq_lens': [], 'kv_seq_lens': [], 'raises': 'ValueError', 'match': 'same head size'},
-        {'query': [1, 2, 3, 8], 'key': [1, 2, 3, 8], 'value': [1, 2, 3, 8], 'seq_lens': [3], 'kv_seq_lens': [3], 'pre_cache_length': 1, 'raises': 'ValueError', 'match': 'kv_seq_lens'},
-    ),
-)
-
-
-@_g.declares(_op_variable_length_memory_efficient_attention)
+        {'query': [1, 2, 3, 8], 'key': [1, 2, 3, 8], 'value': [1, 2, 3, 8], 'seq_lens': [3], 'kv_seq_lens': [3], 'pre_cache_length': 1, 'raises': 'ValueError', 'match': 'kv_seq_lens'}),
+))
 def variable_length_memory_efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, seq_lens: Tensor, kv_seq_lens: Tensor,
     mask: Tensor | None = None, scale: float | None = None, causal: bool = False,
@@ -530,94 +353,35 @@ def variable_length_memory_efficient_attention(
     return _call(_op_variable_length_memory_efficient_attention, [query, key, value, seq_lens, kv_seq_lens, mask, scale, causal, pre_cache_length])
 
 
-_op_attention = _g.Op(
+@_g.declares(_op_attention := _g.Op(
     name='attention',
-    args=(
-        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
-        _g.Arg('mask', 'Tensor', optional=True), _g.Arg('causal', 'bool'),
-        _g.Arg('scale', 'float', optional=True), _g.Arg('window', 'Window', optional=True),
-        _g.Arg('softcap', 'float', optional=True), _g.Arg('alibi_slopes', 'Tensor', optional=True),
-        _g.Arg('sinks', 'Tensor', optional=True), _g.Arg('kv_lens', 'IntArray', optional=True),
-        _g.Arg('q_offset', 'IntArray', optional=True),
-        _g.Arg('block_table', 'IntArray', optional=True), _g.Arg('dropout_p', 'float'),
-        _g.Arg('return_lse', 'bool'),
-    ),
-    outputs=(
-        _g.Output('out'), _g.Output('lse', when='return_lse'),
-        _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True),
-    ),
-    infer_meta=_g.Function(
-        'framework.infermeta.attention:attention',
-        ('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse'),
-    ),
-    kernels=_g.Kernels(
-        _forward_scaled_dot_product_attention,
-        ('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse'),
-        lower='framework.kernels.lowering.attention:variant', lower_builds=True,
-    ),
-    data_type='query', head_size=('query', 'value'),
-    growing=(('key', 1), ('value', 1), ('mask', 3)),
-    backward=_g.Backward(
-        name='attention_grad',
+    args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'Tensor? mask', 'bool causal', 'float? scale', 'Window? window', 'float? softcap', 'Tensor? alibi_slopes',
+        'Tensor? sinks', 'IntArray? kv_lens', 'IntArray? q_offset', 'IntArray? block_table', 'float dropout_p', 'bool return_lse'),
+    outputs=(_g.Output('out'), _g.Output('lse', when='return_lse'), _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.attention:attention', ('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse')),
+    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse'), lower='framework.kernels.lowering.attention:variant', lower_builds=True),
+    data_type='query', head_size=('query', 'value'), growing=(('key', 1), ('value', 1), ('mask', 3)),
+    backward=_g.Backward(name='attention_grad',
         args=('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse', 'out', 'lse', 'softmax_state', 'seed_offset', 'out_grad', 'lse_grad'),
-        outputs=(
-            _g.Output('query_grad'), _g.Output('key_grad', zeroed=True),
-            _g.Output('value_grad', zeroed=True),
-            _g.Output('mask_grad', optional=True, zeroed=True),
-            _g.Output('alibi_slopes_grad', optional=True, zeroed=True),
-            _g.Output('sinks_grad', optional=True, zeroed=True),
-        ),
-        infer_meta=_g.Function(
-            'framework.infermeta.gradient:unless_paged',
-            ('block_table', 'query', 'key', 'value', 'mask', 'alibi_slopes', 'sinks'),
-        ),
-        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()), optional=('lse_grad',),
-    ),
-    variant=_g.Variant(
-        (
-            (
-                ('softcap', 'alibi_slopes'),
-                _g.Hook(
-                    reals=('softcap',), ints=(),
-                    tensors=(_g.HookTensor('alibi_slopes', True, ('h',)),),
-                    score=_g.Program(
-                        (('t0', 'at(tensor0, h)'),),
-                        ('((real0 * tanh((score * (real(1) / real0)))) - (t0 * real(absolute((i - j)))))',),
-                    ),
-                    score_grad=_g.Program(
-                        (('t0', 'real(1)'), ('t1', '(t0 / real0)'), ('t2', 'tanh((score * t1))')),
-                        ('(grad * (real0 * ((t0 - (t2 * t2)) * t1)))', '(grad * (real(-1) * real(absolute((i - j)))))', 'h'),
-                    ),
-                    scatters=(0,), keep=None, bounds=None,
-                ),
-            ),
-            (
-                ('alibi_slopes',),
-                _g.Hook(
-                    reals=(), ints=(), tensors=(_g.HookTensor('alibi_slopes', True, ('h',)),),
-                    score=_g.Program(
-                        (('t0', 'at(tensor0, h)'),), ('(score - (t0 * real(absolute((i - j)))))',),
-                    ),
-                    score_grad=_g.Program((), ('grad', '(grad * (real(-1) * real(absolute((i - j)))))', 'h')),
-                    scatters=(0,), keep=None, bounds=None,
-                ),
-            ),
-            (
-                ('softcap',),
-                _g.Hook(
-                    reals=('softcap',), ints=(), tensors=(),
-                    score=_g.Program((), ('(real0 * tanh((score * (real(1) / real0))))',)),
-                    score_grad=_g.Program(
-                        (('t0', 'real(1)'), ('t1', '(t0 / real0)'), ('t2', 'tanh((score * t1))')),
-                        ('(grad * (real0 * ((t0 - (t2 * t2)) * t1)))',),
-                    ),
-                    scatters=(), keep=None, bounds=None,
-                ),
-            ),
-        ),
-    ),
-    samples=(
-        {'query': [2, 70, 4, 16], 'key': [2, 140, 2, 16], 'value': [2, 140, 2, 16], 'window': [20, 3], 'sinks': [4], 'return_lse': True, 'kv_lens': [140, 51]},
+        outputs=(_g.Output('query_grad'), _g.Output('key_grad', zeroed=True), _g.Output('value_grad', zeroed=True),
+            _g.Output('mask_grad', optional=True, zeroed=True), _g.Output('alibi_slopes_grad', optional=True, zeroed=True),
+            _g.Output('sinks_grad', optional=True, zeroed=True)),
+        infer_meta=_g.Function('framework.infermeta.gradient:unless_paged', ('block_table', 'query', 'key', 'value', 'mask', 'alibi_slopes', 'sinks')),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()), optional=('lse_grad',)),
+    variant=_g.Variant(((('softcap', 'alibi_slopes'),
+                _g.Hook(reals=('softcap',), ints=(), tensors=(_g.HookTensor('alibi_slopes', True, ('h',)),),
+                    score=_g.Program((('t0', 'at(tensor0, h)'),), ('((real0 * tanh((score * (real(1) / real0)))) - (t0 * real(absolute((i - j)))))',)),
+                    score_grad=_g.Program((('t0', 'real(1)'), ('t1', '(t0 / real0)'), ('t2', 'tanh((score * t1))')), ('(grad * (real0 * ((t0 - (t2 * t2)) * t1)))', '(grad * (real(-1) * real(absolute((i - j)))))', 'h')),
+                    scatters=(0,), keep=None, bounds=None)),
+            (('alibi_slopes',),
+                _g.Hook(reals=(), ints=(), tensors=(_g.HookTensor('alibi_slopes', True, ('h',)),),
+                    score=_g.Program((('t0', 'at(tensor0, h)'),), ('(score - (t0 * real(absolute((i - j)))))',)),
+                    score_grad=_g.Program((), ('grad', '(grad * (real(-1) * real(absolute((i - j)))))', 'h')), scatters=(0,), keep=None, bounds=None)),
+            (('softcap',),
+                _g.Hook(reals=('softcap',), ints=(), tensors=(), score=_g.Program((), ('(real0 * tanh((score * (real(1) / real0))))',)),
+                    score_grad=_g.Program((('t0', 'real(1)'), ('t1', '(t0 / real0)'), ('t2', 'tanh((score * t1))')), ('(grad * (real0 * ((t0 - (t2 * t2)) * t1)))',)),
+                    scatters=(), keep=None, bounds=None))),),
+    samples=({'query': [2, 70, 4, 16], 'key': [2, 140, 2, 16], 'value': [2, 140, 2, 16], 'window': [20, 3], 'sinks': [4], 'return_lse': True, 'kv_lens': [140, 51]},
         {'query': [2, 23, 2, 16], 'key': [2, 67, 2, 16], 'value': [2, 67, 2, 16], 'causal': True, 'softcap': 2.0, 'alibi_slopes': {'values': [0.25, 0.0625], 'dtype': 'float32'}, 'q_offset': [44, -3], 'mask': {'shape': [2, 1, 23, 67], 'hidden': 0.2}, 'dropout_p': 0.1},
         {'query': [2, 2, 4, 32], 'key': [9, 7, 1, 32], 'value': [9, 7, 1, 32], 'causal': True, 'block_table': [[4, 0, 8, 2], [7, 1, -1, 99]], 'kv_lens': [26, 13], 'return_lse': True},
         {'query': [1, 40, 2, 8], 'key': [5, 16, 2, 8], 'value': [5, 16, 2, 8], 'window': [None, 0], 'block_table': [[3, 1, 4, 0, 2]], 'kv_lens': [77], 'q_offset': 30},
@@ -627,12 +391,8 @@ _op_attention = _g.Op(
         {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'kv_lens'},
         {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'softcap': 0.0, 'raises': 'ValueError', 'match': 'softcap'},
         {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'window': [-1, -1], 'raises': 'ValueError', 'match': 'None for open'},
-        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'alibi_slopes': [3], 'raises': 'ValueError', 'match': 'alibi_slopes'},
-    ),
-)
-
-
-@_g.declares(_op_attention)
+        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'alibi_slopes': [3], 'raises': 'ValueError', 'match': 'alibi_slopes'}),
+))
 def attention(
     query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None = None, causal: bool = False,
     scale: float | None = None, window: int | tuple[int | None, int | None] | None = None,
@@ -661,41 +421,18 @@ def attention(
     return _call(_op_attention, [query, key, value, mask, causal, scale, window, softcap, alibi_slopes, sinks, kv_lens, q_offset, block_table, dropout_p, return_lse])
 
 
-_op_merge_attention = _g.Op(
-    name='merge_attention',
-    args=(
-        _g.Arg('out_a', 'Tensor'), _g.Arg('lse_a', 'Tensor'), _g.Arg('out_b', 'Tensor'),
-        _g.Arg('lse_b', 'Tensor'),
-    ),
-    outputs=(_g.Output('out'), _g.Output('lse')),
+@_g.declares(_op_merge_attention := _g.Op(
+    name='merge_attention', args=_g.args('Tensor out_a', 'Tensor lse_a', 'Tensor out_b', 'Tensor lse_b'), outputs=(_g.Output('out'), _g.Output('lse')),
     infer_meta=_g.Function('framework.infermeta.attention:merge', ('out_a', 'lse_a', 'out_b', 'lse_b')),
-    kernels=_g.Kernels(_forward_merge_attention, ('out_a', 'lse_a', 'out_b', 'lse_b')),
-    data_type='out_a',
-    backward=_g.Backward(
-        name='merge_attention_grad',
-        args=('out_a', 'lse_a', 'out_b', 'lse_b', 'lse', 'out_grad', 'lse_grad'),
-        outputs=(
-            _g.Output('out_a_grad'), _g.Output('lse_a_grad'), _g.Output('out_b_grad'),
-            _g.Output('lse_b_grad'),
-        ),
-        infer_meta=_g.Function(
-            'framework.infermeta.gradient:like_inputs', ('out_a', 'lse_a', 'out_b', 'lse_b'),
-        ),
-        kernels=_g.Kernels(
-            _backward_merge_attention,
-            ('out_a', 'lse_a', 'out_b', 'lse_b', 'lse', 'out_grad', 'lse_grad'),
-        ),
-        optional=('lse_grad',),
-    ),
-    samples=(
-        {'out_a': [2, 5, 3, 9], 'lse_a': {'shape': [2, 3, 5], 'dtype': 'float32', 'hidden': 0.3}, 'out_b': [2, 5, 3, 9], 'lse_b': {'shape': [2, 3, 5], 'dtype': 'float32'}},
+    kernels=_g.Kernels(_forward_merge_attention, ('out_a', 'lse_a', 'out_b', 'lse_b')), data_type='out_a',
+    backward=_g.Backward(name='merge_attention_grad', args=('out_a', 'lse_a', 'out_b', 'lse_b', 'lse', 'out_grad', 'lse_grad'),
+        outputs=(_g.Output('out_a_grad'), _g.Output('lse_a_grad'), _g.Output('out_b_grad'), _g.Output('lse_b_grad')),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('out_a', 'lse_a', 'out_b', 'lse_b')),
+        kernels=_g.Kernels(_backward_merge_attention, ('out_a', 'lse_a', 'out_b', 'lse_b', 'lse', 'out_grad', 'lse_grad')), optional=('lse_grad',)),
+    samples=({'out_a': [2, 5, 3, 9], 'lse_a': {'shape': [2, 3, 5], 'dtype': 'float32', 'hidden': 0.3}, 'out_b': [2, 5, 3, 9], 'lse_b': {'shape': [2, 3, 5], 'dtype': 'float32'}},
         {'out_a': [2, 0, 3, 8], 'lse_a': [2, 3, 0], 'out_b': [2, 0, 3, 8], 'lse_b': [2, 3, 0]},
-        {'out_a': [2, 5, 3, 8], 'lse_a': [2, 5, 3], 'out_b': [2, 5, 3, 8], 'lse_b': [2, 3, 5], 'raises': 'ValueError', 'match': 'lse_a must be'},
-    ),
-)
-
-
-@_g.declares(_op_merge_attention)
+        {'out_a': [2, 5, 3, 8], 'lse_a': [2, 5, 3], 'out_b': [2, 5, 3, 8], 'lse_b': [2, 3, 5], 'raises': 'ValueError', 'match': 'lse_a must be'}),
+))
 def merge_attention(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor,
 ) -> tuple[Tensor, ...]:
@@ -706,37 +443,18 @@ def merge_attention(
     return _call(_op_merge_attention, [out_a, lse_a, out_b, lse_b])
 
 
-_op_write_kv_cache = _g.Op(
+@_g.declares(_op_write_kv_cache := _g.Op(
     name='write_kv_cache',
-    args=(
-        _g.Arg('key_cache', 'Tensor'), _g.Arg('value_cache', 'Tensor'), _g.Arg('key', 'Tensor'),
-        _g.Arg('value', 'Tensor'), _g.Arg('block_table', 'IntArray'), _g.Arg('kv_lens', 'IntArray'),
-        _g.Arg('new_lens', 'IntArray', optional=True),
-    ),
-    outputs=(
-        _g.Output('key_cache_out', inplace='key_cache'),
-        _g.Output('value_cache_out', inplace='value_cache'),
-    ),
-    infer_meta=_g.Function(
-        'framework.infermeta.attention:write_cache',
-        ('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens'),
-    ),
-    kernels=_g.Kernels(
-        _forward_write_kv_cache,
-        ('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens'),
-        lower='framework.kernels.lowering.cache:write', lower_builds=True,
-    ),
+    args=_g.args('Tensor key_cache', 'Tensor value_cache', 'Tensor key', 'Tensor value', 'IntArray block_table', 'IntArray kv_lens', 'IntArray? new_lens'),
+    outputs=(_g.Output('key_cache_out', inplace='key_cache'), _g.Output('value_cache_out', inplace='value_cache')),
+    infer_meta=_g.Function('framework.infermeta.attention:write_cache', ('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens')),
+    kernels=_g.Kernels(_forward_write_kv_cache, ('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens'), lower='framework.kernels.lowering.cache:write', lower_builds=True),
     data_type='key_cache',
-    samples=(
-        {'key_cache': [6, 5, 2, 12], 'value_cache': [6, 5, 2, 7], 'key': [2, 8, 2, 12], 'value': [2, 8, 2, 7], 'block_table': [[5, 0, 3], [2, -1, -1]], 'kv_lens': [13, 4]},
+    samples=({'key_cache': [6, 5, 2, 12], 'value_cache': [6, 5, 2, 7], 'key': [2, 8, 2, 12], 'value': [2, 8, 2, 7], 'block_table': [[5, 0, 3], [2, -1, -1]], 'kv_lens': [13, 4]},
         {'key_cache': [4, 4, 1, 8], 'value_cache': [4, 4, 1, 8], 'key': [2, 3, 1, 8], 'value': [2, 3, 1, 8], 'block_table': [[3, 0], [2, 1]], 'kv_lens': [6, 8], 'new_lens': [1, 3]},
         {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 0, 1, 8], 'value': [1, 0, 1, 8], 'block_table': [[1]], 'kv_lens': [2]},
-        {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 2, 1, 8], 'value': [1, 2, 1, 8], 'block_table': [[0, 2]], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'page number'},
-    ),
-)
-
-
-@_g.declares(_op_write_kv_cache)
+        {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 2, 1, 8], 'value': [1, 2, 1, 8], 'block_table': [[0, 2]], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'page number'}),
+))
 def write_kv_cache(
     key_cache: Tensor, value_cache: Tensor, key: Tensor, value: Tensor, block_table: Tensor,
     kv_lens: Tensor, new_lens: Tensor | None = None,
@@ -754,342 +472,60 @@ def write_kv_cache(
     return _call(_op_write_kv_cache, [key_cache, value_cache, key, value, block_table, kv_lens, new_lens])
 
 
-_op_flashmask_attention = _g.Op(
+@_g.declares(_op_flashmask_attention := _g.Op(
     name='flashmask_attention',
-    args=(
-        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
-        _g.Arg('startend_row_indices', 'IntArray', optional=True), _g.Arg('dropout', 'float'),
-        _g.Arg('causal', 'bool'), _g.Arg('window_size', 'Window', optional=True),
-        _g.Arg('return_softmax_lse', 'bool'), _g.Arg('return_seed_offset', 'bool'),
-        _g.Arg('fixed_seed_offset', 'IntArray', optional=True), _g.Arg('rng_name', 'str'),
-        _g.Arg('training', 'bool'), _g.Arg('name', 'str', optional=True),
-        _g.Arg('softmax_scale', 'float', optional=True),
-        _g.Arg('block_mask', 'IntArray', optional=True),
-    ),
-    outputs=(
-        _g.Output('out'), _g.Output('lse', when='return_softmax_lse'),
-        _g.Output('softmax_state', intermediate=True),
-        _g.Output('seed_offset', intermediate=True, when='return_seed_offset'),
-    ),
-    infer_meta=_g.Function(
-        'framework.infermeta.attention:flashmask',
-        ('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale', 'block_mask'),
-    ),
-    kernels=_g.Kernels(
-        _forward_scaled_dot_product_attention,
-        ('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale', 'block_mask'),
-        lower='framework.kernels.lowering.attention:flashmask', lower_builds=True,
-    ),
+    args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'IntArray? startend_row_indices', 'float dropout', 'bool causal', 'Window? window_size',
+        'bool return_softmax_lse', 'bool return_seed_offset', 'IntArray? fixed_seed_offset', 'str rng_name', 'bool training', 'str? name',
+        'float? softmax_scale', 'IntArray? block_mask'),
+    outputs=(_g.Output('out'), _g.Output('lse', when='return_softmax_lse'), _g.Output('softmax_state', intermediate=True),
+        _g.Output('seed_offset', intermediate=True, when='return_seed_offset')),
+    infer_meta=_g.Function('framework.infermeta.attention:flashmask', ('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale', 'block_mask')),
+    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'softmax_scale', 'block_mask'), lower='framework.kernels.lowering.attention:flashmask', lower_builds=True),
     data_type='query', head_size=('query', 'value'),
-    backward=_g.Backward(
-        name='flashmask_attention_grad',
+    backward=_g.Backward(name='flashmask_attention_grad',
         args=('query', 'key', 'value', 'startend_row_indices', 'dropout', 'causal', 'window_size', 'return_softmax_lse', 'return_seed_offset', 'fixed_seed_offset', 'rng_name', 'training', 'name', 'softmax_scale', 'block_mask', 'out', 'lse', 'softmax_state', 'seed_offset', 'out_grad', 'lse_grad'),
         outputs=(_g.Output('query_grad'), _g.Output('key_grad'), _g.Output('value_grad')),
         infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value')),
-        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()), optional=('lse_grad',),
-    ),
-    variant=_g.Variant(
-        (
-            (
-                ('block_mask', 'ranges'),
-                _g.Hook(
-                    reals=(), ints=('group', 'block_group', 'block'),
-                    tensors=(
-                        _g.HookTensor('block_mask', False, ('b', '', '', ''), is_searched=True),
-                        _g.HookTensor('ranges', False, ('', 'b', '', 'j'), is_searched=True),
-                    ),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()), optional=('lse_grad',)),
+    variant=_g.Variant(((('block_mask', 'ranges'),
+                _g.Hook(reals=(), ints=('group', 'block_group', 'block'),
+                    tensors=(_g.HookTensor('block_mask', False, ('b', '', '', ''), is_searched=True),
+                        _g.HookTensor('ranges', False, ('', 'b', '', 'j'), is_searched=True)),
                     score=None, score_grad=None, scatters=(),
-                    keep=_g.Program(
-                        (
-                            ('t0', 'floordiv(h, int0)'), ('t1', 'at(tensor1, 0, b, t0, j)'),
-                            ('t2', 'at(tensor1, 1, b, t0, j)'), ('t3', 'at(tensor1, 2, b, t0, j)'),
-                            ('t4', 'at(tensor1, 3, b, t0, j)'), ('t5', 'floordiv(h, int1)'),
-                            ('t6', 'floordiv(i, int2)'), ('t7', 'floordiv(j, int2)'),
-                            ('t8', 'at(tensor0, b, t5, t6, t7)'),
-                        ),
-                        ('both(negate(either(both((t1 <= i), (i < t2)), both((t3 <= i), (i < t4)))), negate((t8 == 0)))',),
-                    ),
-                    bounds=_g.Program(
-                        (
-                            ('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'),
-                            ('t2', 'minimum(t0, t1)'), ('t3', 'maximum(t0, t1)'),
-                            ('t4', 'floordiv(h_lo, int1)'), ('t5', 'floordiv(h_hi, int1)'),
-                            ('t6', 'minimum(t4, t5)'), ('t7', 'maximum(t4, t5)'),
-                            ('t8', 'floordiv(i_lo, int2)'), ('t9', 'floordiv(i_hi, int2)'),
-                            ('t10', 'minimum(t8, t9)'), ('t11', 'maximum(t8, t9)'),
-                            ('t12', 'floordiv(j_lo, int2)'), ('t13', 'floordiv(j_hi, int2)'),
-                            ('t14', 'minimum(t12, t13)'), ('t15', 'maximum(t12, t13)'),
-                            ('t16', 'highest(tensor0, b, b, t6, t7, t10, t11, t14, t15)'),
-                            ('t17', 'lowest(tensor0, b, b, t6, t7, t10, t11, t14, t15)'),
-                        ),
-                        ('both(negate(either(both((highest(tensor1, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor1, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((highest(tensor1, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor1, 3, 3, b, b, t2, t3, j_lo, j_hi))))), negate(both((t16 <= 0), (0 <= t17))))', 'both(negate(either(both((lowest(tensor1, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor1, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((lowest(tensor1, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor1, 3, 3, b, b, t2, t3, j_lo, j_hi))))), negate(both((t17 <= 0), (0 <= t16))))'),
-                    ),
-                    guard=_g.Guard(
-                        is_safe=_g.Program(
-                            (
-                                ('t0', 'extent(tensor1, 0)'), ('t1', 'floordiv(h_lo, int0)'),
-                                ('t2', 'floordiv(h_hi, int0)'),
-                                ('t3', 'either(either((minimum(t1, t2) < 0), (extent(tensor1, 2) <= maximum(t1, t2))), either((j_lo < 0), (extent(tensor1, 3) <= j_hi)))'),
-                                ('t4', '(-9223372036854775808 <= i_hi)'),
-                                ('t5', 'negate(both((9223372036854775807 <= i_lo), (i_hi < -9223372036854775808)))'),
-                                ('t6', 'floordiv(h_lo, int1)'), ('t7', 'floordiv(h_hi, int1)'),
-                                ('t8', 'floordiv(i_lo, int2)'), ('t9', 'floordiv(i_hi, int2)'),
-                                ('t10', 'floordiv(j_lo, int2)'), ('t11', 'floordiv(j_hi, int2)'),
-                            ),
-                            ('negate(either(either(either(either(either((0 < 0), (t0 <= 0)), t3), both(t4, either(either((1 < 0), (t0 <= 1)), t3))), both(t5, either(either(either((2 < 0), (t0 <= 2)), t3), both(t4, either(either((3 < 0), (t0 <= 3)), t3))))), both(t5, either(either((minimum(t6, t7) < 0), (extent(tensor0, 1) <= maximum(t6, t7))), either(either((minimum(t8, t9) < 0), (extent(tensor0, 2) <= maximum(t8, t9))), either((minimum(t10, t11) < 0), (extent(tensor0, 3) <= maximum(t10, t11))))))))',),
-                        ),
-                        fault=_g.Program(
-                            (
-                                ('t0', 'extent(tensor1, 0)'), ('t1', 'either((0 < 0), (t0 <= 0))'),
-                                ('t2', 'floordiv(h, int0)'),
-                                ('t3', 'either((t2 < 0), (extent(tensor1, 2) <= t2))'),
-                                ('t4', 'either(t3, either((j < 0), (extent(tensor1, 3) <= j)))'),
-                                ('t5', 'either(t1, t4)'), ('t6', 'at(tensor1, 0, b, t2, j)'),
-                                ('t7', '(t6 <= i)'), ('t8', 'either((1 < 0), (t0 <= 1))'),
-                                ('t9', 'either(t5, both(t7, either(t8, t4)))'),
-                                ('t10', 'at(tensor1, 1, b, t2, j)'), ('t11', 'both(t7, (i < t10))'),
-                                ('t12', 'either((2 < 0), (t0 <= 2))'), ('t13', 'either(t12, t4)'),
-                                ('t14', 'at(tensor1, 2, b, t2, j)'), ('t15', '(t14 <= i)'),
-                                ('t16', 'either((3 < 0), (t0 <= 3))'),
-                                ('t17', 'either(t9, both(negate(t11), either(t13, both(t15, either(t16, t4)))))'),
-                                ('t18', 'at(tensor1, 3, b, t2, j)'), ('t19', 'floordiv(h, int1)'),
-                                ('t20', 'either((t19 < 0), (extent(tensor0, 1) <= t19))'),
-                                ('t21', 'floordiv(i, int2)'),
-                                ('t22', 'either((t21 < 0), (extent(tensor0, 2) <= t21))'),
-                                ('t23', 'floordiv(j, int2)'), ('t24', 'where(t3, 2, 3)'),
-                                ('t25', 'where(t3, t2, j)'),
-                            ),
-                            ('either(t17, both(negate(either(t11, both(t15, (i < t18)))), either(t20, either(t22, either((t23 < 0), (extent(tensor0, 3) <= t23))))))', 'where(t17, 1, 0)', 'where(t17, where(t9, where(t5, where(t1, 0, t24), where(t8, 0, t24)), where(t13, where(t12, 0, t24), where(t16, 0, t24))), where(t20, 1, where(t22, 2, 3)))', 'where(t17, where(t9, where(t5, where(t1, 0, t25), where(t8, 1, t25)), where(t13, where(t12, 2, t25), where(t16, 3, t25))), where(t20, t19, where(t22, t21, t23)))'),
-                        ),
-                        score=_g.Program(
-                            (
-                                ('t0', 'extent(tensor1, 0)'), ('t1', 'floordiv(h, int0)'),
-                                ('t2', 'either(either((t1 < 0), (extent(tensor1, 2) <= t1)), either((j < 0), (extent(tensor1, 3) <= j)))'),
-                                ('t3', 'at(tensor1, 0, b, t1, j)'), ('t4', '(t3 <= i)'),
-                                ('t5', 'at(tensor1, 1, b, t1, j)'), ('t6', 'both(t4, (i < t5))'),
-                                ('t7', 'at(tensor1, 2, b, t1, j)'), ('t8', '(t7 <= i)'),
-                                ('t9', 'at(tensor1, 3, b, t1, j)'), ('t10', 'floordiv(h, int1)'),
-                                ('t11', 'floordiv(i, int2)'), ('t12', 'floordiv(j, int2)'),
-                            ),
-                            ('where(either(either(either(either(either((0 < 0), (t0 <= 0)), t2), both(t4, either(either((1 < 0), (t0 <= 1)), t2))), both(negate(t6), either(either(either((2 < 0), (t0 <= 2)), t2), both(t8, either(either((3 < 0), (t0 <= 3)), t2))))), both(negate(either(t6, both(t8, (i < t9)))), either(either((t10 < 0), (extent(tensor0, 1) <= t10)), either(either((t11 < 0), (extent(tensor0, 2) <= t11)), either((t12 < 0), (extent(tensor0, 3) <= t12)))))), (infinity() - infinity()), score)',),
-                        ),
-                        keep=_g.Program(
-                            (
-                                ('t0', 'extent(tensor1, 0)'), ('t1', 'floordiv(h, int0)'),
-                                ('t2', 'either(either((t1 < 0), (extent(tensor1, 2) <= t1)), either((j < 0), (extent(tensor1, 3) <= j)))'),
-                                ('t3', 'at(tensor1, 0, b, t1, j)'),
-                                ('t4', 'at(tensor1, 1, b, t1, j)'),
-                                ('t5', 'at(tensor1, 2, b, t1, j)'),
-                                ('t6', 'at(tensor1, 3, b, t1, j)'), ('t7', 'floordiv(h, int1)'),
-                                ('t8', 'floordiv(i, int2)'), ('t9', 'floordiv(j, int2)'),
-                                ('t10', 'at(tensor0, b, t7, t8, t9)'),
-                            ),
-                            ('both(both(either(either(either(either((0 < 0), (t0 <= 0)), t2), negate((t3 <= i))), either(either(either((1 < 0), (t0 <= 1)), t2), negate((i < t4)))), either(either(either(either((2 < 0), (t0 <= 2)), t2), negate((t5 <= i))), either(either(either((3 < 0), (t0 <= 3)), t2), negate((i < t6))))), either(either(either((t7 < 0), (extent(tensor0, 1) <= t7)), either(either((t8 < 0), (extent(tensor0, 2) <= t8)), either((t9 < 0), (extent(tensor0, 3) <= t9)))), negate((t10 == 0))))',),
-                        ),
-                        bounds=_g.Program(
-                            (
-                                ('t0', 'extent(tensor1, 0)'), ('t1', 'either((0 < 0), (t0 <= 0))'),
-                                ('t2', 'floordiv(h_lo, int0)'), ('t3', 'floordiv(h_hi, int0)'),
-                                ('t4', 'minimum(t2, t3)'), ('t5', 'extent(tensor1, 2)'),
-                                ('t6', 'maximum(t2, t3)'), ('t7', 'extent(tensor1, 3)'),
-                                ('t8', 'either(either((t4 < 0), (t5 <= t6)), either((j_lo < 0), (t7 <= j_hi)))'),
-                                ('t9', 'either((1 < 0), (t0 <= 1))'),
-                                ('t10', 'either((2 < 0), (t0 <= 2))'),
-                                ('t11', 'either((3 < 0), (t0 <= 3))'),
-                                ('t12', 'floordiv(h_lo, int1)'), ('t13', 'floordiv(h_hi, int1)'),
-                                ('t14', 'minimum(t12, t13)'), ('t15', 'extent(tensor0, 1)'),
-                                ('t16', 'maximum(t12, t13)'), ('t17', 'floordiv(i_lo, int2)'),
-                                ('t18', 'floordiv(i_hi, int2)'), ('t19', 'minimum(t17, t18)'),
-                                ('t20', 'extent(tensor0, 2)'), ('t21', 'maximum(t17, t18)'),
-                                ('t22', 'floordiv(j_lo, int2)'), ('t23', 'floordiv(j_hi, int2)'),
-                                ('t24', 'minimum(t22, t23)'), ('t25', 'extent(tensor0, 3)'),
-                                ('t26', 'maximum(t22, t23)'),
-                                ('t27', 'highest(tensor0, b, b, t14, t16, t19, t21, t24, t26)'),
-                                ('t28', 'lowest(tensor0, b, b, t14, t16, t19, t21, t24, t26)'),
-                                ('t29', 'either(either((t6 < 0), (t5 <= t4)), either((j_hi < 0), (t7 <= j_lo)))'),
-                            ),
-                            ('both(both(either(either(either(t1, t8), negate((highest(tensor1, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t9, t8), negate((i_hi < lowest(tensor1, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t8), negate((highest(tensor1, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t11, t8), negate((i_hi < lowest(tensor1, 3, 3, b, b, t4, t6, j_lo, j_hi)))))), either(either(either((t14 < 0), (t15 <= t16)), either(either((t19 < 0), (t20 <= t21)), either((t24 < 0), (t25 <= t26)))), negate(both((t27 <= 0), (0 <= t28)))))', 'both(both(either(either(either(t1, t29), negate((lowest(tensor1, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t9, t29), negate((i_lo < highest(tensor1, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t29), negate((lowest(tensor1, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t11, t29), negate((i_lo < highest(tensor1, 3, 3, b, b, t4, t6, j_lo, j_hi)))))), either(either(either((t16 < 0), (t15 <= t14)), either(either((t21 < 0), (t20 <= t19)), either((t26 < 0), (t25 <= t24)))), negate(both((t28 <= 0), (0 <= t27)))))'),
-                        ),
-                    ),
-                ),
-            ),
-            (
-                ('block_mask',),
-                _g.Hook(
-                    reals=(), ints=('block_group', 'block'),
-                    tensors=(_g.HookTensor('block_mask', False, ('b', '', '', ''), is_searched=True),),
-                    score=None, score_grad=None, scatters=(),
-                    keep=_g.Program(
-                        (
-                            ('t0', 'floordiv(h, int0)'), ('t1', 'floordiv(i, int1)'),
-                            ('t2', 'floordiv(j, int1)'), ('t3', 'at(tensor0, b, t0, t1, t2)'),
-                        ),
-                        ('negate((t3 == 0))',),
-                    ),
-                    bounds=_g.Program(
-                        (
-                            ('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'),
-                            ('t2', 'minimum(t0, t1)'), ('t3', 'maximum(t0, t1)'),
-                            ('t4', 'floordiv(i_lo, int1)'), ('t5', 'floordiv(i_hi, int1)'),
-                            ('t6', 'minimum(t4, t5)'), ('t7', 'maximum(t4, t5)'),
-                            ('t8', 'floordiv(j_lo, int1)'), ('t9', 'floordiv(j_hi, int1)'),
-                            ('t10', 'minimum(t8, t9)'), ('t11', 'maximum(t8, t9)'),
-                            ('t12', 'highest(tensor0, b, b, t2, t3, t6, t7, t10, t11)'),
-                            ('t13', 'lowest(tensor0, b, b, t2, t3, t6, t7, t10, t11)'),
-                        ),
-                        ('negate(both((t12 <= 0), (0 <= t13)))', 'negate(both((t13 <= 0), (0 <= t12)))'),
-                    ),
-                    guard=_g.Guard(
-                        is_safe=_g.Program(
-                            (
-                                ('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'),
-                                ('t2', 'floordiv(i_lo, int1)'), ('t3', 'floordiv(i_hi, int1)'),
-                                ('t4', 'floordiv(j_lo, int1)'), ('t5', 'floordiv(j_hi, int1)'),
-                            ),
-                            ('negate(either(either((minimum(t0, t1) < 0), (extent(tensor0, 1) <= maximum(t0, t1))), either(either((minimum(t2, t3) < 0), (extent(tensor0, 2) <= maximum(t2, t3))), either((minimum(t4, t5) < 0), (extent(tensor0, 3) <= maximum(t4, t5))))))',),
-                        ),
-                        fault=_g.Program(
-                            (
-                                ('t0', 'floordiv(h, int0)'),
-                                ('t1', 'either((t0 < 0), (extent(tensor0, 1) <= t0))'),
-                                ('t2', 'floordiv(i, int1)'),
-                                ('t3', 'either((t2 < 0), (extent(tensor0, 2) <= t2))'),
-                                ('t4', 'floordiv(j, int1)'),
-                            ),
-                            ('either(t1, either(t3, either((t4 < 0), (extent(tensor0, 3) <= t4))))', '0', 'where(t1, 1, where(t3, 2, 3))', 'where(t1, t0, where(t3, t2, t4))'),
-                        ),
-                        score=_g.Program(
-                            (
-                                ('t0', 'floordiv(h, int0)'), ('t1', 'floordiv(i, int1)'),
-                                ('t2', 'floordiv(j, int1)'),
-                            ),
-                            ('where(either(either((t0 < 0), (extent(tensor0, 1) <= t0)), either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((t2 < 0), (extent(tensor0, 3) <= t2)))), (infinity() - infinity()), score)',),
-                        ),
-                        keep=_g.Program(
-                            (
-                                ('t0', 'floordiv(h, int0)'), ('t1', 'floordiv(i, int1)'),
-                                ('t2', 'floordiv(j, int1)'), ('t3', 'at(tensor0, b, t0, t1, t2)'),
-                            ),
-                            ('either(either(either((t0 < 0), (extent(tensor0, 1) <= t0)), either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((t2 < 0), (extent(tensor0, 3) <= t2)))), negate((t3 == 0)))',),
-                        ),
-                        bounds=_g.Program(
-                            (
-                                ('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'),
-                                ('t2', 'minimum(t0, t1)'), ('t3', 'extent(tensor0, 1)'),
-                                ('t4', 'maximum(t0, t1)'), ('t5', 'floordiv(i_lo, int1)'),
-                                ('t6', 'floordiv(i_hi, int1)'), ('t7', 'minimum(t5, t6)'),
-                                ('t8', 'extent(tensor0, 2)'), ('t9', 'maximum(t5, t6)'),
-                                ('t10', 'floordiv(j_lo, int1)'), ('t11', 'floordiv(j_hi, int1)'),
-                                ('t12', 'minimum(t10, t11)'), ('t13', 'extent(tensor0, 3)'),
-                                ('t14', 'maximum(t10, t11)'),
-                                ('t15', 'highest(tensor0, b, b, t2, t4, t7, t9, t12, t14)'),
-                                ('t16', 'lowest(tensor0, b, b, t2, t4, t7, t9, t12, t14)'),
-                            ),
-                            ('either(either(either((t2 < 0), (t3 <= t4)), either(either((t7 < 0), (t8 <= t9)), either((t12 < 0), (t13 <= t14)))), negate(both((t15 <= 0), (0 <= t16))))', 'either(either(either((t4 < 0), (t3 <= t2)), either(either((t9 < 0), (t8 <= t7)), either((t14 < 0), (t13 <= t12)))), negate(both((t16 <= 0), (0 <= t15))))'),
-                        ),
-                    ),
-                ),
-            ),
-            (
-                ('ranges',),
-                _g.Hook(
-                    reals=(), ints=('group',),
-                    tensors=(_g.HookTensor('ranges', False, ('', 'b', '', 'j'), is_searched=True),),
-                    score=None, score_grad=None, scatters=(),
-                    keep=_g.Program(
-                        (
-                            ('t0', 'floordiv(h, int0)'), ('t1', 'at(tensor0, 0, b, t0, j)'),
-                            ('t2', 'at(tensor0, 1, b, t0, j)'), ('t3', 'at(tensor0, 2, b, t0, j)'),
-                            ('t4', 'at(tensor0, 3, b, t0, j)'),
-                        ),
-                        ('negate(either(both((t1 <= i), (i < t2)), both((t3 <= i), (i < t4))))',),
-                    ),
-                    bounds=_g.Program(
-                        (
-                            ('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'),
-                            ('t2', 'minimum(t0, t1)'), ('t3', 'maximum(t0, t1)'),
-                        ),
-                        ('negate(either(both((highest(tensor0, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor0, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((highest(tensor0, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor0, 3, 3, b, b, t2, t3, j_lo, j_hi)))))', 'negate(either(both((lowest(tensor0, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor0, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((lowest(tensor0, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor0, 3, 3, b, b, t2, t3, j_lo, j_hi)))))'),
-                    ),
-                    guard=_g.Guard(
-                        is_safe=_g.Program(
-                            (
-                                ('t0', 'extent(tensor0, 0)'), ('t1', 'floordiv(h_lo, int0)'),
-                                ('t2', 'floordiv(h_hi, int0)'),
-                                ('t3', 'either(either((minimum(t1, t2) < 0), (extent(tensor0, 2) <= maximum(t1, t2))), either((j_lo < 0), (extent(tensor0, 3) <= j_hi)))'),
-                                ('t4', '(-9223372036854775808 <= i_hi)'),
-                            ),
-                            ('negate(either(either(either(either((0 < 0), (t0 <= 0)), t3), both(t4, either(either((1 < 0), (t0 <= 1)), t3))), both(negate(both((9223372036854775807 <= i_lo), (i_hi < -9223372036854775808))), either(either(either((2 < 0), (t0 <= 2)), t3), both(t4, either(either((3 < 0), (t0 <= 3)), t3))))))',),
-                        ),
-                        fault=_g.Program(
-                            (
-                                ('t0', 'extent(tensor0, 0)'), ('t1', 'either((0 < 0), (t0 <= 0))'),
-                                ('t2', 'floordiv(h, int0)'),
-                                ('t3', 'either((t2 < 0), (extent(tensor0, 2) <= t2))'),
-                                ('t4', 'either(t3, either((j < 0), (extent(tensor0, 3) <= j)))'),
-                                ('t5', 'either(t1, t4)'), ('t6', 'at(tensor0, 0, b, t2, j)'),
-                                ('t7', '(t6 <= i)'), ('t8', 'either((1 < 0), (t0 <= 1))'),
-                                ('t9', 'either(t5, both(t7, either(t8, t4)))'),
-                                ('t10', 'at(tensor0, 1, b, t2, j)'),
-                                ('t11', 'either((2 < 0), (t0 <= 2))'), ('t12', 'either(t11, t4)'),
-                                ('t13', 'at(tensor0, 2, b, t2, j)'),
-                                ('t14', 'either((3 < 0), (t0 <= 3))'), ('t15', 'where(t3, 2, 3)'),
-                                ('t16', 'where(t3, t2, j)'),
-                            ),
-                            ('either(t9, both(negate(both(t7, (i < t10))), either(t12, both((t13 <= i), either(t14, t4)))))', '0', 'where(t9, where(t5, where(t1, 0, t15), where(t8, 0, t15)), where(t12, where(t11, 0, t15), where(t14, 0, t15)))', 'where(t9, where(t5, where(t1, 0, t16), where(t8, 1, t16)), where(t12, where(t11, 2, t16), where(t14, 3, t16)))'),
-                        ),
-                        score=_g.Program(
-                            (
-                                ('t0', 'extent(tensor0, 0)'), ('t1', 'floordiv(h, int0)'),
-                                ('t2', 'either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((j < 0), (extent(tensor0, 3) <= j)))'),
-                                ('t3', 'at(tensor0, 0, b, t1, j)'), ('t4', '(t3 <= i)'),
-                                ('t5', 'at(tensor0, 1, b, t1, j)'),
-                                ('t6', 'at(tensor0, 2, b, t1, j)'),
-                            ),
-                            ('where(either(either(either(either((0 < 0), (t0 <= 0)), t2), both(t4, either(either((1 < 0), (t0 <= 1)), t2))), both(negate(both(t4, (i < t5))), either(either(either((2 < 0), (t0 <= 2)), t2), both((t6 <= i), either(either((3 < 0), (t0 <= 3)), t2))))), (infinity() - infinity()), score)',),
-                        ),
-                        keep=_g.Program(
-                            (
-                                ('t0', 'extent(tensor0, 0)'), ('t1', 'floordiv(h, int0)'),
-                                ('t2', 'either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((j < 0), (extent(tensor0, 3) <= j)))'),
-                                ('t3', 'at(tensor0, 0, b, t1, j)'),
-                                ('t4', 'at(tensor0, 1, b, t1, j)'),
-                                ('t5', 'at(tensor0, 2, b, t1, j)'),
-                                ('t6', 'at(tensor0, 3, b, t1, j)'),
-                            ),
-                            ('both(either(either(either(either((0 < 0), (t0 <= 0)), t2), negate((t3 <= i))), either(either(either((1 < 0), (t0 <= 1)), t2), negate((i < t4)))), either(either(either(either((2 < 0), (t0 <= 2)), t2), negate((t5 <= i))), either(either(either((3 < 0), (t0 <= 3)), t2), negate((i < t6)))))',),
-                        ),
-                        bounds=_g.Program(
-                            (
-                                ('t0', 'extent(tensor0, 0)'), ('t1', 'either((0 < 0), (t0 <= 0))'),
-                                ('t2', 'floordiv(h_lo, int0)'), ('t3', 'floordiv(h_hi, int0)'),
-                                ('t4', 'minimum(t2, t3)'), ('t5', 'extent(tensor0, 2)'),
-                                ('t6', 'maximum(t2, t3)'), ('t7', 'extent(tensor0, 3)'),
-                                ('t8', 'either(either((t4 < 0), (t5 <= t6)), either((j_lo < 0), (t7 <= j_hi)))'),
-                                ('t9', 'either((1 < 0), (t0 <= 1))'),
-                                ('t10', 'either((2 < 0), (t0 <= 2))'),
-                                ('t11', 'either((3 < 0), (t0 <= 3))'),
-                                ('t12', 'either(either((t6 < 0), (t5 <= t4)), either((j_hi < 0), (t7 <= j_lo)))'),
-                            ),
-                            ('both(either(either(either(t1, t8), negate((highest(tensor0, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t9, t8), negate((i_hi < lowest(tensor0, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t8), negate((highest(tensor0, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t11, t8), negate((i_hi < lowest(tensor0, 3, 3, b, b, t4, t6, j_lo, j_hi))))))', 'both(either(either(either(t1, t12), negate((lowest(tensor0, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t9, t12), negate((i_lo < highest(tensor0, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t12), negate((lowest(tensor0, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t11, t12), negate((i_lo < highest(tensor0, 3, 3, b, b, t4, t6, j_lo, j_hi))))))'),
-                        ),
-                    ),
-                ),
-            ),
-        ),
-    ),
+                    keep=_g.Program((('t0', 'floordiv(h, int0)'), ('t1', 'at(tensor1, 0, b, t0, j)'), ('t2', 'at(tensor1, 1, b, t0, j)'), ('t3', 'at(tensor1, 2, b, t0, j)'), ('t4', 'at(tensor1, 3, b, t0, j)'), ('t5', 'floordiv(h, int1)'), ('t6', 'floordiv(i, int2)'), ('t7', 'floordiv(j, int2)'), ('t8', 'at(tensor0, b, t5, t6, t7)')), ('both(negate(either(both((t1 <= i), (i < t2)), both((t3 <= i), (i < t4)))), negate((t8 == 0)))',)),
+                    bounds=_g.Program((('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'), ('t2', 'minimum(t0, t1)'), ('t3', 'maximum(t0, t1)'), ('t4', 'floordiv(h_lo, int1)'), ('t5', 'floordiv(h_hi, int1)'), ('t6', 'minimum(t4, t5)'), ('t7', 'maximum(t4, t5)'), ('t8', 'floordiv(i_lo, int2)'), ('t9', 'floordiv(i_hi, int2)'), ('t10', 'minimum(t8, t9)'), ('t11', 'maximum(t8, t9)'), ('t12', 'floordiv(j_lo, int2)'), ('t13', 'floordiv(j_hi, int2)'), ('t14', 'minimum(t12, t13)'), ('t15', 'maximum(t12, t13)'), ('t16', 'highest(tensor0, b, b, t6, t7, t10, t11, t14, t15)'), ('t17', 'lowest(tensor0, b, b, t6, t7, t10, t11, t14, t15)')), ('both(negate(either(both((highest(tensor1, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor1, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((highest(tensor1, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor1, 3, 3, b, b, t2, t3, j_lo, j_hi))))), negate(both((t16 <= 0), (0 <= t17))))', 'both(negate(either(both((lowest(tensor1, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor1, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((lowest(tensor1, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor1, 3, 3, b, b, t2, t3, j_lo, j_hi))))), negate(both((t17 <= 0), (0 <= t16))))')),
+                    guard=_g.Guard(is_safe=_g.Program((('t0', 'extent(tensor1, 0)'), ('t1', 'floordiv(h_lo, int0)'), ('t2', 'floordiv(h_hi, int0)'), ('t3', 'either(either((minimum(t1, t2) < 0), (extent(tensor1, 2) <= maximum(t1, t2))), either((j_lo < 0), (extent(tensor1, 3) <= j_hi)))'), ('t4', '(-9223372036854775808 <= i_hi)'), ('t5', 'negate(both((9223372036854775807 <= i_lo), (i_hi < -9223372036854775808)))'), ('t6', 'floordiv(h_lo, int1)'), ('t7', 'floordiv(h_hi, int1)'), ('t8', 'floordiv(i_lo, int2)'), ('t9', 'floordiv(i_hi, int2)'), ('t10', 'floordiv(j_lo, int2)'), ('t11', 'floordiv(j_hi, int2)')), ('negate(either(either(either(either(either((0 < 0), (t0 <= 0)), t3), both(t4, either(either((1 < 0), (t0 <= 1)), t3))), both(t5, either(either(either((2 < 0), (t0 <= 2)), t3), both(t4, either(either((3 < 0), (t0 <= 3)), t3))))), both(t5, either(either((minimum(t6, t7) < 0), (extent(tensor0, 1) <= maximum(t6, t7))), either(either((minimum(t8, t9) < 0), (extent(tensor0, 2) <= maximum(t8, t9))), either((minimum(t10, t11) < 0), (extent(tensor0, 3) <= maximum(t10, t11))))))))',)),
+                        fault=_g.Program((('t0', 'extent(tensor1, 0)'), ('t1', 'either((0 < 0), (t0 <= 0))'), ('t2', 'floordiv(h, int0)'), ('t3', 'either((t2 < 0), (extent(tensor1, 2) <= t2))'), ('t4', 'either(t3, either((j < 0), (extent(tensor1, 3) <= j)))'), ('t5', 'either(t1, t4)'), ('t6', 'at(tensor1, 0, b, t2, j)'), ('t7', '(t6 <= i)'), ('t8', 'either((1 < 0), (t0 <= 1))'), ('t9', 'either(t5, both(t7, either(t8, t4)))'), ('t10', 'at(tensor1, 1, b, t2, j)'), ('t11', 'both(t7, (i < t10))'), ('t12', 'either((2 < 0), (t0 <= 2))'), ('t13', 'either(t12, t4)'), ('t14', 'at(tensor1, 2, b, t2, j)'), ('t15', '(t14 <= i)'), ('t16', 'either((3 < 0), (t0 <= 3))'), ('t17', 'either(t9, both(negate(t11), either(t13, both(t15, either(t16, t4)))))'), ('t18', 'at(tensor1, 3, b, t2, j)'), ('t19', 'floordiv(h, int1)'), ('t20', 'either((t19 < 0), (extent(tensor0, 1) <= t19))'), ('t21', 'floordiv(i, int2)'), ('t22', 'either((t21 < 0), (extent(tensor0, 2) <= t21))'), ('t23', 'floordiv(j, int2)'), ('t24', 'where(t3, 2, 3)'), ('t25', 'where(t3, t2, j)')), ('either(t17, both(negate(either(t11, both(t15, (i < t18)))), either(t20, either(t22, either((t23 < 0), (extent(tensor0, 3) <= t23))))))', 'where(t17, 1, 0)', 'where(t17, where(t9, where(t5, where(t1, 0, t24), where(t8, 0, t24)), where(t13, where(t12, 0, t24), where(t16, 0, t24))), where(t20, 1, where(t22, 2, 3)))', 'where(t17, where(t9, where(t5, where(t1, 0, t25), where(t8, 1, t25)), where(t13, where(t12, 2, t25), where(t16, 3, t25))), where(t20, t19, where(t22, t21, t23)))')),
+                        score=_g.Program((('t0', 'extent(tensor1, 0)'), ('t1', 'floordiv(h, int0)'), ('t2', 'either(either((t1 < 0), (extent(tensor1, 2) <= t1)), either((j < 0), (extent(tensor1, 3) <= j)))'), ('t3', 'at(tensor1, 0, b, t1, j)'), ('t4', '(t3 <= i)'), ('t5', 'at(tensor1, 1, b, t1, j)'), ('t6', 'both(t4, (i < t5))'), ('t7', 'at(tensor1, 2, b, t1, j)'), ('t8', '(t7 <= i)'), ('t9', 'at(tensor1, 3, b, t1, j)'), ('t10', 'floordiv(h, int1)'), ('t11', 'floordiv(i, int2)'), ('t12', 'floordiv(j, int2)')), ('where(either(either(either(either(either((0 < 0), (t0 <= 0)), t2), both(t4, either(either((1 < 0), (t0 <= 1)), t2))), both(negate(t6), either(either(either((2 < 0), (t0 <= 2)), t2), both(t8, either(either((3 < 0), (t0 <= 3)), t2))))), both(negate(either(t6, both(t8, (i < t9)))), either(either((t10 < 0), (extent(tensor0, 1) <= t10)), either(either((t11 < 0), (extent(tensor0, 2) <= t11)), either((t12 < 0), (extent(tensor0, 3) <= t12)))))), (infinity() - infinity()), score)',)),
+                        keep=_g.Program((('t0', 'extent(tensor1, 0)'), ('t1', 'floordiv(h, int0)'), ('t2', 'either(either((t1 < 0), (extent(tensor1, 2) <= t1)), either((j < 0), (extent(tensor1, 3) <= j)))'), ('t3', 'at(tensor1, 0, b, t1, j)'), ('t4', 'at(tensor1, 1, b, t1, j)'), ('t5', 'at(tensor1, 2, b, t1, j)'), ('t6', 'at(tensor1, 3, b, t1, j)'), ('t7', 'floordiv(h, int1)'), ('t8', 'floordiv(i, int2)'), ('t9', 'floordiv(j, int2)'), ('t10', 'at(tensor0, b, t7, t8, t9)')), ('both(both(either(either(either(either((0 < 0), (t0 <= 0)), t2), negate((t3 <= i))), either(either(either((1 < 0), (t0 <= 1)), t2), negate((i < t4)))), either(either(either(either((2 < 0), (t0 <= 2)), t2), negate((t5 <= i))), either(either(either((3 < 0), (t0 <= 3)), t2), negate((i < t6))))), either(either(either((t7 < 0), (extent(tensor0, 1) <= t7)), either(either((t8 < 0), (extent(tensor0, 2) <= t8)), either((t9 < 0), (extent(tensor0, 3) <= t9)))), negate((t10 == 0))))',)),
+                        bounds=_g.Program((('t0', 'extent(tensor1, 0)'), ('t1', 'either((0 < 0), (t0 <= 0))'), ('t2', 'floordiv(h_lo, int0)'), ('t3', 'floordiv(h_hi, int0)'), ('t4', 'minimum(t2, t3)'), ('t5', 'extent(tensor1, 2)'), ('t6', 'maximum(t2, t3)'), ('t7', 'extent(tensor1, 3)'), ('t8', 'either(either((t4 < 0), (t5 <= t6)), either((j_lo < 0), (t7 <= j_hi)))'), ('t9', 'either((1 < 0), (t0 <= 1))'), ('t10', 'either((2 < 0), (t0 <= 2))'), ('t11', 'either((3 < 0), (t0 <= 3))'), ('t12', 'floordiv(h_lo, int1)'), ('t13', 'floordiv(h_hi, int1)'), ('t14', 'minimum(t12, t13)'), ('t15', 'extent(tensor0, 1)'), ('t16', 'maximum(t12, t13)'), ('t17', 'floordiv(i_lo, int2)'), ('t18', 'floordiv(i_hi, int2)'), ('t19', 'minimum(t17, t18)'), ('t20', 'extent(tensor0, 2)'), ('t21', 'maximum(t17, t18)'), ('t22', 'floordiv(j_lo, int2)'), ('t23', 'floordiv(j_hi, int2)'), ('t24', 'minimum(t22, t23)'), ('t25', 'extent(tensor0, 3)'), ('t26', 'maximum(t22, t23)'), ('t27', 'highest(tensor0, b, b, t14, t16, t19, t21, t24, t26)'), ('t28', 'lowest(tensor0, b, b, t14, t16, t19, t21, t24, t26)'), ('t29', 'either(either((t6 < 0), (t5 <= t4)), either((j_hi < 0), (t7 <= j_lo)))')), ('both(both(either(either(either(t1, t8), negate((highest(tensor1, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t9, t8), negate((i_hi < lowest(tensor1, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t8), negate((highest(tensor1, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t11, t8), negate((i_hi < lowest(tensor1, 3, 3, b, b, t4, t6, j_lo, j_hi)))))), either(either(either((t14 < 0), (t15 <= t16)), either(either((t19 < 0), (t20 <= t21)), either((t24 < 0), (t25 <= t26)))), negate(both((t27 <= 0), (0 <= t28)))))', 'both(both(either(either(either(t1, t29), negate((lowest(tensor1, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t9, t29), negate((i_lo < highest(tensor1, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t29), negate((lowest(tensor1, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t11, t29), negate((i_lo < highest(tensor1, 3, 3, b, b, t4, t6, j_lo, j_hi)))))), either(either(either((t16 < 0), (t15 <= t14)), either(either((t21 < 0), (t20 <= t19)), either((t26 < 0), (t25 <= t24)))), negate(both((t28 <= 0), (0 <= t27)))))'))))),
+            (('block_mask',),
+                _g.Hook(reals=(), ints=('block_group', 'block'), tensors=(_g.HookTensor('block_mask', False, ('b', '', '', ''), is_searched=True),), score=None,
+                    score_grad=None, scatters=(),
+                    keep=_g.Program((('t0', 'floordiv(h, int0)'), ('t1', 'floordiv(i, int1)'), ('t2', 'floordiv(j, int1)'), ('t3', 'at(tensor0, b, t0, t1, t2)')), ('negate((t3 == 0))',)),
+                    bounds=_g.Program((('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'), ('t2', 'minimum(t0, t1)'), ('t3', 'maximum(t0, t1)'), ('t4', 'floordiv(i_lo, int1)'), ('t5', 'floordiv(i_hi, int1)'), ('t6', 'minimum(t4, t5)'), ('t7', 'maximum(t4, t5)'), ('t8', 'floordiv(j_lo, int1)'), ('t9', 'floordiv(j_hi, int1)'), ('t10', 'minimum(t8, t9)'), ('t11', 'maximum(t8, t9)'), ('t12', 'highest(tensor0, b, b, t2, t3, t6, t7, t10, t11)'), ('t13', 'lowest(tensor0, b, b, t2, t3, t6, t7, t10, t11)')), ('negate(both((t12 <= 0), (0 <= t13)))', 'negate(both((t13 <= 0), (0 <= t12)))')),
+                    guard=_g.Guard(is_safe=_g.Program((('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'), ('t2', 'floordiv(i_lo, int1)'), ('t3', 'floordiv(i_hi, int1)'), ('t4', 'floordiv(j_lo, int1)'), ('t5', 'floordiv(j_hi, int1)')), ('negate(either(either((minimum(t0, t1) < 0), (extent(tensor0, 1) <= maximum(t0, t1))), either(either((minimum(t2, t3) < 0), (extent(tensor0, 2) <= maximum(t2, t3))), either((minimum(t4, t5) < 0), (extent(tensor0, 3) <= maximum(t4, t5))))))',)),
+                        fault=_g.Program((('t0', 'floordiv(h, int0)'), ('t1', 'either((t0 < 0), (extent(tensor0, 1) <= t0))'), ('t2', 'floordiv(i, int1)'), ('t3', 'either((t2 < 0), (extent(tensor0, 2) <= t2))'), ('t4', 'floordiv(j, int1)')), ('either(t1, either(t3, either((t4 < 0), (extent(tensor0, 3) <= t4))))', '0', 'where(t1, 1, where(t3, 2, 3))', 'where(t1, t0, where(t3, t2, t4))')),
+                        score=_g.Program((('t0', 'floordiv(h, int0)'), ('t1', 'floordiv(i, int1)'), ('t2', 'floordiv(j, int1)')), ('where(either(either((t0 < 0), (extent(tensor0, 1) <= t0)), either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((t2 < 0), (extent(tensor0, 3) <= t2)))), (infinity() - infinity()), score)',)),
+                        keep=_g.Program((('t0', 'floordiv(h, int0)'), ('t1', 'floordiv(i, int1)'), ('t2', 'floordiv(j, int1)'), ('t3', 'at(tensor0, b, t0, t1, t2)')), ('either(either(either((t0 < 0), (extent(tensor0, 1) <= t0)), either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((t2 < 0), (extent(tensor0, 3) <= t2)))), negate((t3 == 0)))',)),
+                        bounds=_g.Program((('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'), ('t2', 'minimum(t0, t1)'), ('t3', 'extent(tensor0, 1)'), ('t4', 'maximum(t0, t1)'), ('t5', 'floordiv(i_lo, int1)'), ('t6', 'floordiv(i_hi, int1)'), ('t7', 'minimum(t5, t6)'), ('t8', 'extent(tensor0, 2)'), ('t9', 'maximum(t5, t6)'), ('t10', 'floordiv(j_lo, int1)'), ('t11', 'floordiv(j_hi, int1)'), ('t12', 'minimum(t10, t11)'), ('t13', 'extent(tensor0, 3)'), ('t14', 'maximum(t10, t11)'), ('t15', 'highest(tensor0, b, b, t2, t4, t7, t9, t12, t14)'), ('t16', 'lowest(tensor0, b, b, t2, t4, t7, t9, t12, t14)')), ('either(either(either((t2 < 0), (t3 <= t4)), either(either((t7 < 0), (t8 <= t9)), either((t12 < 0), (t13 <= t14)))), negate(both((t15 <= 0), (0 <= t16))))', 'either(either(either((t4 < 0), (t3 <= t2)), either(either((t9 < 0), (t8 <= t7)), either((t14 < 0), (t13 <= t12)))), negate(both((t16 <= 0), (0 <= t15))))'))))),
+            (('ranges',),
+                _g.Hook(reals=(), ints=('group',), tensors=(_g.HookTensor('ranges', False, ('', 'b', '', 'j'), is_searched=True),), score=None, score_grad=None,
+                    scatters=(),
+                    keep=_g.Program((('t0', 'floordiv(h, int0)'), ('t1', 'at(tensor0, 0, b, t0, j)'), ('t2', 'at(tensor0, 1, b, t0, j)'), ('t3', 'at(tensor0, 2, b, t0, j)'), ('t4', 'at(tensor0, 3, b, t0, j)')), ('negate(either(both((t1 <= i), (i < t2)), both((t3 <= i), (i < t4))))',)),
+                    bounds=_g.Program((('t0', 'floordiv(h_lo, int0)'), ('t1', 'floordiv(h_hi, int0)'), ('t2', 'minimum(t0, t1)'), ('t3', 'maximum(t0, t1)')), ('negate(either(both((highest(tensor0, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor0, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((highest(tensor0, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_lo), (i_hi < lowest(tensor0, 3, 3, b, b, t2, t3, j_lo, j_hi)))))', 'negate(either(both((lowest(tensor0, 0, 0, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor0, 1, 1, b, b, t2, t3, j_lo, j_hi))), both((lowest(tensor0, 2, 2, b, b, t2, t3, j_lo, j_hi) <= i_hi), (i_lo < highest(tensor0, 3, 3, b, b, t2, t3, j_lo, j_hi)))))')),
+                    guard=_g.Guard(is_safe=_g.Program((('t0', 'extent(tensor0, 0)'), ('t1', 'floordiv(h_lo, int0)'), ('t2', 'floordiv(h_hi, int0)'), ('t3', 'either(either((minimum(t1, t2) < 0), (extent(tensor0, 2) <= maximum(t1, t2))), either((j_lo < 0), (extent(tensor0, 3) <= j_hi)))'), ('t4', '(-9223372036854775808 <= i_hi)')), ('negate(either(either(either(either((0 < 0), (t0 <= 0)), t3), both(t4, either(either((1 < 0), (t0 <= 1)), t3))), both(negate(both((9223372036854775807 <= i_lo), (i_hi < -9223372036854775808))), either(either(either((2 < 0), (t0 <= 2)), t3), both(t4, either(either((3 < 0), (t0 <= 3)), t3))))))',)),
+                        fault=_g.Program((('t0', 'extent(tensor0, 0)'), ('t1', 'either((0 < 0), (t0 <= 0))'), ('t2', 'floordiv(h, int0)'), ('t3', 'either((t2 < 0), (extent(tensor0, 2) <= t2))'), ('t4', 'either(t3, either((j < 0), (extent(tensor0, 3) <= j)))'), ('t5', 'either(t1, t4)'), ('t6', 'at(tensor0, 0, b, t2, j)'), ('t7', '(t6 <= i)'), ('t8', 'either((1 < 0), (t0 <= 1))'), ('t9', 'either(t5, both(t7, either(t8, t4)))'), ('t10', 'at(tensor0, 1, b, t2, j)'), ('t11', 'either((2 < 0), (t0 <= 2))'), ('t12', 'either(t11, t4)'), ('t13', 'at(tensor0, 2, b, t2, j)'), ('t14', 'either((3 < 0), (t0 <= 3))'), ('t15', 'where(t3, 2, 3)'), ('t16', 'where(t3, t2, j)')), ('either(t9, both(negate(both(t7, (i < t10))), either(t12, both((t13 <= i), either(t14, t4)))))', '0', 'where(t9, where(t5, where(t1, 0, t15), where(t8, 0, t15)), where(t12, where(t11, 0, t15), where(t14, 0, t15)))', 'where(t9, where(t5, where(t1, 0, t16), where(t8, 1, t16)), where(t12, where(t11, 2, t16), where(t14, 3, t16)))')),
+                        score=_g.Program((('t0', 'extent(tensor0, 0)'), ('t1', 'floordiv(h, int0)'), ('t2', 'either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((j < 0), (extent(tensor0, 3) <= j)))'), ('t3', 'at(tensor0, 0, b, t1, j)'), ('t4', '(t3 <= i)'), ('t5', 'at(tensor0, 1, b, t1, j)'), ('t6', 'at(tensor0, 2, b, t1, j)')), ('where(either(either(either(either((0 < 0), (t0 <= 0)), t2), both(t4, either(either((1 < 0), (t0 <= 1)), t2))), both(negate(both(t4, (i < t5))), either(either(either((2 < 0), (t0 <= 2)), t2), both((t6 <= i), either(either((3 < 0), (t0 <= 3)), t2))))), (infinity() - infinity()), score)',)),
+                        keep=_g.Program((('t0', 'extent(tensor0, 0)'), ('t1', 'floordiv(h, int0)'), ('t2', 'either(either((t1 < 0), (extent(tensor0, 2) <= t1)), either((j < 0), (extent(tensor0, 3) <= j)))'), ('t3', 'at(tensor0, 0, b, t1, j)'), ('t4', 'at(tensor0, 1, b, t1, j)'), ('t5', 'at(tensor0, 2, b, t1, j)'), ('t6', 'at(tensor0, 3, b, t1, j)')), ('both(either(either(either(either((0 < 0), (t0 <= 0)), t2), negate((t3 <= i))), either(either(either((1 < 0), (t0 <= 1)), t2), negate((i < t4)))), either(either(either(either((2 < 0), (t0 <= 2)), t2), negate((t5 <= i))), either(either(either((3 < 0), (t0 <= 3)), t2), negate((i < t6)))))',)),
+                        bounds=_g.Program((('t0', 'extent(tensor0, 0)'), ('t1', 'either((0 < 0), (t0 <= 0))'), ('t2', 'floordiv(h_lo, int0)'), ('t3', 'floordiv(h_hi, int0)'), ('t4', 'minimum(t2, t3)'), ('t5', 'extent(tensor0, 2)'), ('t6', 'maximum(t2, t3)'), ('t7', 'extent(tensor0, 3)'), ('t8', 'either(either((t4 < 0), (t5 <= t6)), either((j_lo < 0), (t7 <= j_hi)))'), ('t9', 'either((1 < 0), (t0 <= 1))'), ('t10', 'either((2 < 0), (t0 <= 2))'), ('t11', 'either((3 < 0), (t0 <= 3))'), ('t12', 'either(either((t6 < 0), (t5 <= t4)), either((j_hi < 0), (t7 <= j_lo)))')), ('both(either(either(either(t1, t8), negate((highest(tensor0, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t9, t8), negate((i_hi < lowest(tensor0, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t8), negate((highest(tensor0, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_lo))), either(either(t11, t8), negate((i_hi < lowest(tensor0, 3, 3, b, b, t4, t6, j_lo, j_hi))))))', 'both(either(either(either(t1, t12), negate((lowest(tensor0, 0, 0, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t9, t12), negate((i_lo < highest(tensor0, 1, 1, b, b, t4, t6, j_lo, j_hi))))), either(either(either(t10, t12), negate((lowest(tensor0, 2, 2, b, b, t4, t6, j_lo, j_hi) <= i_hi))), either(either(t11, t12), negate((i_lo < highest(tensor0, 3, 3, b, b, t4, t6, j_lo, j_hi))))))')))))),),
     returns_list=True,
-    samples=(
-        {'query': [1, 140, 2, 8], 'key': [1, 140, 1, 8], 'value': [1, 140, 1, 8], 'causal': True, 'startend_row_indices': {'shape': [1, 1, 140, 1], 'high': 141, 'sorted': 2}, 'return_softmax_lse': True},
+    samples=({'query': [1, 140, 2, 8], 'key': [1, 140, 1, 8], 'value': [1, 140, 1, 8], 'causal': True, 'startend_row_indices': {'shape': [1, 1, 140, 1], 'high': 141, 'sorted': 2}, 'return_softmax_lse': True},
         {'query': [2, 30, 4, 8], 'key': [2, 70, 2, 8], 'value': [2, 70, 2, 8], 'dropout': 0.2, 'startend_row_indices': {'shape': [2, 2, 70, 4], 'high': 31, 'sorted': 3}, 'return_seed_offset': True},
         {'query': [1, 70, 2, 8], 'key': [1, 70, 2, 8], 'value': [1, 70, 2, 8], 'window_size': 9},
         {'query': [1, 0, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8], 'causal': True, 'startend_row_indices': {'shape': [1, 1, 0, 1], 'high': 1}},
-        {'query': [1, 4, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'raises': 'ValueError', 'startend_row_indices': {'shape': [1, 1, 4, 1], 'high': 4}, 'match': 'must be 2 or 4'},
-    ),
-)
-
-
-@_g.declares(_op_flashmask_attention)
+        {'query': [1, 4, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'raises': 'ValueError', 'startend_row_indices': {'shape': [1, 1, 4, 1], 'high': 4}, 'match': 'must be 2 or 4'}),
+))
 def flashmask_attention(
     query: Tensor, key: Tensor, value: Tensor, startend_row_indices: Tensor | None = None, *,
     dropout: float = 0.0, causal: bool = False,
@@ -1115,34 +551,19 @@ def flashmask_attention(
     return _call(_op_flashmask_attention, [query, key, value, startend_row_indices, dropout, causal, window_size, return_softmax_lse, return_seed_offset, fixed_seed_offset, rng_name, training, name, softmax_scale, block_mask])
 
 
-_op_sparse_attention = _g.Op(
+@_g.declares(_op_sparse_attention := _g.Op(
     name='sparse_attention',
-    args=(
-        _g.Arg('query', 'Tensor'), _g.Arg('key', 'Tensor'), _g.Arg('value', 'Tensor'),
-        _g.Arg('sparse_csr_offset', 'IntArray'), _g.Arg('sparse_csr_columns', 'IntArray'),
-        _g.Arg('key_padding_mask', 'Tensor', optional=True),
-        _g.Arg('attn_mask', 'Tensor', optional=True), _g.Arg('name', 'str', optional=True),
-    ),
+    args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'IntArray sparse_csr_offset', 'IntArray sparse_csr_columns', 'Tensor? key_padding_mask',
+        'Tensor? attn_mask', 'str? name'),
     outputs=(_g.Output('out'), _g.Output('softmax_state', intermediate=True)),
-    infer_meta=_g.Function(
-        'framework.infermeta.sparse:attention',
-        ('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask'),
-    ),
-    kernels=_g.Kernels(
-        _forward_sparse_attention,
-        ('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask'),
-        lower='framework.kernels.lowering.sparse:lower', lower_builds=True,
-    ),
+    infer_meta=_g.Function('framework.infermeta.sparse:attention', ('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask')),
+    kernels=_g.Kernels(_forward_sparse_attention, ('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask'), lower='framework.kernels.lowering.sparse:lower', lower_builds=True),
     data_type='query',
-    backward=_g.Backward(
-        name='sparse_attention_grad',
+    backward=_g.Backward(name='sparse_attention_grad',
         args=('query', 'key', 'value', 'sparse_csr_offset', 'sparse_csr_columns', 'key_padding_mask', 'attn_mask', 'name', 'out', 'softmax_state', 'out_grad'),
         outputs=(_g.Output('query_grad'), _g.Output('key_grad'), _g.Output('value_grad')),
-        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value')),
-        kernels=_g.Kernels(_backward_sparse_attention, ()),
-    ),
-    samples=(
-        {'query': [2, 2, 5, 20], 'key': [2, 2, 9, 20], 'value': [2, 2, 9, 7], 'sparse_csr_offset': [[[0, 3, 3, 40, 41, 110], [0, 0, 32, 64, 97, 100]]], 'sparse_csr_columns': {'shape': [2, 2, 110], 'high': 9}, 'key_padding_mask': {'shape': [2, 9], 'dtype': 'bool'}, 'attn_mask': {'shape': [5, 9], 'dtype': 'bool'}},
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value')), kernels=_g.Kernels(_backward_sparse_attention, ())),
+    samples=({'query': [2, 2, 5, 20], 'key': [2, 2, 9, 20], 'value': [2, 2, 9, 7], 'sparse_csr_offset': [[[0, 3, 3, 40, 41, 110], [0, 0, 32, 64, 97, 100]]], 'sparse_csr_columns': {'shape': [2, 2, 110], 'high': 9}, 'key_padding_mask': {'shape': [2, 9], 'dtype': 'bool'}, 'attn_mask': {'shape': [5, 9], 'dtype': 'bool'}},
         {'query': [2, 4, 4, 64], 'key': [2, 2, 4, 64], 'value': [2, 2, 4, 64], 'sparse_csr_offset': {'values': [[[0, 2, 5, 6, 9]]], 'dtype': 'uint8'}, 'sparse_csr_columns': {'values': [[[1, 0, 3, 3, 1, 2, 0, 2, 3, -1, 99]]], 'dtype': 'int64'}, 'key_padding_mask': {'values': [[1, 1, 0.5, 0], [0, 2, 1, 1]]}},
         {'query': [1, 1, 2, 136], 'key': [1, 1, 6, 136], 'value': [1, 1, 6, 264], 'sparse_csr_offset': [[[0, 4, 7]]], 'sparse_csr_columns': [[[5, 1, 0, 2, 4, 1, 5]]]},
         {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'sparse_csr_offset': [[[0, 0, 0]]], 'sparse_csr_columns': [[[]]]},
@@ -1155,12 +576,8 @@ _op_sparse_attention = _g.Op(
         {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'ValueError', 'sparse_csr_offset': [[[0, 1, 3]]], 'sparse_csr_columns': [[[0, 1]]], 'match': 'from 0 to 2'},
         {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'ValueError', 'sparse_csr_offset': [[[0, 1, 2]]], 'sparse_csr_columns': [[[0, 2]]], 'match': 'sparse_csr_columns must be from 0 to 1'},
         {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'raises': 'ValueError', 'sparse_csr_offset': [[[0, 1, 2]]], 'sparse_csr_columns': [[[0, 1], [0, 1]]], 'match': '1 or 3 heads'},
-        {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'TypeError', 'sparse_csr_offset': [[[0, 1, 2]]], 'sparse_csr_columns': [[[0, 1]]], 'attn_mask': {'shape': [2, 2], 'dtype': 'int32'}, 'match': 'astype(bool)'},
-    ),
-)
-
-
-@_g.declares(_op_sparse_attention)
+        {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'TypeError', 'sparse_csr_offset': [[[0, 1, 2]]], 'sparse_csr_columns': [[[0, 1]]], 'attn_mask': {'shape': [2, 2], 'dtype': 'int32'}, 'match': 'astype(bool)'}),
+))
 def sparse_attention(
     query: Tensor, key: Tensor, value: Tensor, sparse_csr_offset: Tensor,
     sparse_csr_columns: Tensor, key_padding_mask: Tensor | None = None,
@@ -1184,57 +601,28 @@ def sparse_attention(
     return _call(_op_sparse_attention, [query, key, value, sparse_csr_offset, sparse_csr_columns, key_padding_mask, attn_mask, name])
 
 
-_op_fused_bias_dropout_residual_layer_norm = _g.Op(
+@_g.declares(_op_fused_bias_dropout_residual_layer_norm := _g.Op(
     name='fused_bias_dropout_residual_layer_norm',
-    args=(
-        _g.Arg('x', 'Tensor'), _g.Arg('residual', 'Tensor'),
-        _g.Arg('bias', 'Tensor', optional=True), _g.Arg('ln_scale', 'Tensor', optional=True),
-        _g.Arg('ln_bias', 'Tensor', optional=True), _g.Arg('dropout_rate', 'float'),
-        _g.Arg('ln_epsilon', 'float'), _g.Arg('training', 'bool'), _g.Arg('mode', 'str'),
-        _g.Arg('name', 'str', optional=True),
-    ),
+    args=_g.args('Tensor x', 'Tensor residual', 'Tensor? bias', 'Tensor? ln_scale', 'Tensor? ln_bias', 'float dropout_rate', 'float ln_epsilon', 'bool training',
+        'str mode', 'str? name'),
     outputs=(_g.Output('out'), _g.Output('seed_offset', intermediate=True)),
-    infer_meta=_g.Function(
-        'framework.infermeta.fused:bias_dropout_residual_layer_norm',
-        ('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode'),
-    ),
-    kernels=_g.Kernels(
-        _forward_fused_bias_dropout_residual_layer_norm,
-        ('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode'),
-        lower='framework.kernels.lowering.fused:bias_dropout_residual_layer_norm',
-        lower_builds=True,
-    ),
+    infer_meta=_g.Function('framework.infermeta.fused:bias_dropout_residual_layer_norm', ('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode')),
+    kernels=_g.Kernels(_forward_fused_bias_dropout_residual_layer_norm, ('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode'), lower='framework.kernels.lowering.fused:bias_dropout_residual_layer_norm', lower_builds=True),
     data_type='x',
-    backward=_g.Backward(
-        name='fused_bias_dropout_residual_layer_norm_grad',
+    backward=_g.Backward(name='fused_bias_dropout_residual_layer_norm_grad',
         args=('x', 'residual', 'bias', 'ln_scale', 'ln_bias', 'dropout_rate', 'ln_epsilon', 'training', 'mode', 'name', 'out', 'seed_offset', 'out_grad'),
-        outputs=(
-            _g.Output('x_grad'), _g.Output('residual_grad'),
-            _g.Output('bias_grad', optional=True, zeroed=True),
-            _g.Output('ln_scale_grad', optional=True, zeroed=True),
-            _g.Output('ln_bias_grad', optional=True, zeroed=True),
-        ),
-        infer_meta=_g.Function(
-            'framework.infermeta.gradient:like_inputs',
-            ('x', 'residual', 'bias', 'ln_scale', 'ln_bias'),
-        ),
-        kernels=_g.Kernels(_backward_fused_bias_dropout_residual_layer_norm, ()),
-    ),
-    samples=(
-        {'x': [2, 35, 43], 'residual': [2, 35, 43], 'bias': [43], 'ln_scale': [43], 'ln_bias': [43]},
+        outputs=(_g.Output('x_grad'), _g.Output('residual_grad'), _g.Output('bias_grad', optional=True, zeroed=True),
+            _g.Output('ln_scale_grad', optional=True, zeroed=True), _g.Output('ln_bias_grad', optional=True, zeroed=True)),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('x', 'residual', 'bias', 'ln_scale', 'ln_bias')),
+        kernels=_g.Kernels(_backward_fused_bias_dropout_residual_layer_norm, ())),
+    samples=({'x': [2, 35, 43], 'residual': [2, 35, 43], 'bias': [43], 'ln_scale': [43], 'ln_bias': [43]},
         {'x': [3, 1100], 'residual': [3, 1100], 'ln_scale': {'shape': [1100], 'dtype': 'float32'}, 'dropout_rate': 0.25, 'training': False, 'mode': 'downscale_in_infer', 'ln_epsilon': 0.5},
-        {'x': [16], 'residual': [16], 'bias': [16], 'dropout_rate': 1.0},
-        {'x': [0, 3, 8], 'residual': [0, 3, 8], 'bias': [8], 'ln_scale': [8]},
-        {'x': [2, 0], 'residual': [2, 0], 'ln_bias': [0]},
-        {'x': [2, 8], 'residual': [1, 8], 'raises': 'ValueError', 'match': 'residual must be'},
+        {'x': [16], 'residual': [16], 'bias': [16], 'dropout_rate': 1.0}, {'x': [0, 3, 8], 'residual': [0, 3, 8], 'bias': [8], 'ln_scale': [8]},
+        {'x': [2, 0], 'residual': [2, 0], 'ln_bias': [0]}, {'x': [2, 8], 'residual': [1, 8], 'raises': 'ValueError', 'match': 'residual must be'},
         {'x': [0, 8], 'residual': [0, 8], 'bias': [7], 'raises': 'ValueError', 'match': 'bias must be'},
         {'x': [2, 8], 'residual': [2, 8], 'mode': 'downgrade_in_infer', 'raises': 'ValueError', 'match': 'mode must be'},
-        {'x': [2, 8], 'residual': [2, 8], 'ln_epsilon': -1.0, 'raises': 'ValueError', 'match': 'ln_epsilon'},
-    ),
-)
-
-
-@_g.declares(_op_fused_bias_dropout_residual_layer_norm)
+        {'x': [2, 8], 'residual': [2, 8], 'ln_epsilon': -1.0, 'raises': 'ValueError', 'match': 'ln_epsilon'}),
+))
 def fused_bias_dropout_residual_layer_norm(
     x: Tensor, residual: Tensor, bias: Tensor | None = None, ln_scale: Tensor | None = None,
     ln_bias: Tensor | None = None, dropout_rate: float = 0.5, ln_epsilon: float = 1e-05,
@@ -1251,55 +639,24 @@ def fused_bias_dropout_residual_layer_norm(
     return _call(_op_fused_bias_dropout_residual_layer_norm, [x, residual, bias, ln_scale, ln_bias, dropout_rate, ln_epsilon, training, mode, name])
 
 
-_op_fused_feedforward = _g.Op(
+@_g.declares(_op_fused_feedforward := _g.Op(
     name='fused_feedforward',
-    args=(
-        _g.Arg('x', 'Tensor'), _g.Arg('linear1_weight', 'Tensor'),
-        _g.Arg('linear2_weight', 'Tensor'), _g.Arg('linear1_bias', 'Tensor', optional=True),
-        _g.Arg('linear2_bias', 'Tensor', optional=True),
-        _g.Arg('ln1_scale', 'Tensor', optional=True), _g.Arg('ln1_bias', 'Tensor', optional=True),
-        _g.Arg('ln2_scale', 'Tensor', optional=True), _g.Arg('ln2_bias', 'Tensor', optional=True),
-        _g.Arg('dropout1_rate', 'float'), _g.Arg('dropout2_rate', 'float'),
-        _g.Arg('activation', 'str'), _g.Arg('ln1_epsilon', 'float'), _g.Arg('ln2_epsilon', 'float'),
-        _g.Arg('pre_layer_norm', 'bool'), _g.Arg('training', 'bool'), _g.Arg('mode', 'str'),
-        _g.Arg('ring_id', 'int'), _g.Arg('add_residual', 'bool'),
-        _g.Arg('name', 'str', optional=True),
-    ),
-    outputs=(
-        _g.Output('out'), _g.Output('hidden', intermediate=True),
-        _g.Output('projected', intermediate=True), _g.Output('seed_offset', intermediate=True),
-    ),
-    infer_meta=_g.Function(
-        'framework.infermeta.fused:feedforward',
-        ('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual'),
-    ),
-    kernels=_g.Kernels(
-        _forward_fused_feedforward,
-        ('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual'),
-        lower='framework.kernels.lowering.fused:feedforward', lower_builds=True,
-    ),
+    args=_g.args('Tensor x', 'Tensor linear1_weight', 'Tensor linear2_weight', 'Tensor? linear1_bias', 'Tensor? linear2_bias', 'Tensor? ln1_scale', 'Tensor? ln1_bias',
+        'Tensor? ln2_scale', 'Tensor? ln2_bias', 'float dropout1_rate', 'float dropout2_rate', 'str activation', 'float ln1_epsilon', 'float ln2_epsilon',
+        'bool pre_layer_norm', 'bool training', 'str mode', 'int ring_id', 'bool add_residual', 'str? name'),
+    outputs=(_g.Output('out'), _g.Output('hidden', intermediate=True), _g.Output('projected', intermediate=True), _g.Output('seed_offset', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.fused:feedforward', ('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual')),
+    kernels=_g.Kernels(_forward_fused_feedforward, ('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual'), lower='framework.kernels.lowering.fused:feedforward', lower_builds=True),
     data_type='x',
-    backward=_g.Backward(
-        name='fused_feedforward_grad',
+    backward=_g.Backward(name='fused_feedforward_grad',
         args=('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias', 'dropout1_rate', 'dropout2_rate', 'activation', 'ln1_epsilon', 'ln2_epsilon', 'pre_layer_norm', 'training', 'mode', 'ring_id', 'add_residual', 'name', 'out', 'hidden', 'projected', 'seed_offset', 'out_grad'),
-        outputs=(
-            _g.Output('x_grad'), _g.Output('linear1_weight_grad', optional=True, zeroed=True),
-            _g.Output('linear2_weight_grad', optional=True, zeroed=True),
-            _g.Output('linear1_bias_grad', optional=True, zeroed=True),
-            _g.Output('linear2_bias_grad', optional=True, zeroed=True),
-            _g.Output('ln1_scale_grad', optional=True, zeroed=True),
-            _g.Output('ln1_bias_grad', optional=True, zeroed=True),
-            _g.Output('ln2_scale_grad', optional=True, zeroed=True),
-            _g.Output('ln2_bias_grad', optional=True, zeroed=True),
-        ),
-        infer_meta=_g.Function(
-            'framework.infermeta.gradient:like_inputs',
-            ('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias'),
-        ),
-        kernels=_g.Kernels(_backward_fused_feedforward, ()),
-    ),
-    samples=(
-        {'x': [2, 19, 20], 'linear1_weight': {'shape': [20, 43], 'scale': 0.2}, 'linear1_bias': [43], 'linear2_weight': {'shape': [43, 20], 'scale': 0.2}, 'linear2_bias': [20], 'ln1_scale': [20], 'ln2_scale': [20], 'ln2_bias': [20], 'activation': 'gelu', 'dropout1_rate': 0.2},
+        outputs=(_g.Output('x_grad'), _g.Output('linear1_weight_grad', optional=True, zeroed=True), _g.Output('linear2_weight_grad', optional=True, zeroed=True),
+            _g.Output('linear1_bias_grad', optional=True, zeroed=True), _g.Output('linear2_bias_grad', optional=True, zeroed=True),
+            _g.Output('ln1_scale_grad', optional=True, zeroed=True), _g.Output('ln1_bias_grad', optional=True, zeroed=True),
+            _g.Output('ln2_scale_grad', optional=True, zeroed=True), _g.Output('ln2_bias_grad', optional=True, zeroed=True)),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('x', 'linear1_weight', 'linear2_weight', 'linear1_bias', 'linear2_bias', 'ln1_scale', 'ln1_bias', 'ln2_scale', 'ln2_bias')),
+        kernels=_g.Kernels(_backward_fused_feedforward, ())),
+    samples=({'x': [2, 19, 20], 'linear1_weight': {'shape': [20, 43], 'scale': 0.2}, 'linear1_bias': [43], 'linear2_weight': {'shape': [43, 20], 'scale': 0.2}, 'linear2_bias': [20], 'ln1_scale': [20], 'ln2_scale': [20], 'ln2_bias': [20], 'activation': 'gelu', 'dropout1_rate': 0.2},
         {'x': [5, 16], 'linear1_weight': [16, 9], 'linear2_weight': [9, 16], 'pre_layer_norm': True, 'ln1_scale': {'shape': [16], 'dtype': 'float32'}, 'ln1_bias': {'shape': [16], 'dtype': 'float32'}, 'activation': 'gelu', 'training': False, 'mode': 'downscale_in_infer'},
         {'x': [1, 2, 3, 8], 'linear1_weight': [8, 33], 'linear2_weight': [33, 8], 'add_residual': False, 'mode': 'downscale_in_infer'},
         {'x': [2, 8], 'linear1_weight': [8, 0], 'linear2_weight': [0, 8], 'linear1_bias': [0], 'linear2_bias': [8]},
@@ -1308,12 +665,8 @@ _op_fused_feedforward = _g.Op(
         {'x': [2, 8], 'linear1_weight': [8, 4], 'linear2_weight': [4, 8], 'activation': 'tanh', 'raises': 'ValueError', 'match': 'activation must be'},
         {'x': [2, 8], 'linear1_weight': [8, 4], 'linear2_weight': [4, 8], 'dropout2_rate': 1.5, 'raises': 'ValueError', 'match': 'dropout2_rate'},
         {'x': [2, 8], 'linear1_weight': {'shape': [8, 4], 'dtype': 'float64'}, 'linear2_weight': [4, 8], 'raises': 'TypeError', 'match': 'one dtype'},
-        {'x': [2, 8], 'linear1_weight': [8, 4], 'linear2_weight': [4, 8], 'ring_id': 99, 'raises': 'ValueError', 'match': 'ring_id'},
-    ),
-)
-
-
-@_g.declares(_op_fused_feedforward)
+        {'x': [2, 8], 'linear1_weight': [8, 4], 'linear2_weight': [4, 8], 'ring_id': 99, 'raises': 'ValueError', 'match': 'ring_id'}),
+))
 def fused_feedforward(
     x: Tensor, linear1_weight: Tensor, linear2_weight: Tensor, linear1_bias: Tensor | None = None,
     linear2_bias: Tensor | None = None, ln1_scale: Tensor | None = None,
@@ -1338,77 +691,39 @@ def fused_feedforward(
     return _call(_op_fused_feedforward, [x, linear1_weight, linear2_weight, linear1_bias, linear2_bias, ln1_scale, ln1_bias, ln2_scale, ln2_bias, dropout1_rate, dropout2_rate, activation, ln1_epsilon, ln2_epsilon, pre_layer_norm, training, mode, ring_id, add_residual, name])
 
 
-_op_fused_multi_head_attention = _g.Op(
+@_g.declares(_op_fused_multi_head_attention := _g.Op(
     name='fused_multi_head_attention',
-    args=(
-        _g.Arg('x', 'Tensor'), _g.Arg('qkv_weight', 'Tensor'), _g.Arg('linear_weight', 'Tensor'),
-        _g.Arg('pre_layer_norm', 'bool'), _g.Arg('pre_ln_scale', 'Tensor', optional=True),
-        _g.Arg('pre_ln_bias', 'Tensor', optional=True), _g.Arg('ln_scale', 'Tensor', optional=True),
-        _g.Arg('ln_bias', 'Tensor', optional=True), _g.Arg('pre_ln_epsilon', 'float'),
-        _g.Arg('qkv_bias', 'Tensor', optional=True), _g.Arg('linear_bias', 'Tensor', optional=True),
-        _g.Arg('cache_kv', 'Tensor', optional=True), _g.Arg('attn_mask', 'Tensor', optional=True),
-        _g.Arg('dropout_rate', 'float'), _g.Arg('attn_dropout_rate', 'float'),
-        _g.Arg('ln_epsilon', 'float'), _g.Arg('training', 'bool'), _g.Arg('mode', 'str'),
-        _g.Arg('ring_id', 'int'), _g.Arg('add_residual', 'bool'), _g.Arg('num_heads', 'int'),
-        _g.Arg('transpose_qkv_wb', 'bool'), _g.Arg('name', 'str', optional=True),
-    ),
-    outputs=(
-        _g.Output('out'), _g.Output('cache_kv_out', when='cache_kv'),
-        _g.Output('qkv', intermediate=True), _g.Output('context', intermediate=True),
-        _g.Output('softmax_state', intermediate=True), _g.Output('projected', intermediate=True),
-        _g.Output('seed_offset', intermediate=True),
-    ),
-    infer_meta=_g.Function(
-        'framework.infermeta.fused:multi_head_attention',
-        ('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb'),
-    ),
-    kernels=_g.Kernels(
-        _forward_fused_multi_head_attention,
-        ('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb'),
-        lower='framework.kernels.lowering.fused:multi_head_attention', calls_ops=True,
-        lower_builds=True,
-    ),
+    args=_g.args('Tensor x', 'Tensor qkv_weight', 'Tensor linear_weight', 'bool pre_layer_norm', 'Tensor? pre_ln_scale', 'Tensor? pre_ln_bias', 'Tensor? ln_scale',
+        'Tensor? ln_bias', 'float pre_ln_epsilon', 'Tensor? qkv_bias', 'Tensor? linear_bias', 'Tensor? cache_kv', 'Tensor? attn_mask', 'float dropout_rate',
+        'float attn_dropout_rate', 'float ln_epsilon', 'bool training', 'str mode', 'int ring_id', 'bool add_residual', 'int num_heads',
+        'bool transpose_qkv_wb', 'str? name'),
+    outputs=(_g.Output('out'), _g.Output('cache_kv_out', when='cache_kv'), _g.Output('qkv', intermediate=True), _g.Output('context', intermediate=True),
+        _g.Output('softmax_state', intermediate=True), _g.Output('projected', intermediate=True), _g.Output('seed_offset', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.fused:multi_head_attention', ('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb')),
+    kernels=_g.Kernels(_forward_fused_multi_head_attention, ('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb'), lower='framework.kernels.lowering.fused:multi_head_attention', calls_ops=True, lower_builds=True),
     data_type='x', head_size=('qkv',),
-    backward=_g.Backward(
-        name='fused_multi_head_attention_grad',
+    backward=_g.Backward(name='fused_multi_head_attention_grad',
         args=('x', 'qkv_weight', 'linear_weight', 'pre_layer_norm', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'pre_ln_epsilon', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask', 'dropout_rate', 'attn_dropout_rate', 'ln_epsilon', 'training', 'mode', 'ring_id', 'add_residual', 'num_heads', 'transpose_qkv_wb', 'name', 'out', 'cache_kv_out', 'qkv', 'context', 'softmax_state', 'projected', 'seed_offset', 'out_grad'),
-        outputs=(
-            _g.Output('x_grad'), _g.Output('qkv_weight_grad', optional=True, zeroed=True),
-            _g.Output('linear_weight_grad', optional=True, zeroed=True),
-            _g.Output('pre_ln_scale_grad', optional=True, zeroed=True),
-            _g.Output('pre_ln_bias_grad', optional=True, zeroed=True),
-            _g.Output('ln_scale_grad', optional=True, zeroed=True),
-            _g.Output('ln_bias_grad', optional=True, zeroed=True),
-            _g.Output('qkv_bias_grad', optional=True, zeroed=True),
-            _g.Output('linear_bias_grad', optional=True, zeroed=True),
-            _g.Output('cache_kv_grad', optional=True, zeroed=True),
-            _g.Output('attn_mask_grad', optional=True, zeroed=True),
-        ),
-        infer_meta=_g.Function(
-            'framework.infermeta.gradient:like_inputs',
-            ('x', 'qkv_weight', 'linear_weight', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask'),
-        ),
-        kernels=_g.Kernels(_backward_fused_feedforward, (), calls_ops=True),
-    ),
-    samples=(
-        {'x': [2, 19, 24], 'qkv_weight': {'shape': [3, 2, 12, 24], 'scale': 0.2}, 'qkv_bias': [3, 2, 12], 'linear_weight': {'shape': [24, 24], 'scale': 0.2}, 'linear_bias': [24], 'pre_ln_scale': [24], 'ln_scale': [24], 'ln_bias': [24], 'attn_mask': {'shape': [2, 1, 19, 19], 'hidden': 0.2}, 'attn_dropout_rate': 0.2, 'num_heads': 2},
+        outputs=(_g.Output('x_grad'), _g.Output('qkv_weight_grad', optional=True, zeroed=True), _g.Output('linear_weight_grad', optional=True, zeroed=True),
+            _g.Output('pre_ln_scale_grad', optional=True, zeroed=True), _g.Output('pre_ln_bias_grad', optional=True, zeroed=True),
+            _g.Output('ln_scale_grad', optional=True, zeroed=True), _g.Output('ln_bias_grad', optional=True, zeroed=True),
+            _g.Output('qkv_bias_grad', optional=True, zeroed=True), _g.Output('linear_bias_grad', optional=True, zeroed=True),
+            _g.Output('cache_kv_grad', optional=True, zeroed=True), _g.Output('attn_mask_grad', optional=True, zeroed=True)),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('x', 'qkv_weight', 'linear_weight', 'pre_ln_scale', 'pre_ln_bias', 'ln_scale', 'ln_bias', 'qkv_bias', 'linear_bias', 'cache_kv', 'attn_mask')),
+        kernels=_g.Kernels(_backward_fused_feedforward, (), calls_ops=True)),
+    samples=({'x': [2, 19, 24], 'qkv_weight': {'shape': [3, 2, 12, 24], 'scale': 0.2}, 'qkv_bias': [3, 2, 12], 'linear_weight': {'shape': [24, 24], 'scale': 0.2}, 'linear_bias': [24], 'pre_ln_scale': [24], 'ln_scale': [24], 'ln_bias': [24], 'attn_mask': {'shape': [2, 1, 19, 19], 'hidden': 0.2}, 'attn_dropout_rate': 0.2, 'num_heads': 2},
         {'x': [2, 3, 16], 'qkv_weight': {'shape': [16, 48], 'scale': 0.2}, 'qkv_bias': [48], 'linear_weight': [16, 16], 'transpose_qkv_wb': True, 'num_heads': 2, 'pre_layer_norm': True, 'pre_ln_scale': {'shape': [16], 'dtype': 'float32'}, 'cache_kv': [2, 2, 2, 40, 8], 'attn_mask': {'shape': [2, 1, 1, 43], 'dtype': 'int64', 'high': 4}, 'training': False, 'mode': 'downscale_in_infer'},
         {'x': [1, 5, 9], 'qkv_weight': {'shape': [3, 1, 9, 9], 'scale': 0.3}, 'linear_weight': [9, 9], 'cache_kv': [2, 1, 1, 0, 9], 'add_residual': False, 'mode': 'downscale_in_infer', 'dropout_rate': 0.1, 'attn_dropout_rate': 0.1},
         {'x': [1, 0, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8], 'qkv_bias': [3, 2, 4], 'ln_scale': [8], 'cache_kv': [2, 1, 2, 3, 4]},
-        {'x': [0, 3, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8]},
-        {'x': [1, 3, 0], 'qkv_weight': [3, 0, 4, 0], 'linear_weight': [0, 0]},
+        {'x': [0, 3, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8]}, {'x': [1, 3, 0], 'qkv_weight': [3, 0, 4, 0], 'linear_weight': [0, 0]},
         {'x': [3, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8], 'raises': 'ValueError', 'match': 'x must be'},
         {'x': [0, 3, 8], 'qkv_weight': [3, 2, 3, 8], 'linear_weight': [6, 8], 'raises': 'ValueError', 'match': 'must add up'},
         {'x': [1, 3, 8], 'qkv_weight': [8, 24], 'linear_weight': [8, 8], 'transpose_qkv_wb': True, 'num_heads': 3, 'raises': 'ValueError', 'match': 'num_heads must divide'},
         {'x': [1, 3, 8], 'qkv_weight': [8, 24], 'linear_weight': [8, 8], 'transpose_qkv_wb': True, 'raises': 'ValueError', 'match': 'needs num_heads'},
         {'x': [1, 3, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8], 'linear_bias': [7], 'raises': 'ValueError', 'match': 'linear_bias must be'},
         {'x': [1, 3, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8], 'cache_kv': [2, 1, 2, 5, 4], 'attn_mask': [3, 3], 'raises': 'ValueError', 'match': 'attn_mask must'},
-        {'x': [1, 3, 8], 'qkv_weight': [3, 1, 4, 8], 'linear_weight': [4, 8], 'ring_id': 99, 'raises': 'ValueError', 'match': 'ring_id'},
-    ),
-)
-
-
-@_g.declares(_op_fused_multi_head_attention)
+        {'x': [1, 3, 8], 'qkv_weight': [3, 1, 4, 8], 'linear_weight': [4, 8], 'ring_id': 99, 'raises': 'ValueError', 'match': 'ring_id'}),
+))
 def fused_multi_head_attention(
     x: Tensor, qkv_weight: Tensor, linear_weight: Tensor, pre_layer_norm: bool = False,
     pre_ln_scale: Tensor | None = None, pre_ln_bias: Tensor | None = None,

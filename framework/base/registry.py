@@ -12,7 +12,7 @@ from framework.base.hooks import Variant
 from framework.base.shelter import sheltered
 
 ApiFunction = TypeVar("ApiFunction", bound=Callable[..., Any])
-TENSOR_TYPES = ("Tensor", "IntArray")
+TENSOR_TYPES, TENSOR_LIST = ("Tensor", "IntArray"), "Tensor[]"
 _NUMBERS = ("bool", "int", "float", "Window")
 # An output of this name is the call's random state. Dispatch fills it before the kernel runs,
 # from the argument of the second name if the op has one and it is given.
@@ -40,6 +40,7 @@ class Output(NamedTuple):
     zeroed: bool = False
     when: str | None = None  # returned only if this argument is neither False nor None
     inplace: str | None = None  # the argument that it is
+    size: tuple[int | str, ...] = ()  # a list's length: a sum of numbers and arguments
 
 
 class Function(NamedTuple):
@@ -117,6 +118,10 @@ class Op:
         self.tensor_positions = tuple(
             index for index, arg in enumerate(self.args) if arg.type in TENSOR_TYPES
         )
+        self.has_lists = any(arg.type == TENSOR_LIST for arg in self.args) or any(
+            output.size for output in self.outputs
+        )
+        self.members: dict[str, tuple[str, ...] | None] = {}  # see `runtime.lists`
         self.attributes = tuple(x for x in enumerate(self.args) if x[1].type not in TENSOR_TYPES)
         numbers = [position for position, arg in self.attributes if arg.type in _NUMBERS]
         self.numbers_in = operator.itemgetter(*numbers) if len(numbers) > 1 else tuple
@@ -139,7 +144,9 @@ class Op:
     @functools.cached_property
     def _listing(self) -> Callable[..., list[Any]]:
         """The public function, made to return its arguments. `inspect` binds 30 times slower."""
-        names = self.function.__globals__ | {"_call": lambda _, args: args}
+        names = self.function.__globals__ | dict.fromkeys(
+            ("_call", "_call_with_lists"), lambda _, args: args
+        )
         twin = FunctionType(self.function.__code__, names, argdefs=self.function.__defaults__)
         twin.__kwdefaults__ = self.function.__kwdefaults__
         return twin

@@ -37,7 +37,7 @@ class _Roles(NamedTuple):
     saved: tuple[int, ...]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _roles(op: Op, made: tuple[int, ...], returned: tuple[int, ...]) -> _Roles:
     returned, names = tuple(n for n in returned if n in made), op.names[len(op.args) :]
     return _Roles(

@@ -38,6 +38,8 @@ def _box(problem: Problem) -> tuple[Ends, ...]:
     """The least and the largest `b`, `h`, `i` and `j`."""
     batch, query_length, key_length = problem.sizes
     queries, keys = _lengths(problem.queries, query_length), _lengths(problem.keys, key_length)
+    if isinstance(problem.key, View) and problem.key.growing:  # its length is only a bound
+        keys = 0, key_length
     if problem.offset is None:
         positions = keys[0] - queries[1], keys[1] - 1
     else:

@@ -125,12 +125,15 @@ class Builder(ABC):
         self._notes: list[str] = []
 
     @abstractmethod
-    def op(self, name: str, backend: str, /, **named: Any) -> None:
-        """Add the steps of another op. `named` has its arguments, and views for its outputs."""
+    def op(self, which: Any, backend: str, /, **named: Any) -> Any:
+        """Add the steps of another op, a function or its name, and give its result as views.
+
+        `named` has its arguments, and views for any of its outputs. The others are temporaries.
+        """
 
     @abstractmethod
-    def op_backward(self, name: str, backend: str, /, **named: Any) -> None:
-        """Likewise for its backward: `named` also has each gradient, as `<name>_grad`."""
+    def op_backward(self, which: Any, backend: str, /, **named: Any) -> dict[str, Any]:
+        """Likewise for its backward: `named` also has gradients, as `<name>_grad`."""
 
     def output(self, name: str, allocation: Allocation) -> View:
         assert not self._numbers

@@ -22,6 +22,7 @@ from framework.runtime import programs, random
 from framework.runtime.arguments import admit_tensor, named
 from framework.runtime.building import OpBuilder, Request, backward_routine, forward_routine
 from framework.runtime.frame import Routine, load
+from framework.runtime.lists import flattened
 from framework.runtime.planning import Plan
 from framework.runtime.python_steps import mapped
 from framework.runtime.selection import enabled
@@ -233,8 +234,12 @@ class Adapter:
         """What the public function returns, outside autograd. It may change the list `args`."""
         context = forward_routine, op, enabled.get(), False, False
         plan, outputs = programs.run(self, args, op.forward_positions, context)
-        returned = plan.returned
-        return outputs[returned[0]] if len(returned) == 1 else op.result(outputs, returned)
+        if len(returned := plan.returned) == 1 and not op.members:
+            return outputs[returned[0]]
+        return op.result(outputs, returned)
+
+    def call_with_lists(self, op: Op, args: list[Any]) -> Any:
+        return self.call(*flattened(op, op.unpacked(args)))
 
 
 ARRAYS = Adapter()

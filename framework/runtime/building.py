@@ -14,6 +14,7 @@ from framework.kernels.cuda.host.graphs import is_capturing
 from framework.kernels.program import Allocation, Builder
 from framework.runtime.frame import Routine
 from framework.runtime.growth import Growth
+from framework.runtime.lists import bound, declared, grouped, list_of, spread
 from framework.runtime.planning import Plan, backward_of, gradient_metas, make_plan
 from framework.runtime.selection import select
 
@@ -35,8 +36,8 @@ class Pulled(NamedTuple):
 
 def _lowered(program: Builder | None, op: Op, values: Mapping[str, Any]) -> tuple[Any, ...]:
     """A kernel's arguments, from the op's arguments and outputs."""
-    names = (*op.kernels.params, *op.names[len(op.args) :])
-    picked = tuple(values[name] for name in names)
+    names = (*op.kernels.params, *declared(op.names[len(op.args) :]))
+    picked = tuple(map(grouped(op, values).__getitem__, names))
     if op.kernels.lower is None:
         return picked
     given = picked if op.variant is None else (op.variant, dict(zip(names, picked, strict=True)))
@@ -86,15 +87,21 @@ def _add_forward(program: Builder, op: Op, plan: Plan, values: Mapping[str, Any]
         _lowered(program, op, values)  # for its checks
 
 
-def _add_backward(program: Builder, op: Op, plan: Plan, values: Mapping[str, Any]) -> None:
+def _add_backward(program: Builder, op: Op, plan: Plan, values: dict[str, Any]) -> None:
     """`values` also has each gradient, as `<name>_grad`."""
     backward = backward_of(op)
+    for index in plan.returned:
+        name, recipe = f"{op.outputs[index].name}_grad", plan.recipes[index]
+        is_needed = name not in backward.optional or index == plan.returned[0]
+        if is_needed and recipe is not None and name in backward.args and values.get(name) is None:
+            meta = plan.metas[op.outputs[index].name]
+            values[name] = program.zeros(meta.shape, meta.dtype)
     kernel = select(op, plan.device, plan.metas, [plan.backend], backward=True).kernel
     backend = plan.backend if backward.kernels.calls_ops else None
     if op.kernels.lower is None:
         run = functools.partial(resolve(kernel.run), **({"backend": backend} if backend else {}))
-        names = (*backward.kernels.params, *(output.name for output in backward.outputs))
-        _add_steps(program, kernel, run, [values.get(name) for name in names])
+        names = (*backward.kernels.params, *declared(output.name for output in backward.outputs))
+        _add_steps(program, kernel, run, [*map(grouped(op, values).get, names)])
         return
     # A gradient is laid out like its tensor, so the same lowering serves both.
     mirrored, gradients = dict(values), {*backward.args, *(out.name for out in backward.outputs)}
@@ -115,25 +122,76 @@ def _checked(op: Op, plan: Plan, values: Sequence[Any]) -> dict[str, Any]:
 class OpBuilder(Builder):
     """A builder in which one op's kernel may add the steps of another op."""
 
-    def _planned(self, name: str, backend: str, named: Mapping[str, Any]) -> tuple[Op, Plan, Any]:
-        op = lookup(name)
-        parameters = inspect.signature(op.function).parameters
-        args = op.bind(**{name: named[name] for name in parameters if name in named})
+    def _planned(self, which: Any, backend: str, named: Mapping[str, Any]) -> tuple[Op, Plan, Any]:
+        parameters = inspect.signature(lookup(which).function).parameters
+        op, args = bound(lookup(which), **{n: x for n, x in named.items() if n in parameters})
+        rest = spread(op, {n: x for n, x in named.items() if n not in parameters})
+        if unknown := [name for name in rest if name.removesuffix("_grad") not in op.position]:
+            raise TypeError(f"{op.name}: no argument, output or gradient is named {unknown[0]!r}")
+        for position in op.tensor_positions:
+            name, view = op.names[position], args[position]
+            if not isinstance(view, View | None):
+                raise TypeError(f"{op.name}: in a program, {name} must be a view, got {view!r:.60}")
+            if view is not None and view.growing and name not in dict(op.growing):
+                raise TypeError(f"{op.name}: {name} cannot be a tensor that is listed in `growing`")
         plan = make_plan(op, args, (backend,), True)
-        return op, plan, dict.fromkeys(op.names) | dict(named) | _checked(op, plan, args)
+        return op, plan, rest | _checked(op, plan, args)
 
-    def op(self, name: str, backend: str, /, **named: Any) -> None:
-        _add_forward(self, *self._planned(name, backend, named))
+    def _room(self, op: Op, name: str, given: View | None, room: Allocation) -> View:
+        """`given` if kernels can take it for `room`, or a temporary if it is None."""
+        if given is None:
+            return (self.zeros if room.zeroed else self.empty)(*room[:2])
+        # The kernels that serve a growing cache take any strides.
+        if (given.shape, given.dtype) != room[:2] or not (given.is_contiguous or op.growing):
+            raise ValueError(
+                f"{op.name}: {name} must be contiguous {room.dtype} {room.shape}, "
+                f"got {given.dtype} {given.shape} with strides {given.strides}"
+            )
+        if room.zeroed:
+            self.copy(given, 0)
+        return given
 
-    def op_backward(self, name: str, backend: str, /, **named: Any) -> None:
-        op, plan, values = self._planned(name, backend, named)
-        for output in backward_of(op).outputs:
-            if (grad := named.get(output.name)) is not None and (
-                output.zeroed or not plan.has_work
-            ):
-                self.copy(grad, 0)
+    def op(self, which: Any, backend: str, /, **named: Any) -> Any:
+        op, plan, values = self._planned(which, backend, named)
+        kept = [out.name for out in op.outputs if out.intermediate and out.name != SEED_OUTPUT]
+        keeps = any(values.get(name) is not None for name in kept)
+        for index, (output, recipe) in enumerate(zip(op.outputs, plan.recipes, strict=True)):
+            given, values[output.name] = values.get(output.name), None
+            if isinstance(recipe, int):
+                values[output.name] = values[op.names[recipe]]
+            elif recipe and (keeps or output.name not in kept or index in plan.returned):
+                values[output.name] = self._room(op, output.name, given, recipe)
+        if values.get(SEED_OUTPUT) is not None:
+            if values.get(FIXED_SEED_ARG) is not None:
+                self.copy(values[SEED_OUTPUT], values[FIXED_SEED_ARG])
+            elif named.get(SEED_OUTPUT) is None:
+                raise ValueError(f"{op.name}: this call is random, so give it a {SEED_OUTPUT}")
+        _add_forward(self, op, plan, values)
+        return op.result([values[output.name] for output in op.outputs], plan.returned)
+
+    def op_backward(self, which: Any, backend: str, /, **named: Any) -> dict[str, Any]:
+        op, plan, values = self._planned(which, backend, named)
+        backward, metas = backward_of(op), gradient_metas(op, plan.metas)
+        for output, recipe in zip(op.outputs, plan.recipes, strict=True):
+            name, saved, values[output.name] = output.name, values.get(output.name), None
+            if isinstance(recipe, int):
+                values[name] = values[op.names[recipe]]
+            elif recipe and name in backward.args:
+                if saved is None:
+                    raise ValueError(f"{op.name}: backward needs forward's {name}")
+                values[name] = _saved(self, name, saved, recipe, output.intermediate)
+            if (grad := values.get(f"{name}_grad")) is not None:
+                values[f"{name}_grad"] = _output_grad(self, plan, name, grad, recipe is not None)
+        for output in backward.outputs:
+            given, values[output.name] = values.get(output.name), None
+            meta = metas.get(output.name.removesuffix("_grad"))
+            if meta is not None and (given is not None or not output.optional):
+                room = Allocation(meta.shape, meta.dtype, output.zeroed or not plan.has_work)
+                values[output.name] = self._room(op, output.name, given, room)
         if plan.has_work:
             _add_backward(self, op, plan, values)
+        found, names = grouped(op, values), declared(output.name for output in backward.outputs)
+        return {name.removesuffix("_grad"): found[name] for name in names}
 
 
 def _refuse_in_capture(device: Device, name: str) -> None:
@@ -167,6 +225,7 @@ def forward_routine(
     args, given = request.values[: len(op.args)], request.values[len(op.args) :]
     plan = make_plan(op, args, order, for_backward)
     if request.growth is not None:
+        request.growth.refuse_dependent_outputs(op, args, plan)
         args = request.growth.applied(args, len(request.inputs))
     program, values, drawn = _builder(request, op, plan), _checked(op, plan, args), None
     for output, recipe in zip(op.outputs, plan.recipes, strict=True):
@@ -236,9 +295,10 @@ def backward_routine(
             )
 
     program, values = _builder(request, op, plan), _checked(op, plan, args)
+    touched = set(map(list_of, wanted))  # a kernel gets all of a list's gradients, or none
     for output in backward.outputs:
         name, values[output.name] = output.name.removesuffix("_grad"), None
-        if name in metas and (name in wanted or not output.optional):
+        if name in metas and (list_of(name) in touched or not output.optional):
             room = Allocation(
                 metas[name].shape, metas[name].dtype, output.zeroed or not plan.has_work
             )
@@ -252,9 +312,6 @@ def backward_routine(
             values[name] = _saved(program, name, saved, recipe, is_internal)
         if grad is not None:
             values[f"{name}_grad"] = _output_grad(program, plan, name, grad, recipe is not None)
-    first = op.outputs[plan.returned[0]].name
-    if f"{first}_grad" not in values:
-        values[f"{first}_grad"] = program.zeros(plan.metas[first].shape, plan.metas[first].dtype)
     if plan.has_work and wanted:
         _add_backward(program, op, plan, values)
     results = tuple(_slot(values[f"{name}_grad"]) for name in wanted)

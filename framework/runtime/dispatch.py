@@ -20,3 +20,9 @@ def _adapter_of_new_type(op: Op, lead: Any) -> Adapter:
 def call(op: Op, args: list[Any]) -> Any:
     lead = args[op.lead]
     return (BY_TYPE.get(type(lead)) or _adapter_of_new_type(op, lead)).call(op, args)
+
+
+def call_with_lists(op: Op, args: list[Any]) -> Any:
+    lead = args[op.lead]
+    first = lead[0] if isinstance(lead, (list, tuple)) and len(lead) > 0 else lead
+    return (BY_TYPE.get(type(first)) or _adapter_of_new_type(op, first)).call_with_lists(op, args)

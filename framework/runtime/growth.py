@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from framework.base.numbers import coarse_ceiling
 from framework.base.registry import Op
 from framework.base.view import ALIGNMENT, Slot, View
+from framework.infermeta.meta_tensor import MetaTensor
+from framework.runtime.planning import Plan, infer
 
 _LEAST_KEYS, _MOST_QUERIES = 32, 16  # other calls have few shapes, or outlast a build by far
 
@@ -21,6 +23,17 @@ class Growth(NamedTuple):
         if units[0] == 1:
             return self.words
         return [self.words[0], *(n * units[at // 4] for at, n in enumerate(self.words[1:]))]
+
+    def refuse_dependent_outputs(self, op: Op, args: list[Any], plan: Plan) -> None:
+        """The program allocates the same outputs for every length."""
+        args = list(args)
+        for position, axis in self.tensors:
+            shape, dtype = args[position].shape, args[position].dtype
+            args[position] = MetaTensor((*shape[:axis], None, *shape[axis + 1 :]), dtype)
+        metas = infer(op, args)
+        for name in (op.outputs[index].name for index in plan.returned):
+            if metas[name] != plan.metas[name]:
+                raise ValueError(f"{op.name}: the shape of {name} depends on an axis in `growing`")
 
     def applied(self, values: list[Any], first: int) -> list[Any]:
         """`values`, with views that read those slots from `first` on."""

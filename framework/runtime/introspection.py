@@ -10,6 +10,7 @@ from framework.kernels.program import Program
 from framework.runtime import programs
 from framework.runtime.adapter import Adapter, adapter_of
 from framework.runtime.building import forward_routine
+from framework.runtime.lists import bound
 from framework.runtime.planning import choose, common_device, infer
 from framework.runtime.selection import Selection, enabled
 
@@ -43,8 +44,7 @@ def _program(op: Op, args: list[Any], order: tuple[str, ...]) -> Program:
 
 def infer_meta(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:
     """What `op` would return, with a `MetaTensor` for each array. Tensors may be `MetaTensor`s."""
-    record = lookup(op)
-    values = record.bind(*args, **kwargs)
+    record, values = bound(lookup(op), *args, **kwargs)
     adapter = _adapter(record, values)
     metas = infer(record, adapter.converted(record, values, adapter.meta))
     returned = record.returned_positions([metas[arg.name] for arg in record.args])
@@ -56,8 +56,7 @@ def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Expla
 
     `.program` is what it would run.
     """
-    record, order = lookup(op), enabled.get()
-    given = record.bind(*args, **kwargs)
+    (record, given), order = bound(lookup(op), *args, **kwargs), enabled.get()
     adapter = _adapter(record, given)
     values = adapter.converted(record, given, adapter.to_array)
     chosen = choose(record, common_device(record, values), infer(record, values), order)

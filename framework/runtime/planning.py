@@ -10,6 +10,7 @@ from framework.base.view import home_of
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.kernels.program import Allocation
 from framework.runtime.arguments import admit_attribute, admit_tensor, naming
+from framework.runtime.lists import declared, grouped, spread
 from framework.runtime.selection import Selection, backend_name, select
 
 # How to get an output: allocate it, take the argument at this position, or leave it out.
@@ -43,20 +44,30 @@ def infer(op: Op, args: Sequence[Any]) -> dict[str, Any]:
             elif not isinstance(value, MetaTensor) and not (value is None and arg.optional):
                 value = MetaTensor.of(admit_tensor(arg, value))
             metas[arg.name] = value
-        function, params = resolve(op.infer_meta.path), op.infer_meta.params
+        function, values = resolve(op.infer_meta.path), grouped(op, metas)
         if op.variant is None:
-            outputs = function(*(metas[name] for name in params))
+            outputs = function(*(values[name] for name in op.infer_meta.params))
         else:
-            by_name = function(op.variant, **{name: metas[name] for name in params})
-            outputs = tuple(by_name[output.name] for output in op.outputs)
-    return metas | name_outputs(op.infer_meta.path, op.outputs, outputs)
+            by_name = function(op.variant, **{name: values[name] for name in op.infer_meta.params})
+            outputs = tuple(by_name[name] for name in declared(op.names[len(op.args) :]))
+    return metas | name_outputs(op, op.infer_meta.path, op.outputs, outputs)
 
 
-def name_outputs(path: str, outputs: Sequence[Output], metas: Any) -> dict[str, Any]:
-    metas = metas if isinstance(metas, tuple | list) else (metas,)
-    if len(metas) != len(outputs) or not all(m is None or isinstance(m, MetaTensor) for m in metas):
-        raise TypeError(f"{path} must return {len(outputs)} MetaTensor(s), got {metas!r}")
-    return {output.name: meta for output, meta in zip(outputs, metas, strict=True)}
+def name_outputs(op: Op, path: str, outputs: Sequence[Output], metas: Any) -> dict[str, Any]:
+    """`metas` has a value for each output, but a lone output may come bare, even a list."""
+    names = declared(output.name for output in outputs)
+    if not isinstance(metas, tuple | list) or (
+        len(names) == 1
+        and names[0] in op.members
+        and (len(metas) != 1 or isinstance(metas[0], MetaTensor))
+    ):
+        metas = (metas,)
+    named = spread(op, dict(zip(names, metas, strict=False)))
+    if len(metas) != len(names) or not all(
+        isinstance(x, MetaTensor | None) for x in named.values()
+    ):
+        raise TypeError(f"{path} must return {len(names)} MetaTensor(s), got {metas!r}")
+    return {output.name: named[output.name] for output in outputs}
 
 
 def common_device(op: Op, args: Sequence[Any]) -> Device:
@@ -87,8 +98,8 @@ def gradient_metas(op: Op, metas: Mapping[str, Any]) -> dict[str, Any]:
     backward = backward_of(op)
     path, params = backward.infer_meta
     with naming(op):
-        inferred = resolve(path)(*(metas[name] for name in params))
-    metas = name_outputs(path, backward.outputs, inferred)
+        inferred = resolve(path)(*map(grouped(op, metas).__getitem__, params))
+    metas = name_outputs(op, path, backward.outputs, inferred)
     return {name.removesuffix("_grad"): meta for name, meta in metas.items() if meta is not None}
 
 

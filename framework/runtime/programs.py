@@ -149,7 +149,8 @@ def run(
     """Gives the routine's `about` and its results."""
     op = context[1]
     for position in positions.written:
-        adapter.mark_written(op, position, values[position])
+        if values[position] is not None:
+            adapter.mark_written(op, position, values[position])
     key, words = describe(adapter, values, positions, context)
     try:
         entry = _entries.get(tuple(key))

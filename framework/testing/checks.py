@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from framework.base.devices import device_of
 from framework.base.dtypes import FLOAT32, FLOAT64, FLOATS, DType, Tensor
-from framework.base.registry import Op, lookup
+from framework.base.registry import TENSOR_LIST, Op, lookup
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.runtime import random
-from framework.runtime.autodiff import vjp
+from framework.runtime.autodiff import has_gradient, vjp
 from framework.runtime.introspection import explain, infer_meta
+from framework.runtime.lists import bound, list_of
 from framework.runtime.planning import gradient_metas, infer
 from framework.runtime.selection import BACKENDS, NoBackendError, sdpa_kernel
 from framework.testing import samples
@@ -26,11 +28,32 @@ _CANCELLED = 1e-12
 
 
 def _map_arrays(function: Callable[[Tensor], Any], kwargs: Kwargs) -> Kwargs:
-    return {k: function(v) if isinstance(v, np.ndarray) else v for k, v in kwargs.items()}
+    return {name: _mapped(function, value) for name, value in kwargs.items()}
+
+
+def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, list):
+        return [_mapped(function, each) for each in value]
+    return function(value) if isinstance(value, np.ndarray) else value
+
+
+def _by_member(kwargs: Kwargs) -> Kwargs:
+    """With each member of a list under a name of its own, and nothing that is None."""
+    flat: Kwargs = {}
+    for name, value in kwargs.items():
+        is_list = isinstance(value, list)
+        flat |= {f"{name}[{n}]": x for n, x in enumerate(value)} if is_list else {name: value}
+    return {name: value for name, value in flat.items() if value is not None}
 
 
 def _listed(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, tuple | list) else [result]
+    is_nested = isinstance(result, tuple | list)
+    return [x for each in result for x in _listed(each)] if is_nested else [result]
+
+
+def _nested_like(result: Any, flat: Iterator[Any]) -> Any:
+    is_nested = isinstance(result, tuple | list)
+    return [_nested_like(each, flat) for each in result] if is_nested else next(flat, None)
 
 
 def _widen(array: Tensor) -> Tensor:
@@ -95,8 +118,8 @@ class Case:
     def backward(self, device_kwargs: Kwargs, grads: Sequence[Tensor], **options: Any) -> Kwargs:
         random.seed(0)
         with sdpa_kernel(self.backend):
-            _, pullback = vjp(self.op.function, **device_kwargs)
-        found = pullback(tuple(grads), **options)
+            result, pullback = vjp(self.op.function, **device_kwargs)
+        found = _by_member(pullback(_nested_like(result, iter(grads)), **options))
         return dict(zip(found, self.to_host(list(found.values())), strict=True))
 
     def compare(self, actual: Tensor, expected: Tensor, label: str, factor: float = 1) -> None:
@@ -113,26 +136,30 @@ class Case:
         return self.reference().forward(_map_arrays(_widen, kwargs or self.kwargs()))
 
     def expected_gradients(self, kwargs: Kwargs, grads: Sequence[Tensor]) -> Kwargs:
-        return self.reference().backward(_map_arrays(_widen, kwargs), [*map(_widen, grads)])
+        return self.reference().backward(_map_arrays(_widen, kwargs), _mapped(_widen, [*grads]))
 
     def has_gradients(self) -> bool:
+        op, args = bound(self.op, **self.kwargs())
         try:
-            return bool(gradient_metas(self.op, infer(self.op, self.op.bind(**self.kwargs()))))
+            return bool(gradient_metas(op, infer(op, args))) and bool(self.output_grads())
         except ValueError:
             return False
 
     def output_grads(self, seed: int = 1) -> list[Tensor]:
-        """Random gradients for the first output, and for `lse` if it is returned."""
-        assert self.op.backward is not None
-        metas = infer(self.op, self.op.bind(**self.kwargs()))
-        returned = self.op.returned_positions([metas[arg.name] for arg in self.op.args])
-        names = [self.op.outputs[position].name for position in returned]
-        rng = np.random.default_rng(seed)
-        return [
+        """A random gradient, or None, for each returned tensor up to the last that has one."""
+        op, args = bound(self.op, **self.kwargs())
+        metas, rng = infer(op, args), np.random.default_rng(seed)
+        names = [metas[output.name] and output.name for output in op.outputs]
+        returned = op.returned_positions([metas[arg.name] for arg in op.args])
+        grads = [
             rng.standard_normal(metas[name].shape).astype(metas[name].dtype)
-            for name in names
-            if f"{name}_grad" in self.op.backward.args
+            if name and has_gradient(op, name) and metas[name].dtype in FLOATS
+            else None
+            for name in _listed(op.result(names, returned))
         ]
+        while grads and grads[-1] is None:
+            grads.pop()
+        return grads
 
     def check(self) -> None:
         """Run every check that applies. Raises AssertionError at the first that fails."""
@@ -164,14 +191,14 @@ def check_forward(case: Case) -> None:
     metas = _listed(infer_meta(case.op.function, **_map_arrays(MetaTensor.of, kwargs)))
     found = [None if output is None else MetaTensor.of(output) for output in outputs]
     _require(found == metas, f"outputs are {found}, but infermeta says {metas}")
-    home = device_of(inputs[case.op.data_type])
+    home = device_of(_listed(inputs[case.op.data_type])[0])
     _require(all(x is None or device_of(x) == home for x in outputs), "an output changed device")
     for index, pair in enumerate(zip(case.to_host(outputs), case.expected(), strict=True)):
         case.compare(*pair, f"output {index}")
     written = {output.inplace for output in case.op.outputs}
-    for name, before in kwargs.items():
-        if isinstance(before, np.ndarray) and name not in written:
-            after = case.target.to_host(inputs[name])
+    for name, before in _by_member(kwargs).items():
+        if isinstance(before, np.ndarray) and list_of(name) not in written:
+            after = case.target.to_host(_by_member(inputs)[name])
             _require(before.tobytes() == after.tobytes(), f"{name} was modified")
 
 
@@ -210,18 +237,23 @@ def check_unknown_sizes(case: Case) -> None:
             _require(all(a in (b, None) for a, b in sizes), f"inferred {guess} for {truth}")
 
 
+def _replaced(by_id: dict[int, Tensor], array: Tensor) -> Tensor:
+    return by_id.get(id(array), array)
+
+
 def _check_by_differences(case: Case, grads: Sequence[Tensor], found: Kwargs) -> None:
     kwargs, rng = _map_arrays(_widen, case.kwargs()), np.random.default_rng(2)
     for name, gradient in found.items():
         direction = rng.standard_normal(gradient.shape)
-        above, below = (
-            case.forward(kwargs | {name: kwargs[name] + step * direction})
-            for step in (_STEP, -_STEP)
-        )
+        target, sides = _by_member(kwargs)[name], []
+        for step in (_STEP, -_STEP):
+            moved = {id(target): np.asarray(target + step * direction)}
+            sides.append(case.forward(_map_arrays(partial(_replaced, moved), kwargs)))
         slope = 0.0
-        for grad, high, low in zip(grads, above, below, strict=False):
-            finite = np.isfinite(high)
-            slope += float((grad[finite] * (high[finite] - low[finite])).sum()) / (2 * _STEP)
+        for grad, high, low in zip(grads, *sides, strict=False):
+            if grad is not None:
+                finite = np.isfinite(high)
+                slope += float((grad[finite] * (high[finite] - low[finite])).sum()) / (2 * _STEP)
         floor = max(float(np.linalg.norm(gradient)), 1.0)
         label = f"{name}'s gradient, by finite differences"
         assert_close((gradient * direction).sum(), slope, _DIFFERENCE_TOLERANCE, label, floor)
@@ -237,37 +269,41 @@ def check_gradients(case: Case) -> None:
         _check_by_differences(case.reference(), grads, expected)
 
     inputs = _map_arrays(case.target.to_device, kwargs)
-    device_grads = [case.target.to_device(grad) for grad in grads]
+    device_grads = _mapped(case.target.to_device, grads)
     found = case.backward(inputs, device_grads)
     awkward = case.backward(
         _map_arrays(lambda array: _strided(case.target, array), kwargs),
-        [_strided(case.target, grad) for grad in grads],
+        _mapped(partial(_strided, case.target), grads),
     )
     for name, gradient in found.items():
         _require(
-            MetaTensor.of(gradient) == MetaTensor.of(kwargs[name]), f"{name}'s gradient's meta"
+            MetaTensor.of(gradient) == MetaTensor.of(_by_member(kwargs)[name]),
+            f"{name}'s gradient's meta",
         )
         case.compare(gradient, expected[name], f"{name}'s gradient", 2)
         case.compare(awkward[name], expected[name], f"{name}'s gradient, from strided inputs", 2)
     fresh, fresh_grads = case.fresh_kwargs(), case.output_grads(seed=3)
     repeated = case.backward(
-        _map_arrays(case.target.to_device, fresh), [*map(case.target.to_device, fresh_grads)]
+        _map_arrays(case.target.to_device, fresh), _mapped(case.target.to_device, fresh_grads)
     )
     for name, truth in case.expected_gradients(_relaid(fresh), fresh_grads).items():
         case.compare(repeated[name], truth, f"{name}'s gradient, from a repeated call", 2)
     _require_same_bits(found.values(), case.backward(inputs, device_grads).values())
-    for name in dict.fromkeys([*found][1:2] + [*found][-1:]):
+    names = [*dict.fromkeys(map(list_of, found))]
+    for name in dict.fromkeys(names[1:2] + names[-1:]):
         alone = case.backward(inputs, device_grads, wrt=[name])
-        _require(list(alone) == [name], f"wrt=[{name!r}] gave {list(alone)}")
-        case.compare(alone[name], expected[name], f"{name}'s gradient, alone", 2)
+        members = [member for member in found if list_of(member) == name]
+        _require(list(alone) == members, f"wrt=[{name!r}] gave {list(alone)}")
+        for member in members:
+            case.compare(alone[member], expected[member], f"{member}'s gradient, alone", 2)
 
 
 def check_refused(case: Case) -> None:
     """A bad call raises the declared error, naming the op. Index values stay on the host."""
     kwargs = case.kwargs()
     for arg in case.op.args:
-        if arg.type == "Tensor" and isinstance(kwargs.get(arg.name), np.ndarray):
-            kwargs[arg.name] = case.target.to_device(kwargs[arg.name])
+        if arg.type in ("Tensor", TENSOR_LIST) and arg.name in kwargs:
+            kwargs[arg.name] = _mapped(case.target.to_device, kwargs[arg.name])
     try:
         case.op.function(**kwargs)
     except (ValueError, TypeError) as error:

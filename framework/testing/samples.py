@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from framework.base.dtypes import BOOL, DType, Tensor
-from framework.base.registry import TENSOR_TYPES, Arg, Op
+from framework.base.registry import TENSOR_LIST, TENSOR_TYPES, Arg, Op
 
 _RECIPE_KEYS = ("shape", "values", "dtype", "scale", "hidden", "high", "sorted")
 
@@ -41,6 +41,10 @@ def build(op: Op, sample: Mapping[str, Any], dtype: DType, seed: int = 0) -> dic
         value = sample[arg.name]
         if arg.type in TENSOR_TYPES and value is not None and not isinstance(value, int):
             value = _tensor(arg, value, dtype, rng)
+        elif arg.type == TENSOR_LIST and isinstance(value, list):
+            if not all(isinstance(each, list | Mapping | None) for each in value):
+                raise ValueError(f"the sample for {arg.name} needs a shape for each of its tensors")
+            value = [None if each is None else _tensor(arg, each, dtype, rng) for each in value]
         elif arg.type == "float" and isinstance(value, str):
             value = float(value)  # YAML 1.1 reads 1e-5 as text
         kwargs[arg.name] = value

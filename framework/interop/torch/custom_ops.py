@@ -16,6 +16,7 @@ from framework.interop.tape import NO_SECOND_DERIVATIVE, refuse_inplace, tensor_
 from framework.interop.torch import schema, shapes, transforms
 from framework.interop.torch.library import TORCH
 from framework.runtime.autodiff import has_gradient
+from framework.runtime.lists import FlatOp, flat_op, flattened
 from framework.runtime.selection import BACKENDS, sdpa_kernel
 
 # A replayed graph would skip the choice of backend and the checks of host indices.
@@ -29,7 +30,7 @@ def _unused_name(op: Op) -> str:
     # A module that is imported again declares its ops again.
     names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
     name = next(name for name in names if name not in _taken_names)
-    _taken_names.update((name, f"{name}_grad"))
+    _taken_names.update((name, f"{name}_grad", *[f"{name}_written"] * op.has_lists))
     return f"framework::{name}"
 
 
@@ -50,12 +51,19 @@ def _check_devices(op: Op, args: Sequence[Any]) -> None:
             )
 
 
+def _refuse_second_derivative(op: Op, ctx: Any, *grads: Any) -> None:
+    raise RuntimeError(NO_SECOND_DERIVATIVE.format(op.name))
+
+
 class CustomOp:
     def __init__(self, op: Op) -> None:
         self.op, self.count = op, len(op.args)
         self.allocated = [output for output in op.outputs if not output.inplace]
+        self._register(op)
+
+    def _register(self, op: Op) -> None:
         written = [output.inplace for output in op.outputs if output.inplace]
-        name, parameters = _unused_name(op), schema.parameters(op)
+        name, parameters = _unused_name(op), schema.parameters(op, op.args)
         results = ", ".join(["Tensor"] * (len(self.allocated) + 1))
         self.forward = torch.library.custom_op(
             name,
@@ -77,7 +85,7 @@ class CustomOp:
             tags=_TAGS,
         )
         self.backward.register_fake(self._fake_backward)
-        self.backward.register_autograd(self._refuse_second_derivative)
+        self.backward.register_autograd(functools.partial(_refuse_second_derivative, op))
 
     def arguments(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """The forward op's arguments, from one value for each of `op.args`."""
@@ -85,9 +93,9 @@ class CustomOp:
         TORCH.converted(op, args, TORCH.meta)  # refuses other kinds of tensor
         args = schema.decode(op, schema.encode(op, args))
         _check_devices(op, args)
-        for output in op.outputs:
-            if output.inplace:
-                shapes.fix_offset(args[op.position[output.inplace]])
+        for position in op.forward_positions.written:
+            if args[position] is not None:
+                shapes.fix_offset(args[position])
         values = schema.encode(op, TORCH.autocast(op, args))
         wants_gradient = torch.is_grad_enabled() and any(
             values[position].requires_grad for position in tensor_positions(TORCH, op, values)
@@ -173,14 +181,18 @@ class CustomOp:
         ctx.save_for_backward(None if ctx.for_backward else seed, *tensors, *output)
 
     def _differentiate(self, ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
+        found = self._gradients(ctx, grads, ctx.needs_input_grad)
+        return tuple(found.get(position) for position in range(self.count + 2))
+
+    def _gradients(self, ctx: Any, grads: Sequence[Any], is_needed: Any) -> dict[int, torch.Tensor]:
+        """By position among the arguments, as `is_needed` is."""
         values, (seed, *saved) = list(ctx.values), ctx.saved_tensors
         for position, tensor in zip(ctx.positions, saved, strict=False):
             values[position] = tensor
-        wrt = [position for position in ctx.positions if ctx.needs_input_grad[position]]
+        wrt = [position for position in ctx.positions if is_needed[position]]
         results = saved[len(ctx.positions) :]
         found = self.backward(*values, seed, ctx.for_backward, results, grads[:-1], wrt)
-        by_position = dict(zip(wrt, found, strict=True))
-        return tuple(by_position.get(position) for position in range(self.count + 2))
+        return dict(zip(wrt, found, strict=True))
 
     def _run_backward(self, *values: Any) -> list[torch.Tensor]:
         op, (seed, for_backward, (*results, backend), grads, wrt) = self.op, values[self.count :]
@@ -205,8 +217,106 @@ class CustomOp:
     def _fake_backward(self, *values: Any) -> list[torch.Tensor]:
         return [values[position].new_empty(values[position].shape) for position in values[-1]]
 
-    def _refuse_second_derivative(self, ctx: Any, *grads: Any) -> None:
-        raise RuntimeError(NO_SECOND_DERIVATIVE.format(self.op.name))
+
+class _FlatCall(CustomOp):
+    """One set of lengths of an op with lists. It registers nothing, and calls that op's own."""
+
+    op: FlatOp
+
+    def _register(self, op: Op) -> None:
+        self.forward, self.backward = self._forward, self._backward
+
+    def _packed(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        op, given = self.op, tensor_positions(TORCH, self.op, values)
+        written = set(op.forward_positions.written)
+        reads, writes = [p for p in given if p not in written], [p for p in given if p in written]
+        return (
+            *([values[position] for position in some] for some in (reads, writes)),
+            reads + writes,
+            [-1 if length is None else length for length in op.lengths],
+            *(values[position] for position, _ in op.attributes),
+            *values[self.count :],
+        )
+
+    def _forward(self, *values: Any) -> Any:
+        custom, (read, written, *rest) = _registered(self.op.source), self._packed(values)
+        if not self.op.forward_positions.written:
+            return custom.forward(read, written, *rest)
+        # PyTorch compiles no op that both writes and returns a list, so results are written too.
+        results = self._fake(*values) if self.allocated else ()
+        custom.writer(read, [*written, *results[:-1]], *rest)
+        return results
+
+    def _backward(self, *values: Any) -> Any:
+        return _registered(self.op.source).backward(*self._packed(values))
 
 
-custom_op = functools.cache(CustomOp)
+class ListCustomOp:
+    """A schema has at most 64 arguments, so an op with lists passes all of its tensors in lists."""
+
+    def __init__(self, op: Op) -> None:
+        self.op, name = op, _unused_name(op)
+        attributes = schema.parameters(op, (arg for _, arg in op.attributes))
+        common = ", ".join(filter(None, ("int[] positions_, int[] lengths_", attributes)))
+        common += ", Tensor? random_state_, bool for_backward_"
+
+        def define(suffix: str, run: Any, fake: Any, rest: str, written: str = "") -> Any:
+            text = f"(Tensor[] read_, Tensor{written}[] written_, {common}{rest}"
+            mutated = ["written_"] if written else []
+            custom = torch.library.custom_op(
+                name + suffix, run, mutates_args=mutated, schema=text, tags=_TAGS
+            )
+            custom.register_fake(fake)
+            return custom
+
+        def listing(method: Any) -> Any:
+            return lambda *packed: list(method(*self._unpacked(*packed)))
+
+        self.forward = define("", listing(CustomOp._run), listing(CustomOp._fake), ") -> Tensor[]")
+        self.forward.register_autograd(self._differentiate, setup_context=self._save)
+        self.backward = define(
+            "_grad",
+            *(listing(CustomOp._run_backward), listing(CustomOp._fake_backward)),
+            ", Tensor[] results_, Tensor?[] grads_, int[] wrt_) -> Tensor[]",
+        )
+        self.backward.register_autograd(functools.partial(_refuse_second_derivative, op))
+        if op.forward_positions.written:
+            self.writer = define("_written", self._write, lambda *_: None, ") -> ()", "(a!)")
+
+    def _unpacked(
+        self, read: Any, written: Any, positions: Any, lengths: Any, *rest: Any
+    ) -> tuple[Any, ...]:
+        """A `_FlatCall`, and then the values that it packed."""
+        op = flat_op(self.op, tuple(None if length < 0 else length for length in lengths))
+        values = dict(zip(positions, [*read, *written], strict=False))
+        values.update(zip((position for position, _ in op.attributes), rest, strict=False))
+        return _FlatCall(op), *map(values.get, range(len(op.args))), *rest[len(op.attributes) :]
+
+    def _write(self, read: Any, written: Any, positions: Any, *rest: Any) -> None:
+        call, *values = self._unpacked(read, written, positions, *rest)
+        results = call._run(*values)
+        for index, target in enumerate(written[len(positions) - len(read) :]):
+            target.copy_(results[index])
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+        ctx.call, *values = self._unpacked(*inputs)
+        ctx.call._save(ctx, values, output)
+
+    def _differentiate(self, ctx: Any, grads: list[torch.Tensor | None]) -> tuple[Any, ...]:
+        read, *rest = ctx.needs_input_grad
+        found = ctx.call._gradients(ctx, grads, dict(zip(ctx.positions, read, strict=True)))
+        # To PyTorch, any empty list is one of tensors.
+        return [*map(found.get, ctx.positions)], *([] if x == [] else None for x in rest)
+
+    def call(self, args: Sequence[Any]) -> Any:
+        op, values = flattened(self.op, list(args))
+        return _FlatCall(op).call(values)
+
+
+@functools.cache
+def _registered(op: Op) -> Any:
+    return ListCustomOp(op) if op.has_lists else CustomOp(op)
+
+
+def custom_op(op: Op) -> Any:
+    return _FlatCall(op) if op.members else _registered(op)

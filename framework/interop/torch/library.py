@@ -144,6 +144,11 @@ class TorchLibrary(Adapter):
         tape = Tape(self, op, args)
         return tape.result(Recorded.apply(tape, *[args[position] for position in tape.inputs]))
 
+    def call_with_lists(self, op: Op, args: list[Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # the graph's node takes the lists as they are
+            return self.call(op, args)
+        return super().call_with_lists(op, args)
+
     def _refuse_tangents(self, op: Op, args: list[Any]) -> None:
         for position in tensor_positions(self, op, args):
             if forward_ad.unpack_dual(args[position]).tangent is not None:

@@ -1,6 +1,6 @@
 """An op's arguments in the types that a PyTorch schema has."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from framework.runtime.selection import backend_name
 
 _TYPES = {
     "IntArray": "Tensor",
+    "Tensor[]": "bool",  # whether it is given; its tensors go in another list
     "int": "SymInt",
     "int[]": "SymInt[]",
     "Window": "SymInt[]",
@@ -20,13 +21,13 @@ _TYPES = {
 _OPEN_SIDE = 2**62 + 1  # a list of integers has no None, and no argument can be this large
 
 
-def parameters(op: Op) -> str:
-    written = [output.inplace for output in op.outputs if output.inplace]
+def parameters(op: Op, args: Iterable[Arg]) -> str:
+    written = [output.inplace for output in op.outputs if output.inplace and not output.size]
     return ", ".join(
         _TYPES.get(arg.type, arg.type)
         + (f"(a{written.index(arg.name)}!)" if arg.name in written else "")
         + f"{'?' * arg.optional} {arg.name}"
-        for arg in op.args
+        for arg in args
     )
 
 
