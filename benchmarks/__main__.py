@@ -125,9 +125,8 @@ def main() -> None:
             about += "\nImport and first call: {:.1f} s the first time ever, then {:.2f} s.".format(
                 *machine.start_up()
             )
-            about += "\nThree tiny calls with a new shape: {:.0f}, {:.0f} and {:.0f} us.".format(
-                *(seconds * 1e6 for seconds in machine.new_shape())
-            )
+            steps = (f"{name} {time * 1e6:.1f} us" for name, time in machine.new_lengths().items())
+            about += f"\nA decode step of 9/3 heads over about 512 keys: {', '.join(steps)}."
     else:
         limits = machine.cuda_limits()
         about += f"\nCopy bandwidth: {limits['memory'] / 1e9:.0f} GB/s."

@@ -1,5 +1,6 @@
 """What the hardware can do, and what the library costs to start."""
 
+import functools
 import importlib.metadata
 import os
 import statistics
@@ -7,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import timeit
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -89,7 +91,8 @@ def new_lengths() -> dict[str, float]:
         # No length comes twice, and the time to build their programs counts.
         lengths = {"new": range(256, 768), "repeated": [512] * 512}
         for kind, each in lengths.items():
-            found[f"{kind} {name}"] = timeit.timeit(lambda: [*map(step, each)], number=1) / 512  # noqa: B023
+            seconds = timeit.timeit(functools.partial(list, map(step, each)), number=1)
+            found[f"{kind} {name}"] = seconds / len(each)
     return found
 
 

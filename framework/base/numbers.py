@@ -15,5 +15,10 @@ def round_up(size: int, unit: int) -> int:
 
 
 def coarse_ceiling(length: int) -> int:
-    """At most a quarter more, and one of four values between two powers of two."""
-    return length if length <= 8 else ((length - 1) | ((1 << length.bit_length() - 3) - 1)) + 1
+    """A power of two, or past 2,048 the next quarter of the way to one.
+
+    Short calls get the fewest values, as each value costs a program that may outweigh them.
+    """
+    if length <= 2048:
+        return length and 1 << (length - 1).bit_length()
+    return round_up(length, 1 << length.bit_length() - 3)

@@ -184,7 +184,7 @@ class Builder(ABC):
         self._steps.append(Call(function, args))
 
     def check(self, function: Callable[..., None], *args: Any) -> None:
-        """Before the steps, `function` may refuse the values of inputs."""
+        """Before the steps, `function` may refuse the values of inputs that are on the host."""
         views = [x for x in args if isinstance(x, View)]
         if all(view.memory.is_input for view in views):
             self._checks[Call(function, args)] = None

@@ -24,7 +24,16 @@ from framework.base.devices import CPU
 from framework.base.dtypes import BYTE, Tensor
 from framework.base.view import Slot
 from framework.kernels.cpu.host import workspace
-from framework.kernels.program import SCRATCH, ZEROS, Allocation, Call, Encoded, Program, Record
+from framework.kernels.program import (
+    SCRATCH,
+    ZEROS,
+    Allocation,
+    Call,
+    Encoded,
+    Program,
+    Record,
+    Word,
+)
 from framework.runtime.python_steps import Arrays
 
 if TYPE_CHECKING:
@@ -68,8 +77,8 @@ def _makers(routine: Routine, adapter: "Adapter") -> dict[int, "Maker"]:
     return makers
 
 
-def _filling(program: Program) -> Iterator[str]:
-    for at, word in enumerate(program.words):
+def _filling(words: dict[int, Word]) -> Iterator[str]:
+    for at, word in words.items():
         if isinstance(word, Slot):
             yield f"cells[{at}] = slot{_name(word.index)} + {word.offset}"
         elif isinstance(word, Encoded):
@@ -77,7 +86,9 @@ def _filling(program: Program) -> Iterator[str]:
             yield f"cells[{at} : {at} + len(part)] = part"
 
 
-def _lines(routine: Routine, made: list[int], calls_python: bool) -> Iterator[str]:
+def _lines(
+    routine: Routine, made: list[int], words: dict[int, Word], calls_python: bool
+) -> Iterator[str]:
     program, inputs, given = routine.program, routine.inputs, routine.program.given_slots
     yield "".join(f"slot{slot}, " for slot in range(given)) + "= words"
     if needs_arrays := calls_python or program.checks:
@@ -93,7 +104,7 @@ def _lines(routine: Routine, made: list[int], calls_python: bool) -> Iterator[st
     if calls_python:
         slots = range(first_number + len(program.numbers))
         yield f"arrays.words = [{', '.join(f'slot{slot}' for slot in slots)}]"
-    yield from _filling(program)
+    yield from _filling(words)
     yield from (f"step{number}()" for number in range(len(program.steps)))
     if SCRATCH in made and program.device is CPU:
         yield "temporaries.give_back((tensor_scratch, slot_scratch))"
@@ -111,33 +122,36 @@ def _compiled(body: str) -> CodeType:
     return compile(f"def run(values, words):\n    {body}", "<frame>", "exec")
 
 
-def _constant_words(program: Program) -> np.ndarray:
-    memory, address = aligned_bytes(8 * len(program.words))
-    words, doubles = memory.view(np.int64), memory.view(np.float64)
-    for at, word in enumerate(program.words):
+def _with_constants(count: int, words: dict[int, Word]) -> np.ndarray:
+    memory, address = aligned_bytes(8 * max(count, 1), zeroed=True)
+    cells, doubles = memory.data.cast("q"), memory.data.cast("d")
+    for at, word in words.items():
         if isinstance(word, Record):
-            words[at] = address + 8 * word.first
-        elif not isinstance(word, Slot | Encoded):
-            (doubles if isinstance(word, float) else words)[at] = word
-    return words
+            cells[at] = address + 8 * word.first
+        elif isinstance(word, float):
+            doubles[at] = word
+        elif not isinstance(word, (Slot, Encoded)):
+            cells[at] = word
+    return memory.view(np.int64)
 
 
 def load(routine: Routine, adapter: "Adapter") -> Frame:
     program, makers, team = routine.program, _makers(routine, adapter), adapter.team()
-    words, arrays = _constant_words(program), Arrays(program, adapter.to_array)
+    nonzero = {at: word for at, word in enumerate(program.words) if word}
+    words, arrays = _with_constants(len(program.words), nonzero), Arrays(program, adapter.to_array)
     names: dict[str, Any] = {
         "cells": words.data,
         "arrays": arrays,
         "tensors": arrays.tensors,
         "temporaries": workspace.temporaries,
         **{f"make{_name(slot)}": make for slot, make in makers.items()},
-        **{f"check{number}": arrays.step(check) for number, check in enumerate(program.checks)},
-        **{f"encode{at}": x.encode for at, x in enumerate(program.words) if type(x) is Encoded},
+        **{f"check{number}": arrays.check(check) for number, check in enumerate(program.checks)},
+        **{f"encode{at}": x.encode for at, x in nonzero.items() if type(x) is Encoded},
     }
     for number, step in enumerate(program.steps):
         names[f"step{number}"] = (
             arrays.step(step) if isinstance(step, Call) else step.starter(words, team)
         )
     calls_python = any(isinstance(step, Call) for step in program.steps)
-    exec(_compiled("\n    ".join(_lines(routine, [*makers], calls_python))), names)
+    exec(_compiled("\n    ".join(_lines(routine, [*makers], nonzero, calls_python))), names)
     return Frame(names.pop("run"), calls_python)

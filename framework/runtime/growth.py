@@ -10,7 +10,7 @@ from framework.base.view import ALIGNMENT, Slot, View
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.runtime.planning import Plan, infer
 
-_LEAST_KEYS, _MOST_QUERIES = 32, 16  # other calls have few shapes, or outlast a build by far
+_LEAST_KEYS, _MOST_QUERIES = 8, 16  # other calls have few shapes, or outlast a build by far
 
 
 class Growth(NamedTuple):

@@ -10,6 +10,8 @@ from framework.base.dtypes import Tensor
 from framework.base.view import Memory, Slot, View
 from framework.kernels.program import Call, Program
 
+_MOST_REMEMBERED = 1024  # elements
+
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     """`value` with `change` applied to all that its tuples, dicts and problem records hold."""
@@ -44,6 +46,8 @@ class Arrays:
             array = self._to_array(array)
         if temporary is None:
             return array
+        if type(array) is np.ndarray:
+            return np.ndarray(temporary.shape, temporary.dtype, array, start.offset)
         part = array[start.offset : start.offset + temporary.nbytes]
         return part.view(temporary.dtype).reshape(temporary.shape)
 
@@ -51,7 +55,7 @@ class Arrays:
         if type(value) is View:
             if (whole := self.found.get(value.memory)) is None:
                 whole = self.found[value.memory] = self._whole(value.memory)
-            return value.within(whole)
+            return value.within(whole) if value.path else whole
         return self.words[value.index] + value.offset if type(value) is Slot else value
 
     def step(self, call: Call) -> Callable[[], None]:
@@ -72,6 +76,20 @@ class Arrays:
             function(*given)
 
         return run
+
+    def check(self, call: Call) -> Callable[[], None]:
+        """A model's layers share their indices, so values that passed last time are not checked."""
+        views, run = [x for x in call.args if type(x) is View], self.step(call)
+        if not views or sum(view.size for view in views) > _MOST_REMEMBERED:
+            return run
+        passed: list[bytes] = []
+
+        def run_if_new() -> None:
+            if (values := [self(view).tobytes() for view in views]) != passed:
+                run()
+                passed[:] = values
+
+        return run_if_new
 
     def forget(self) -> None:
         self.tensors.clear()

@@ -25,6 +25,8 @@ from framework.kernels.program import Builder
 from framework.kernels.shared_gradients import adding_both_uses, needs_exact_deltas
 
 _COPY_BYTES = 256 << 20  # for the tasks' own copies of a shared gradient, beyond two copies
+# Putting the longest sequences first, and leaving out empty tasks, takes 10 us of Python.
+_LEAST_ORDERED_WORK, _MOST_UNORDERED_TASKS = 3e7, 32
 _MOST_TERMS = 512  # that an element of a mask's gradient sums in float32
 
 
@@ -57,7 +59,8 @@ def _forward(program: Builder, problem: Problem) -> None:
     fields = optional_fields(program, problem, tiling, scheduled.narrow)
     if problem.hook is not None:
         fields["hook"] = hook_table(program, problem, problem.hook)
-    if problem.queries is not None and not scheduled.narrow:
+    is_worth_ordering = work > _LEAST_ORDERED_WORK or tasks > _MOST_UNORDERED_TASKS
+    if problem.queries is not None and not scheduled.narrow and is_worth_ordering:
         order = fields["order"] = longest_first(program, fields)
         fields["task_ends"] = program.derive(
             order.shape, INT64, _task_ends, fields["query_lengths"], order, tiling, shapes.dtype
@@ -138,7 +141,7 @@ def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
     tiling, tasks = scheduled.tiling, scheduled.tasks
 
     fields = optional_fields(program, problem, tiling, scheduled.narrow)
-    if ragged:
+    if ragged and work > _LEAST_ORDERED_WORK:
         fields["order"] = longest_first(program, fields)
     hook_copies = [
         None if grad is None else program.zeros((tasks, *grad.shape), FLOAT64)

@@ -23,23 +23,24 @@ def thread_count(program: Builder, work: float) -> int:
     return max(1, min(program.threads, int(work / WORK_PER_THREAD)))
 
 
-def _word(program: Builder, member: Any) -> Word:
-    """A view or a record stands for its address, and None for a null pointer."""
+def _address(program: Builder, member: View | tuple[Any, ...]) -> Record:
     if isinstance(member, View):
         axes = program.record((*member.shape_words, *member.stride_words))
         strides = Record(axes.first + member.ndim, member.ndim)
         member = Array(data=member.address, ndim=member.ndim, shape=axes, strides=strides)  # type: ignore[arg-type]
-    if isinstance(member, tuple):
-        return program.record(_words(program, member))
-    return 0 if member is None else member
+    return program.record(_words(program, member))
 
 
 def _words(program: Builder, record: tuple[Any, ...]) -> list[Word]:
-    fields = layout(type(record)).fields.values()
-    return [
-        float(member) if field.holds is float else _word(program, member)
-        for field, member in zip(fields, record, strict=True)
-    ]
+    """A view or a record stands for its address, and None for a null pointer."""
+    words = []
+    for field, member in zip(layout(type(record)).fields.values(), record, strict=True):
+        if field.holds is float:
+            member = float(member)
+        elif type(member) is not int and isinstance(member, (View, tuple)):
+            member = _address(program, member)
+        words.append(0 if member is None else member)
+    return words
 
 
 class KernelLaunch(NamedTuple):
