@@ -49,11 +49,13 @@ def autocast(
         dtype = lead
     dtypes = {p: metas[p].dtype for p in op.tensor_positions if isinstance(metas[p], MetaTensor)}
     key = (op, dtype, *dtypes.items())
-    if key not in _tied:
+    if (tied := _tied.get(key)) is None:
+        if len(_tied) > 1024:  # an op with lists has a record for each set of lengths
+            _tied.clear()
         candidates = [
             position
             for position, given in dtypes.items()
             if given in FLOATS and given not in (dtype, FLOAT64) and position not in written
         ]
-        _tied[key] = _must_match(op, metas, candidates, dtype)
-    return [cast(x, dtype) if position in _tied[key] else x for position, x in enumerate(args)]
+        tied = _tied[key] = _must_match(op, metas, candidates, dtype)
+    return [cast(x, dtype) if position in tied else x for position, x in enumerate(args)]

@@ -127,7 +127,9 @@ class PaddleLibrary(Adapter):
             args = autocast(self, op, args, dtype, lambda x, dtype: x.astype(dtype.name))
         tensors = [args[position] for position in tensor_positions(self, op, args)]
         sources = [tensor for tensor in tensors if not tensor.stop_gradient]
-        if not (sources and paddle.is_grad_enabled()):
+        # A PyLayer must return a tensor, which an op that gives only empty lists does not.
+        is_empty = op.members and all(o.intermediate or o.name in op.members for o in op.outputs)
+        if is_empty or not (sources and paddle.is_grad_enabled()):
             return self.result(op, args)
         refuse_inplace(op)
         tape = Tape(self, op, args)

@@ -91,6 +91,20 @@ def test_an_outside_kernel_gets_each_length(generate, beside, builds):
     assert len(builds) == 1
 
 
+def test_a_kernel_that_builds_hands_a_growing_view_to_another_op(generate, beside, builds):
+    forward = (
+        "def forward(program, query, key, out):\n"
+        "    program.op('attention', 'flash', query=query, key=key, value=key, out=out)\n"
+    )
+    beside("pooling", SOURCE[: SOURCE.index("def forward")] + forward)
+    op = generate(SPEC.replace("forward}", "forward, builds : true}")).pooled
+    found = [op(query, key) for query, key, _ in steps(range(97, 103))]
+    assert len(builds) == 1
+    with framework.sdpa_kernel("math"):
+        for (query, key, _), out in zip(steps(range(97, 103)), found, strict=True):
+            assert_close(out, framework.attention(query, key, key), 2e-6)
+
+
 def test_an_output_that_grows_is_refused(generate, beside):
     beside("pooling", SOURCE.replace("return query", "return key"))
     with pytest.raises(ValueError, match="pooled: the shape of out depends on an axis in `growi"):

@@ -220,6 +220,7 @@ def test_paddle(ops, name):
         loss.backward()
 
     check_library(op, op, paddle.to_tensor, lambda x: x.numpy(), wants, backward)
+    assert ops.running_sums([wants(paddle.ones([2]))], extra=-1) == []
 
 
 def test_jax(ops):

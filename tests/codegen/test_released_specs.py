@@ -103,6 +103,15 @@ def test_an_outside_lowering_gets_arrays_and_comes_before_an_earlier_name(genera
     assert_close(found, framework.attention(q, k, v), 2e-6)
 
 
+def test_an_outside_lowering_may_build(generate, beside):
+    source = LOWERING.replace("sdpa(q", "sdpa(program, q").replace("np.swapaxes(x, ", "x.swapaxes(")
+    beside("lowering", source)
+    op = generate(HEADS_FIRST.replace("lowering.sdpa", "{func : lowering.sdpa, builds : true}"))
+    assert opcheck(op.heads_first, [CPU], ["float32"]) == 2
+    query = np.ones((1, 2, 9, 16), np.float32)
+    assert "Python" not in str(framework.explain(op.heads_first, query, query, query).program)
+
+
 def test_an_outside_kernel_gets_arrays_from_a_built_in_lowering(generate, beside):
     beside("mine", "def forward(problem):\n    problem.out[...] = problem.value.mean(1)[:, None]\n")
     ops = generate(SPEC.replace("cpu.attention.forward", "mine.forward"))
