@@ -140,6 +140,7 @@ def load(routine: Routine, adapter: "Adapter") -> Frame:
     nonzero = {at: word for at, word in enumerate(program.words) if word}
     words, arrays = _with_constants(len(program.words), nonzero), Arrays(program, adapter.to_array)
     names: dict[str, Any] = {
+        "__name__": __name__,
         "cells": words.data,
         "arrays": arrays,
         "tensors": arrays.tensors,

@@ -99,7 +99,13 @@ def describe(
     """
     op = context[1]
     # True, 1, 1.0 and 1 + 0j are equal, though an argument may take only some of them.
-    key = [*values, *map(type, op.numbers_in(values)), context, adapter, get_num_threads()]
+    key: list[Any] = [
+        *values,
+        *map(type, op.numbers_in(values)),
+        context,
+        adapter,
+        get_num_threads(),
+    ]
     for position in op.sequences:
         if type(value := values[position]) is tuple:
             key += map(type, value)
@@ -124,8 +130,8 @@ def _new_entry(
     adapter: "Adapter", values: list[Any], positions: Positions, context: Context, key: list[Any]
 ) -> _Entry | None:
     """None if `values` had to change first."""
-    build, op, order, for_backward, _ = context
-    may_grow = op.grows and build is forward_routine and not for_backward and key[op.lead]
+    build, op, order, *_ = context
+    may_grow = op.grows and build is forward_routine and key[op.lead]
     growth = growth_of(op, key) if may_grow else None
     if growth is not None and (growing := _entries.get(growth.key)) is not None:
         return _for_length(growing, growth, tuple(key))

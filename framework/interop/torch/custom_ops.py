@@ -14,7 +14,7 @@ import torch
 from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT, Op
 from framework.interop.tape import NO_SECOND_DERIVATIVE, refuse_inplace, tensor_positions
 from framework.interop.torch import schema, shapes, transforms
-from framework.interop.torch.library import TORCH
+from framework.interop.torch.library import TORCH, refuse_lazy
 from framework.runtime.autodiff import has_gradient
 from framework.runtime.lists import FlatOp, flat_op, flattened
 from framework.runtime.selection import BACKENDS, sdpa_kernel
@@ -95,6 +95,7 @@ class CustomOp:
         _check_devices(op, args)
         for position in op.forward_positions.written:
             if args[position] is not None:
+                TORCH.admit(op, position, args[position], refuse_lazy)
                 shapes.fix_offset(args[position])
         values = schema.encode(op, TORCH.autocast(op, args))
         wants_gradient = torch.is_grad_enabled() and any(

@@ -31,13 +31,13 @@ def _cast(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
     return tensor.to(views.TORCH_DTYPES[dtype])
 
 
-def _note_write(tensor: torch.Tensor) -> None:
+def refuse_lazy(tensor: torch.Tensor) -> None:
+    """For a tensor that is to be written."""
     if tensor.is_neg() or tensor._is_zerotensor():
         raise TypeError(
             "is a lazily negated or zero tensor, whose memory does not hold its values; "
             "write into its clone()"
         )
-    torch.autograd.graph.increment_version(tensor)
 
 
 class TorchLibrary(Adapter):
@@ -95,7 +95,8 @@ class TorchLibrary(Adapter):
             return cuda.on_current_stream(device.ordinal, lambda: function(*args))
 
     def mark_written(self, op: Op, position: int, tensor: Tensor) -> None:
-        self.admit(op, position, tensor, _note_write)
+        self.admit(op, position, tensor, refuse_lazy)
+        torch.autograd.graph.increment_version(tensor)
 
     def copy(self, tensor: Tensor) -> Tensor:
         return tensor.copy() if isinstance(tensor, np.ndarray) else tensor.detach().clone()

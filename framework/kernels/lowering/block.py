@@ -63,7 +63,7 @@ class Block(NamedTuple):
 
     def forward(self, tools: Tools, backend: str) -> None:
         hidden, projected, keep = self.hidden, self.closing.x, self.hidden is not None
-        if not keep:
+        if hidden is None:
             hidden = tools.program.empty(
                 (self.x.shape[0], self.first_weight.shape[1]), self.x.dtype
             )
@@ -77,6 +77,7 @@ class Block(NamedTuple):
 
     def backward(self, tools: Tools, grads: "Block", backend: str) -> None:
         x, x_grad = self.x, grads.x
+        assert self.hidden is not None
         projected_grad = tools.program.empty(x.shape, x.dtype)
         skip_grad = None if self.closing.residual is None else tools.program.empty(x.shape, x.dtype)
         closing_grads = grads.closing._replace(x=projected_grad, residual=skip_grad)

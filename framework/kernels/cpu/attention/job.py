@@ -52,7 +52,7 @@ def shapes_of(problem: Problem) -> Shapes:
 def hook_table(
     program: Builder, problem: Problem, hook: BoundHook, grads: Sequence[View | None] = ()
 ) -> Record:
-    words: list[Word] = [0] * 2 * HOOK_SLOTS
+    words: list[Word] = [0] * (2 * HOOK_SLOTS)
     words[: len(hook.reals)] = map(float, hook.reals)
     words[HOOK_SLOTS : HOOK_SLOTS + len(hook.ints)] = hook.ints
     is_long = math.prod(problem.sizes[1:]) > _MOST_SCORES_WITHOUT_SUMMARIES
@@ -68,7 +68,7 @@ def hook_table(
 
 
 def _mask_fields(program: Builder, problem: Problem, tiling: Tiling, narrow: bool) -> Fields:
-    mask: View = problem.mask
+    mask: Tensor = problem.mask
     fields = {"mask": mask, "mask_kind": KINDS[mask.dtype], "pads_keys": problem.pads_keys}
     blocks = ceil_div(tiling.key_length, BLOCK)
     if mask.dtype != BOOL:

@@ -105,7 +105,7 @@ def _rounding_error(exact: Tensor, out: Tensor, out_grad: Tensor, lse_grad: Tens
 
 def _with_exact_deltas(program: Builder, problem: Problem, grads: Problem) -> Problem:
     """`grads`, with a gradient of `lse` that also makes up for the output's rounding."""
-    wide = {
+    wide: dict[str, Tensor] = {
         name: program.dense(getattr(problem, name), FLOAT32) for name in ("query", "key", "value")
     }
     out = program.zeros(problem.out.shape, FLOAT32)

@@ -9,7 +9,7 @@ from framework.base.view import View
 from framework.kernels.cpu.host import compiler, pool
 from framework.kernels.cpu.host.compiler import Build
 from framework.kernels.cpu.host.openmp import OpenMpTeam
-from framework.kernels.cpu.host.records import JOB_OFFSET, Array, layout
+from framework.kernels.cpu.host.records import JOB_OFFSET, ArrayRecord, layout
 from framework.kernels.program import Builder, Record, Word
 
 # `work` is counted in floating-point operations, or what would take as long.
@@ -27,7 +27,7 @@ def _address(program: Builder, member: View | tuple[Any, ...]) -> Record:
     if isinstance(member, View):
         axes = program.record((*member.shape_words, *member.stride_words))
         strides = Record(axes.first + member.ndim, member.ndim)
-        member = Array(data=member.address, ndim=member.ndim, shape=axes, strides=strides)  # type: ignore[arg-type]
+        member = ArrayRecord(data=member.address, ndim=member.ndim, shape=axes, strides=strides)  # type: ignore[arg-type]
     return program.record(_words(program, member))
 
 

@@ -25,7 +25,7 @@ from framework.kernels.cpu.host.records import (
 )
 from framework.kernels.cpu.host.workspace import Block
 
-# The board's cells, as native/workers.py uses them. Each worker adds a pair (asleep, lock).
+# The board's cells, as workers.py uses them. Each worker adds a pair (asleep, lock).
 SEATS, FINISHED, FUNCTION, ARGUMENT, HELPERS, ACQUIRE, RELEASE, WORKERS, FIRST_WORKER = range(9)
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -153,7 +153,8 @@ def starter(
     team: OpenMpTeam | None,
 ) -> Callable[[], None]:
     """What runs a kernel. Its `words` are room for a `Launch`, and then its job."""
-    job = buffer, argument = words.view(np.uint8), words.ctypes.data
+    job = words.view(np.uint8), (argument := words.ctypes.data)
+    buffer = job[0].data
     function = _callable(entry)
 
     def start() -> None:

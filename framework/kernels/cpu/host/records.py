@@ -29,13 +29,15 @@ Matrix: TypeAlias = Annotated[Reals, "matrix"]
 Lookahead: TypeAlias = Annotated[Ints, 8 * LOOKAHEAD_LINES]
 
 
-class Array(NamedTuple):
-    """What a job's view becomes."""
-
+class ArrayRecord(NamedTuple):
     data: int
     ndim: int
     shape: Ints
     strides: Ints
+
+
+# A job is given a view or None, and its kernel finds that record or a null pointer.
+Array: TypeAlias = Annotated[Any, ArrayRecord]
 
 
 class Field(NamedTuple):

@@ -60,8 +60,8 @@ def _in_panels(program: Builder, a: View, b: View, out: View, work: float) -> No
         # An odd number of cache lines to a row spreads a column over all the cache's sets.
         row = round_up(ceil_div(depth, factors), 2 * MOST_LANES) + MOST_LANES
         job = job._replace(words=program.empty((round_up(rows, MOST_LANES), row), real))
-        size = ceil_div(rows, tile), a.size * _STREAM_COST, size_of(ProductWork)
-        launch_kernel(program, "matmul.panels:pack_left", build, job, *size)
+        packing = ceil_div(rows, tile), a.size * _STREAM_COST, size_of(ProductWork)
+        launch_kernel(program, "matmul.panels:pack_left", build, job, *packing)
     size = bands * ceil_div(panels, span), work, size_of(ProductWork, 2 * band * TILE_BYTES)
     launch_kernel(program, "matmul.panels:task", build, job, *size)
 

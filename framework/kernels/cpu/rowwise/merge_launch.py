@@ -14,8 +14,8 @@ _ELEMENT_COST = 30  # operations that take as long as one element's passes throu
 
 def _launch(program: Builder, path: str, sides: tuple[View, ...], *results: View | None) -> None:
     """`results` are the job's last fields."""
-    out_a, lse_a, _, lse_b = sides
-    job = MergeJob(*sides, KINDS[lse_a.dtype], KINDS[lse_b.dtype], *results)
+    out_a, lse_a, out_b, lse_b = sides
+    job = MergeJob(out_a, lse_a, out_b, lse_b, KINDS[lse_a.dtype], KINDS[lse_b.dtype], *results)
     (batch, length, heads, _), vector_bytes = out_a.shape, processor().vector_bytes
     tasks = batch * ceil_div(length * ACCUMULATOR[out_a.dtype].itemsize, vector_bytes)
     work, scratch_bytes = out_a.size * _ELEMENT_COST, size_of(MergeWork, heads * vector_bytes)

@@ -27,6 +27,7 @@ def write(
         return
     tokens = key.shape[0] * key.shape[1]
     band = ceil_div(_TASK_ELEMENTS * tokens, elements)
-    job = CacheJob(*tensors, *(x and program.dense(x, INT64) for x in indices), band)
+    block_table, kv_lens, new_lens = (x and program.dense(x, INT64) for x in indices)
+    job = CacheJob(*tensors, block_table=block_table, kv_lens=kv_lens, new_lens=new_lens, band=band)
     tasks, work = ceil_div(tokens, band), elements * _ELEMENT_COST
     launch_kernel(program, "rowwise.paged:write", Build(key.dtype), job, tasks, work)

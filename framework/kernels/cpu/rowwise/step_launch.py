@@ -30,7 +30,7 @@ def _parameter_fields(step: Step) -> dict[str, Any]:
     return views | {f"{name}_kind": KINDS[x.dtype] if x else 0 for name, x in views.items()}
 
 
-def _launch(program: Builder, path: str, step: Step, out: View, **grads: View | None) -> None:
+def _launch(program: Builder, path: str, step: Step, out: View, **grads: Any) -> None:
     x, dropout = step.x, step.dropout
     if not x.size:
         return

@@ -1,6 +1,7 @@
 """Attention over a CSR pattern on the CPU."""
 
 import math
+from typing import Any
 
 from framework.base.dtypes import ACCUMULATOR
 from framework.base.numbers import ceil_div, round_up
@@ -31,7 +32,7 @@ def _launch(
     tensor: View,
     band: int,
     spare_rows: int,
-    **fields: View | bool,
+    **fields: Any,
 ) -> None:
     """Run a task for each `band` of rows in each head of `tensor`."""
     query, key, value, offsets, columns, key_mask, pair_mask, out, state = problem
