@@ -5,9 +5,7 @@
 struct alignas(8) Barrier {
   unsigned long long opaque;
 };
-struct alignas(64) TensorMap {
-  unsigned long long opaque[16];
-};
+RECORD(TensorMap);
 
 using emulator::arrive_expecting;
 using emulator::await_phase;

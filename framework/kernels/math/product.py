@@ -26,5 +26,5 @@ def _at_once(a: Tensor, b: Tensor) -> Tensor:
         return a @ b
     dtype = np.result_type(a.dtype, b.dtype)
     out = device_of(a).xp.empty((*a.shape[:-1], b.shape[-1]), dtype)
-    blas.matmul(a.astype(dtype, copy=False), b.astype(dtype, copy=False), out)
+    blas.matmul_arrays(a.astype(dtype, copy=False), b.astype(dtype, copy=False), out)
     return out

@@ -1,25 +1,23 @@
 """Launches the forward kernel, splitting the keys when the queries alone leave the GPU idle."""
 
-from framework.base.devices import Device, device_of
-from framework.base.dtypes import ACCUMULATOR, BOOL, DType
+import functools
+
+from framework.base.dtypes import ACCUMULATOR, BOOL
+from framework.base.numbers import ceil_div
 from framework.kernels.cuda.attention.hopper import launch as hopper
 from framework.kernels.cuda.attention.shared import params
+from framework.kernels.cuda.attention.shared.records import ForwardParams, MergeParams, Partials
 from framework.kernels.cuda.attention.shared.tiling import FORWARD, Tiling, row_class
-from framework.kernels.cuda.attention.shared.variants import load_variant, variant_of
-from framework.kernels.cuda.host.arguments import Temporaries, strided
-from framework.kernels.cuda.host.runtime import Unit, limits, load, pack
+from framework.kernels.cuda.attention.shared.variants import kernel_of, variant_of
+from framework.kernels.cuda.host.arguments import strided
+from framework.kernels.cuda.host.launch import launch_kernel
+from framework.kernels.cuda.host.runtime import Kernel, limits, typed_unit
 from framework.kernels.lowering.problem import Problem
+from framework.kernels.program import Builder
 
 _RESIDENT_WARPS = 8  # per multiprocessor, as registers allow
 _LEAST_TILES_PER_SPLIT = 2
 _MOST_SPLITS = 256
-_LEAST_KEYS_WORTH_SPLITTING = 4096
-_HOPPER_ROWS = 128
-_NO_PARTIALS = (*params.matrix(None), *strided(None, 3))
-
-
-def merge_unit(dtype: DType) -> Unit:
-    return Unit("merge.cu", (("Element", dtype), ("Real", ACCUMULATOR[dtype])))
 
 
 def _defers_scale(problem: Problem) -> bool:
@@ -38,16 +36,7 @@ def _splits(problem: Problem, tiling: Tiling, blocks: int, multiprocessors: int)
     return max(1, min(room, keys // (_LEAST_TILES_PER_SPLIT * tiling.columns), _MOST_SPLITS))
 
 
-def _fills(problem: Problem, device: Device) -> bool:
-    """False when few queries meet many keys, which only the portable kernel can split."""
-    batch, query_length, key_length = problem.sizes
-    tiles = batch * query_length * problem.query.shape[2] / _HOPPER_ROWS
-    return key_length < _LEAST_KEYS_WORTH_SPLITTING or 2 * tiles > limits(device).multiprocessors
-
-
-def run(problem: Problem, tensor_cores: bool) -> None:
-    device = device_of(problem.query)
-    temporaries = Temporaries(device)
+def run(program: Builder, problem: Problem, tensor_cores: bool) -> None:
     batch, query_length, key_length = problem.sizes
     dtype, heads = problem.query.dtype, problem.query.shape[2]
     key_heads, value_size = problem.value.shape[2:]
@@ -59,31 +48,27 @@ def run(problem: Problem, tensor_cores: bool) -> None:
         few_rows=row_class(rows, tensor_cores),
         defers_scale=_defers_scale(problem),
     )
-    layout, results = params.layout(problem, temporaries), params.results(problem)
-    common = params.tile_problem(problem, layout, temporaries)
-    if (
-        tensor_cores
-        and hopper.takes(device, FORWARD, problem, problem.out)
-        and _fills(problem, device)
-    ):
-        hopper.launch(variant, problem, temporaries, common, results)
+    common, results = params.tile_problem(program, problem), params.results(problem)
+    arguments = functools.partial(ForwardParams, problem=common, results=results)
+    if hopper.takes(program, FORWARD, problem, tensor_cores, problem.out):
+        hopper.launch(program, variant, problem, arguments)
         return
-    kernel, tiling = load_variant(device, variant)
-    tiles = -(-rows // tiling.rows) or 1
+    kernel, tiling = kernel_of(program.device, variant)
+    tiles = ceil_div(rows, tiling.rows) or 1
     slabs = tiling.slabs(FORWARD, problem.key.shape[3], value_size)
     unsplit = batch * key_heads * tiles * slabs
-    splits = _splits(problem, tiling, unsplit, limits(device).multiprocessors)
+    splits = _splits(problem, tiling, unsplit, limits(program.device).multiprocessors)
+    blocks, schedule = params.schedule(program, problem, tiles, slabs, splits, key_length)
+    if splits == 1:
+        launch_kernel(program, kernel, blocks, arguments(schedule=schedule))
+        return
 
-    partials = _NO_PARTIALS
-    if splits > 1:
-        shape = (splits * batch, query_length, heads)
-        partials = (
-            *params.matrix(temporaries.empty((*shape, value_size), ACCUMULATOR[dtype])),
-            *strided(temporaries.empty((*shape, 2), ACCUMULATOR[dtype]), 4)[:-1],
-        )
-    blocks, schedule = params.schedule(problem, temporaries, tiles, slabs, splits, key_length)
-    kernel.launch(blocks, pack((*common, *schedule, *results, *partials)))
-    if splits > 1:
-        load(device, merge_unit(dtype), "merge_splits", 128).launch(
-            batch * query_length * heads, pack((*layout, *results, *partials, splits))
-        )
+    shape, real = (splits * batch, query_length, heads), ACCUMULATOR[dtype]
+    partials = Partials(
+        out=params.matrix(program.empty((*shape, value_size), real)),
+        state=strided(program.empty((*shape, 2), real)[..., 0]),
+    )
+    launch_kernel(program, kernel, blocks, arguments(schedule=schedule, partials=partials))
+    merge = Kernel(typed_unit("merge.cu", dtype), "merge_splits", 128)
+    merged = MergeParams(layout=common.layout, results=results, partials=partials, splits=splits)
+    launch_kernel(program, merge, batch * query_length * heads, merged)

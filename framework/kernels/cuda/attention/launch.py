@@ -1,13 +1,12 @@
 """The GPU's two fused backends: one algorithm, on tensor cores or on plain ones."""
 
-from framework.base.devices import device_of
 from framework.base.dtypes import FLOAT32, FLOAT64
 from framework.kernels.cuda.attention import backward, forward
 from framework.kernels.cuda.attention.portable import exact_deltas
 from framework.kernels.cuda.host import switches
-from framework.kernels.cuda.host.arguments import Temporaries
 from framework.kernels.guards import guarded
 from framework.kernels.lowering.problem import Problem
+from framework.kernels.program import Builder
 from framework.kernels.shared_gradients import adding_both_uses, needs_exact_deltas
 
 _MOST_FLASH_HEAD = 256
@@ -15,37 +14,37 @@ _MOST_FLASH_HEAD = 256
 FLOAT_CAPABILITIES = {FLOAT32: (80, 90), FLOAT64: (90,)}
 
 
-def _backward(problem: Problem, grads: Problem, tensor_cores: bool) -> None:
-    problem, temporaries = guarded(problem), Temporaries(device_of(problem.query))
+def _backward(program: Builder, problem: Problem, grads: Problem, tensor_cores: bool) -> None:
+    problem = guarded(problem)
     if needs_exact_deltas(problem, grads):
-        grads = exact_deltas.corrected(problem, grads, tensor_cores, temporaries)
-    with adding_both_uses(grads) as apart:
-        backward.run(problem, apart, tensor_cores)
+        grads = exact_deltas.corrected(program, problem, grads, tensor_cores)
+    with adding_both_uses(grads, program.zeros, program.call) as apart:
+        backward.run(program, problem, apart, tensor_cores)
 
 
-def flash_forward(problem: Problem) -> None:
+def flash_forward(program: Builder, problem: Problem) -> None:
     """For half types, head sizes up to 256, and sm_80 or later."""
-    forward.run(guarded(problem), tensor_cores=True)
+    forward.run(program, guarded(problem), tensor_cores=True)
 
 
-def flash_backward(problem: Problem, grads: Problem) -> None:
-    _backward(problem, grads, tensor_cores=True)
+def flash_backward(program: Builder, problem: Problem, grads: Problem) -> None:
+    _backward(program, problem, grads, tensor_cores=True)
 
 
-def _tiles_on_tensor_cores(problem: Problem) -> bool:
+def _tiles_on_tensor_cores(program: Builder, problem: Problem) -> bool:
     """Half types qualify when only their head size keeps them from `flash`."""
     query = problem.query
-    capability = device_of(query).capability
+    capability = program.device.capability
     if query.itemsize > 2:
         return switches.runs_unproven() and capability in FLOAT_CAPABILITIES[query.dtype]
     is_wide = max(query.shape[3], problem.value.shape[3]) > _MOST_FLASH_HEAD
     return is_wide and capability >= 80
 
 
-def tiled_forward(problem: Problem) -> None:
+def tiled_forward(program: Builder, problem: Problem) -> None:
     """For any dtype and head size. float32 and float64 products keep their full accuracy."""
-    forward.run(guarded(problem), tensor_cores=_tiles_on_tensor_cores(problem))
+    forward.run(program, guarded(problem), tensor_cores=_tiles_on_tensor_cores(program, problem))
 
 
-def tiled_backward(problem: Problem, grads: Problem) -> None:
-    _backward(problem, grads, tensor_cores=_tiles_on_tensor_cores(problem))
+def tiled_backward(program: Builder, problem: Problem, grads: Problem) -> None:
+    _backward(program, problem, grads, tensor_cores=_tiles_on_tensor_cores(program, problem))

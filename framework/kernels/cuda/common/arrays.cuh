@@ -1,4 +1,4 @@
-// Arrays as arguments.py passes them. Each member of an argument fills one 8-byte word.
+// Arrays as arguments.py passes them.
 #pragma once
 #include "numbers.cuh"
 
@@ -8,8 +8,7 @@ INLINE i64 widen_index(Index index) { return sizeof(Index) == 4 ? i64(unsigned(i
 
 template <int kRank>
 struct Strided {
-  char* data;  // null for an absent array
-  i64 strides[kRank];  // in bytes; 0 along an axis of size 1, which therefore broadcasts
+  MEMBERS(Strided);
 
   // Any indices that are left out are 0.
   template <class... Index>
@@ -30,8 +29,7 @@ struct Strided {
 // An array of any integer dtype, for values that are read too seldom to specialise on.
 template <int kRank>
 struct Indices {
-  Strided<kRank> array;
-  alignas(8) int width;  // bytes per element, negated for a signed dtype
+  MEMBERS(Indices);
 
   INLINE bool given() const { return array.data != nullptr; }
 
@@ -51,8 +49,7 @@ struct Indices {
 // An array of any float dtype, likewise.
 template <int kRank>
 struct Floats {
-  Strided<kRank> array;
-  alignas(8) int fraction_bits;  // tells the four dtypes apart
+  MEMBERS(Floats);
 
   INLINE bool given() const { return array.data != nullptr; }
 
@@ -77,9 +74,7 @@ struct Floats {
 
 // Divides a non-negative int by a multiplication and a shift.
 struct Divisor {
-  alignas(8) int value;
-  alignas(8) unsigned multiplier;
-  alignas(8) int shift;
+  MEMBERS(Divisor);
 
   INLINE int quotient(int x) const { return int(u64(unsigned(x)) * multiplier >> shift); }
   INLINE int remainder(int x) const { return x - quotient(x) * value; }

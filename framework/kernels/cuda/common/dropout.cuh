@@ -15,8 +15,7 @@ struct DropoutKey {
 };
 
 struct Dropout {
-  const u64* seed_offset;
-  alignas(8) unsigned threshold;
+  MEMBERS(Dropout);
 
   INLINE DropoutKey key(i64 batch, i64 head, i64 row, u64 flip = 0) const {
     const u64 seed = seed_offset[0] ^ flip, offset = seed_offset[1] ^ flip;

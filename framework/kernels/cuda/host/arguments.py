@@ -1,88 +1,90 @@
-"""Arrays and numbers as the 8-byte words of a kernel's argument. `arrays.cuh` reads them."""
+"""Arrays and numbers as members of a kernel's arguments. `arrays.cuh` reads them."""
 
-import functools
-import struct
+from collections.abc import Sequence
+from typing import Annotated
 
-import numpy as np
+from framework.base.dtypes import FLOAT16, FLOAT32, FLOAT64, ByDType
+from framework.base.numbers import ceil_div
+from framework.base.view import ALIGNMENT, Slot, View
+from framework.kernels import dropout as definition
+from framework.kernels.cuda.host.structs import Int, Pointer, Struct, Unsigned
+from framework.kernels.program import Builder
 
-from framework.base.devices import Device
-from framework.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, Tensor
-from framework.kernels import tracing
-
-Words = tuple[int, ...]
-
-_FRACTION_BITS = {BFLOAT16: 7, FLOAT16: 10, FLOAT32: 23, FLOAT64: 52}
-_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+_FRACTION_BITS = ByDType({FLOAT16: 10, FLOAT32: 23, FLOAT64: 52}, bfloat16=7)
 
 
-class Temporaries:
-    """Device arrays that one call makes for its kernels. Hold it until they are launched."""
-
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self._arrays: list[Tensor] = []
-
-    def hold(self, array: Tensor) -> Tensor:
-        self._arrays.append(array)
-        return array
-
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        return self.hold(tracing.allocate(self.device.xp, shape, dtype))
-
-    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Tensor:
-        return self.hold(tracing.allocate(self.device.xp, shape, dtype, True))
-
-    def on_device(self, array: Tensor | None) -> Tensor | None:
-        """An index array, copied over if it is on the host."""
-        if not isinstance(array, np.ndarray):
-            return array
-        tracing.refuse()  # a kept copy could be freed while another stream reads it
-        return self.hold(self.device.xp.asarray(array))
+class Strided(Struct):
+    data: Annotated[Pointer, "char*"]  # null for an absent array
+    # In bytes; 0 along an axis of size 1, which therefore broadcasts.
+    strides: Annotated[Sequence[int | Slot], "i64[kRank]"]
 
 
-@functools.lru_cache(maxsize=1024)
-def _broadcasting(shape: Words, strides: Words) -> Words:
-    return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+class Indices(Struct):
+    array: Annotated[Strided | None, "Strided<kRank>"]
+    width: Int  # bytes per element, negated for a signed dtype
 
 
-def strided(array: Tensor | None, rank: int) -> Words:
-    """A `Strided<rank>`."""
-    if array is None:
-        return (0,) * (rank + 1)
-    return (array.data.ptr, *_broadcasting(array.shape, array.strides))
+class Floats(Struct):
+    array: Annotated[Strided | None, "Strided<kRank>"]
+    fraction_bits: Int  # tells the four dtypes apart
 
 
-def indices(array: Tensor | None, rank: int = 1) -> Words:
-    """An `Indices<rank>`."""
-    if array is None:
-        return (0,) * (rank + 2)
-    return (*strided(array, rank), -array.itemsize if array.dtype.kind == "i" else array.itemsize)
+class Divisor(Struct):
+    value: Int
+    multiplier: Unsigned
+    shift: Int
 
 
-def floats(array: Tensor | None, rank: int = 1) -> Words:
-    """A `Floats<rank>`."""
-    return (*strided(array, rank), 0 if array is None else _FRACTION_BITS[array.dtype])
+class Dropout(Struct):
+    seed_offset: Annotated[Pointer, "const u64*"]  # null if there is no dropout
+    threshold: Unsigned
 
 
-@functools.lru_cache(maxsize=1024)
-def divisor(value: int) -> Words:
-    """A `Divisor`. Rounding the multiplier up errs by too little to change a 31-bit quotient."""
+Strided2 = Annotated[Strided | None, "Strided<2>"]
+Strided3 = Annotated[Strided | None, "Strided<3>"]
+Strided4 = Annotated[Strided | None, "Strided<4>"]
+Indices1 = Annotated[Indices | None, "Indices<1>"]
+Indices2 = Annotated[Indices | None, "Indices<2>"]
+Indices3 = Annotated[Indices | None, "Indices<3>"]
+Floats1 = Annotated[Floats | None, "Floats<1>"]
+Floats2 = Annotated[Floats | None, "Floats<2>"]
+
+
+def strided(view: View | None) -> Strided | None:
+    if view is None:
+        return None
+    axes = zip(view.shape, view.stride_words, strict=True)
+    return Strided(data=view, strides=[0 if size == 1 else stride for size, stride in axes])
+
+
+def indices(program: Builder, view: View | None) -> Indices | None:
+    """It is copied over if it is on the host."""
+    if view is None:
+        return None
+    width = -view.itemsize if view.dtype.kind == "i" else view.itemsize
+    return Indices(array=strided(program.on_device(view)), width=width)
+
+
+def floats(view: View | None) -> Floats | None:
+    return view and Floats(array=strided(view), fraction_bits=_FRACTION_BITS[view.dtype])
+
+
+def divisor(value: int) -> Divisor:
+    """Rounding the multiplier up errs by too little to change a 31-bit quotient."""
     shift = 31 + (value - 1).bit_length()
-    return value, -(-(1 << shift) // value), shift
+    return Divisor(value=value, multiplier=ceil_div(1 << shift, value), shift=shift)
 
 
-def real(value: float, dtype: DType) -> int:
-    """An `alignas(8) float` or a `double`."""
-    if dtype == FLOAT64:
-        return int.from_bytes(struct.pack("<d", value), "little", signed=True)
-    if abs(value) >= _FLOAT32_OVERFLOW:  # which `struct` would refuse to round to infinity
-        value *= float("inf")
-    return int.from_bytes(struct.pack("<f", value), "little")
+def dropout(given: definition.Dropout | None) -> Dropout | None:
+    return (
+        None if given is None else Dropout(seed_offset=given.seed_offset, threshold=given.threshold)
+    )
 
 
-def in_chunks(words: Words, array: Tensor) -> bool:
-    """Whether `array`, whose `Strided` is `words`, has rows made of aligned 16-byte chunks."""
-    bits = array.shape[-1] * array.itemsize
-    for word in words[:-1]:
-        bits |= word
-    return bits % 16 == 0 and words[-1] == array.itemsize
+def in_chunks(view: View) -> bool:
+    """Whether its rows are made of aligned 16-byte chunks."""
+    steps = [
+        stride for size, stride in zip(view.shape[:-1], view.strides, strict=False) if size != 1
+    ]
+    sizes = view.misalignment, view.shape[-1] * view.itemsize, *steps
+    return view.strides[-1] == view.itemsize and not any(size % ALIGNMENT for size in sizes)

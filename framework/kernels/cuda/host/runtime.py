@@ -1,28 +1,34 @@
-"""The one way that a CUDA kernel is compiled, loaded and launched.
+"""The one way that a CUDA kernel is compiled, loaded and started.
 
-A kernel is `extern "C"`, has a one-dimensional grid and block, and takes one struct whose members
-each fill an 8-byte word. `arguments.py` turns arrays and numbers into those words.
+A kernel is `extern "C"`, has a one-dimensional grid and block, and takes one `Struct`.
 """
 
 import functools
 import re
-import struct
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from framework.base.devices import Device
-from framework.base.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
-from framework.kernels import tracing
+from framework.base.dtypes import (
+    ACCUMULATOR,
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    DType,
+    Tensor,
+)
 from framework.kernels.cache import cached
+from framework.kernels.cuda.host.structs import macros_for
 
 # Division within 2 units in the last place has no slow path to spill registers around.
 _OPTIONS = ("-std=c++17", "--prec-div=false", "--device-as-default-execution-space")
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
-_MOST_BLOCKS = 2**31 - 1
 _C_TYPES = {
     BOOL: "bool",
     FLOAT16: "Half",
@@ -43,6 +49,11 @@ class Unit(NamedTuple):
     constants: tuple[tuple[str, DType | bool | int], ...] = ()  # a dtype becomes a type alias
     generated: tuple[tuple[str, str], ...] = ()  # (name, text) of files that are not on disk
 
+    @property
+    def real(self) -> Any:
+        """The dtype of `Real`, if it has one."""
+        return dict(self.constants).get("Real")
+
     def sources(self) -> tuple[str, dict[str, str]]:
         """The text to compile, and every file that it includes."""
         definitions = [_definition(name, value) for name, value in self.constants]
@@ -54,7 +65,13 @@ class Unit(NamedTuple):
             if (name := wanted.pop()) not in included:
                 included[name] = generated[name] if name in generated else _read(name)
                 wanted += _INCLUDE.findall(included[name])
-        return main, included
+        included["records.cuh"] = macros_for(included.values())
+        return f'#include "records.cuh"\n{main}', included
+
+
+def typed_unit(file: str, dtype: DType) -> Unit:
+    """One that is specialised on its elements alone."""
+    return Unit(file, (("Element", dtype), ("Real", ACCUMULATOR[dtype])))
 
 
 @functools.cache
@@ -108,46 +125,37 @@ def image(device: Device, unit: Unit) -> bytes:
     return cached(key, lambda: compile_unit(nvrtc, unit, architecture)[0])
 
 
+class Kernel(NamedTuple):
+    unit: Unit
+    name: str
+    threads: int
+    shared_bytes: int = 0
+
+
 @functools.cache
-def _struct_of(words: int) -> tuple[struct.Struct, DType]:
-    return struct.Struct(f"<{words}q"), np.dtype([("words", np.int64, (words,))])
+def load(device: Device, kernel: Kernel) -> Any:
+    """CuPy's function, on a device that must be current."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, kernel.name)  # the driver tells a cubin from PTX by its content
+        path.write_bytes(image(device, kernel.unit))
+        function = device.xp.RawModule(path=str(path)).get_function(kernel.name)
+        # Also makes sure that the file is read before it is deleted.
+        function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+    return function
 
 
-def pack(words: Sequence[int]) -> np.ndarray:
-    """A struct that CuPy passes by value: a structured array of one element."""
-    layout, dtype = _struct_of(len(words))
-    buffer = bytearray(layout.pack(*words))
-    if (trace := tracing.current.get()) is not None:
-        trace.note_addresses(buffer, words)
-    return np.frombuffer(buffer, dtype)
+@functools.cache
+def _struct_of(words: int) -> DType:
+    return np.dtype([("words", np.int64, (words,))])
 
 
-class Kernel:
-    """A function loaded on one device, which must be current. Get one from `load`."""
-
-    def __init__(
-        self, device: Device, unit: Unit, name: str, threads: int, shared_bytes: int = 0
-    ) -> None:
-        self.name, self.block, self.shared_bytes = name, (threads,), shared_bytes
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, name)  # the driver tells a cubin from PTX by its content
-            path.write_bytes(image(device, unit))
-            self.function = device.xp.RawModule(path=str(path)).get_function(name)
-            # Also makes sure that the file is read before it is deleted.
-            self.function.max_dynamic_shared_size_bytes = shared_bytes
-
-    def launch(self, blocks: int, argument: np.ndarray) -> None:
-        """Queue the kernel on the current stream, with the struct that `pack` made."""
-        if blocks > _MOST_BLOCKS:
-            raise ValueError(f"{self.name} needs {blocks} blocks; a GPU takes {_MOST_BLOCKS}")
-        if blocks:  # CuPy would round an empty grid up to one block
-            arguments = (blocks,), self.block, (argument,)
-            tracing.launch(
-                functools.partial(self.function, *arguments, shared_mem=self.shared_bytes)
-            )
-
-
-load = functools.cache(Kernel)
+def starter(device: Device, kernel: Kernel, blocks: int, words: Tensor) -> Callable[[], None]:
+    """Queues the kernel on the current stream, with what the int64 array `words` holds then."""
+    argument = words.view(_struct_of(len(words)))  # CuPy passes an array of one element by value
+    sizes = (blocks,), (kernel.threads,)
+    return functools.partial(
+        load(device, kernel), *sizes, (argument,), shared_mem=kernel.shared_bytes
+    )
 
 
 class Limits(NamedTuple):

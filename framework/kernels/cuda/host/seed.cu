@@ -1,11 +1,7 @@
 // Writes a dropout seed on the stream.
 #include "numbers.cuh"
 
-struct SeedParams {
-  i64* seed_offset;
-  i64 seed, offset;
-  alignas(8) bool in_graph;
-};
+RECORD(SeedParams);
 
 // A replay repeats the arguments, so what tells replays apart must live on the device.
 __device__ u64 replays = 0;

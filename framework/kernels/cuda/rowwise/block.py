@@ -1,21 +1,22 @@
 """The fused blocks on the GPU: cuBLAS for the products, and the fused step between them."""
 
-from framework.base.devices import device_of
+from functools import partial
+
 from framework.kernels.cuda.host import blas
-from framework.kernels.cuda.host.arguments import Temporaries
 from framework.kernels.cuda.rowwise import step
 from framework.kernels.lowering.block import Block
+from framework.kernels.lowering.step import Tools
+from framework.kernels.program import Builder
 
 
-class _Tools(Temporaries):
-    forward = staticmethod(step.forward)
-    backward = staticmethod(step.backward)
-    matmul = staticmethod(blas.matmul)
+def _tools(program: Builder) -> Tools:
+    functions = blas.matmul, step.forward, step.backward
+    return Tools(program, *(partial(function, program) for function in functions))
 
 
-def forward(block: Block, backend: str = "") -> None:
-    block.forward(_Tools(device_of(block.x)), backend)
+def forward(program: Builder, block: Block, backend: str = "") -> None:
+    block.forward(_tools(program), backend)
 
 
-def backward(block: Block, grads: Block, backend: str = "") -> None:
-    block.backward(_Tools(device_of(block.x)), grads, backend)
+def backward(program: Builder, block: Block, grads: Block, backend: str = "") -> None:
+    block.backward(_tools(program), grads, backend)

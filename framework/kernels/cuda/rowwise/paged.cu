@@ -1,19 +1,9 @@
 // Copies new keys and values into a paged cache, a block to a token.
 #include "arrays.cuh"
 
-// Both sides are [batch or page, row, head, feature], seen as runs of `unit` bytes.
-struct Transfer {
-  Strided<4> cache, fresh;
-  alignas(8) int units_per_head;
-  alignas(8) int unit;
-};
+RECORD(Transfer);
 
-struct PagedWriteParams {
-  Transfer keys, values;
-  Indices<2> block_table;
-  Indices<1> kv_lens, new_lens;
-  i64 tokens, heads, pages, page_size, pages_per_sequence;
-};
+RECORD(PagedWriteParams);
 
 template <class T>
 INLINE void move(char* to, const char* from) {

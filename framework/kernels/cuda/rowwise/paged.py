@@ -1,42 +1,77 @@
 """Writes new keys and values into a paged cache on the GPU."""
 
-from framework.base.devices import device_of
-from framework.base.dtypes import Tensor
-from framework.kernels.cuda.host.arguments import Temporaries, Words, in_chunks, indices, strided
-from framework.kernels.cuda.host.runtime import Unit, load, pack
+from framework.base.view import ALIGNMENT, View
+from framework.kernels.cuda.host.arguments import (
+    Indices1,
+    Indices2,
+    Strided4,
+    in_chunks,
+    indices,
+    strided,
+)
+from framework.kernels.cuda.host.launch import launch_kernel
+from framework.kernels.cuda.host.runtime import Kernel, Unit
+from framework.kernels.cuda.host.structs import I64, Int, Struct
+from framework.kernels.program import Builder
 
-UNIT = Unit("paged.cu")
+KERNEL = Kernel(Unit("paged.cu"), "write_pages", 128)
 
 
-def _transfer(cache: Tensor, fresh: Tensor) -> Words:
-    to, source = strided(cache, 4), strided(fresh, 4)
-    if in_chunks(to, cache) and in_chunks(source, fresh):
-        return (*to[:-1], 16, *source[:-1], 16, cache.shape[3] * cache.itemsize // 16, 16)
-    return (*to, *source, cache.shape[3], cache.itemsize)
+class Transfer(Struct):
+    """Both sides are `[batch or page, row, head, run]`, with runs of `unit` bytes."""
+
+    cache: Strided4
+    fresh: Strided4
+    units_per_head: Int
+    unit: Int
+
+
+class PagedWriteParams(Struct):
+    keys: Transfer
+    values: Transfer
+    block_table: Indices2
+    kv_lens: Indices1
+    new_lens: Indices1
+    tokens: I64
+    heads: I64
+    pages: I64
+    page_size: I64
+    pages_per_sequence: I64
+
+
+def _transfer(cache: View, fresh: View) -> Transfer:
+    unit = ALIGNMENT if in_chunks(cache) and in_chunks(fresh) else cache.itemsize
+    cache, fresh = (view[..., :: unit // view.itemsize] for view in (cache, fresh))
+    return Transfer(
+        cache=strided(cache), fresh=strided(fresh), units_per_head=cache.shape[3], unit=unit
+    )
 
 
 def write(
-    key_cache: Tensor,
-    value_cache: Tensor,
-    key: Tensor,
-    value: Tensor,
-    block_table: Tensor,
-    kv_lens: Tensor,
-    new_lens: Tensor | None,
+    program: Builder,
+    key_cache: View,
+    value_cache: View,
+    key: View,
+    value: View,
+    block_table: View,
+    kv_lens: View,
+    new_lens: View | None,
 ) -> None:
     """Put token `s` of `S` at position `kv_lens[b] - S + s`, for the last `new_lens[b]` tokens.
 
     A token whose page or length is out of range is left out.
     """
-    device = device_of(key_cache)
-    temporaries = Temporaries(device)
     batch, tokens, heads, _ = key.shape
-    words = (
-        *_transfer(key_cache, key),
-        *_transfer(value_cache, value),
-        *indices(temporaries.on_device(block_table), 2),
-        *indices(temporaries.on_device(kv_lens)),
-        *indices(temporaries.on_device(new_lens)),
-        *(tokens, heads, *key_cache.shape[:2], block_table.shape[1]),
+    arguments = PagedWriteParams(
+        keys=_transfer(key_cache, key),
+        values=_transfer(value_cache, value),
+        block_table=indices(program, block_table),
+        kv_lens=indices(program, kv_lens),
+        new_lens=indices(program, new_lens),
+        tokens=tokens,
+        heads=heads,
+        pages=key_cache.shape[0],
+        page_size=key_cache.shape[1],
+        pages_per_sequence=block_table.shape[1],
     )
-    load(device, UNIT, "write_pages", 128).launch(batch * tokens, pack(words))
+    launch_kernel(program, KERNEL, batch * tokens, arguments)

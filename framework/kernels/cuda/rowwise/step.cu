@@ -1,25 +1,13 @@
-// The fused step of kernels/fused/step.py: bias, activation, dropout, residual and layer norm.
+// The fused step of lowering/step.py: bias, activation, dropout, residual and layer norm.
 #include "dropout.cuh"
 #include "quads.cuh"
 
 constexpr int kRelu = 1, kGelu = 2;
 constexpr int kStrip = 4 * 32;  // the columns that a warp covers at once
 
-struct StepTensors {
-  Strided<2> x, out, residual;
-  Floats<1> bias, scale, shift;
-};
+RECORD(StepTensors);
 
-struct StepParams : StepTensors {
-  Dropout dropout;  // with a null seed if there is none
-  u64 flip;
-  i64 rows;
-  alignas(8) int columns;
-  alignas(8) int activation;
-  alignas(8) int has_norm;
-  alignas(8) Real gain;
-  alignas(8) Real epsilon;
-};
+RECORD(StepParams);
 
 INLINE Real parameter(const Floats<1>& array, int column, Real absent) {
   return array.given() ? array.read<Real>(column) : absent;
@@ -109,13 +97,7 @@ struct RowSummary {
   Real mean_grad = 0, mean_product = 0;
 };
 
-struct StepGradParams {
-  StepParams step;
-  StepTensors grads;
-  RowSummary* summaries;  // [rows]
-  Real* partial_sums;  // [bands, 3, columns], for the bias, the scale and the shift
-  i64 bands, band_rows;
-};
+RECORD(StepGradParams);
 
 extern "C" __global__ void step_summarise(const StepGradParams g) {
   const StepParams& p = g.step;

@@ -1,57 +1,100 @@
 """The fused step on the GPU."""
 
-import functools
+from typing import Annotated
 
-from framework.base.devices import device_of
 from framework.base.dtypes import ACCUMULATOR
-from framework.kernels.cuda.host import warps
-from framework.kernels.cuda.host.arguments import Temporaries, Words, floats, real, strided
+from framework.base.numbers import ceil_div
+from framework.kernels.cuda.host.arguments import (
+    Dropout,
+    Floats1,
+    Strided2,
+    dropout,
+    floats,
+    strided,
+)
+from framework.kernels.cuda.host.launch import launch_warps
+from framework.kernels.cuda.host.runtime import typed_unit
+from framework.kernels.cuda.host.structs import I64, Int, Pointer, Real, Struct
 from framework.kernels.lowering.step import MOST_BAND_ROWS, Step
+from framework.kernels.program import Builder
 
 _STRIP = 128  # kStrip
 _LEAST_BAND_ROWS, _ENOUGH_BANDS = 8, 256
 
 
-def _tensors(step: Step) -> Words:
-    """A `StepTensors`."""
-    bias, scale, shift = step.parameters
-    rows = (*strided(step.x, 2), *strided(step.out, 2), *strided(step.residual, 2))
-    return (*rows, *floats(bias), *floats(scale), *floats(shift))
+class StepTensors(Struct):
+    x: Strided2
+    out: Strided2
+    residual: Strided2
+    bias: Floats1
+    scale: Floats1
+    shift: Floats1
 
 
-def _parameters(step: Step) -> Words:
-    """A `StepParams`."""
-    dropout, norm, accumulator = step.dropout, step.norm, ACCUMULATOR[step.x.dtype]
-    return (
-        *_tensors(step),
-        *(
-            (0, 0, 0)
-            if dropout is None
-            else (dropout.seed_offset.data.ptr, dropout.threshold, dropout.flip)
-        ),
-        *(*step.x.shape, step.activation, norm is not None),
-        *(real(step.gain, accumulator), real(0 if norm is None else norm.epsilon, accumulator)),
+class StepParams(StepTensors):
+    dropout: Dropout | None
+    flip: Annotated[int, "u64"]
+    rows: I64
+    columns: Int
+    activation: Int
+    has_norm: Int
+    gain: Real
+    epsilon: Real
+
+
+class StepGradParams(Struct):
+    step: StepParams
+    grads: StepTensors
+    summaries: Annotated[Pointer, "RowSummary*"]  # [rows]
+    partial_sums: Annotated[Pointer, "Real*"]  # [bands, 3, columns]: the bias, scale and shift
+    bands: I64
+    band_rows: I64
+
+
+def _tensors(step: Step) -> StepTensors:
+    bias, scale, shift = map(floats, step.parameters)
+    x, out, residual = map(strided, (step.x, step.out, step.residual))
+    return StepTensors(x=x, out=out, residual=residual, bias=bias, scale=scale, shift=shift)
+
+
+def _parameters(step: Step) -> StepParams:
+    return StepParams(
+        **vars(_tensors(step)),
+        dropout=dropout(step.dropout),
+        flip=0 if step.dropout is None else step.dropout.flip,
+        rows=step.x.shape[0],
+        columns=step.x.shape[1],
+        activation=step.activation,
+        has_norm=step.norm is not None,
+        gain=step.gain,
+        epsilon=0 if step.norm is None else step.norm.epsilon,
     )
 
 
-def forward(step: Step) -> None:
+def forward(program: Builder, step: Step) -> None:
     rows, columns = step.x.shape
-    tasks = rows * (-(-columns // _STRIP) if step.norm is None else 1)
-    unit = warps.unit("step.cu", step.x.dtype)
-    warps.launch(device_of(step.x), unit, "step_forward", tasks, _parameters(step))
+    tasks = rows * (ceil_div(columns, _STRIP) if step.norm is None else 1)
+    unit = typed_unit("step.cu", step.x.dtype)
+    launch_warps(program, unit, "step_forward", tasks, _parameters(step))
 
 
-def backward(step: Step, grads: Step) -> None:
-    (rows, columns), device = step.x.shape, device_of(step.x)
-    band_rows = min(max(_LEAST_BAND_ROWS, -(-rows // _ENOUGH_BANDS)), MOST_BAND_ROWS)
-    bands = -(-rows // band_rows)
-    temporaries, accumulator = Temporaries(device), ACCUMULATOR[step.x.dtype]
-    summaries = temporaries.empty((0 if step.norm is None else rows, 4), accumulator)
-    partial_sums = temporaries.empty((bands, 3, columns), accumulator)
-    words = (*_parameters(step), *_tensors(grads), summaries.data.ptr, partial_sums.data.ptr)
-    unit = warps.unit("step.cu", step.x.dtype)
-    launch = functools.partial(warps.launch, device, unit, words=(*words, bands, band_rows))
-    launch("step_summarise", len(summaries))
-    launch("step_backward", bands * -(-columns // _STRIP))
-    if any(grad is not None for grad in grads.parameters):
-        launch("step_sum_bands", -(-columns // 32))
+def backward(program: Builder, step: Step, grads: Step) -> None:
+    (rows, columns), real = step.x.shape, ACCUMULATOR[step.x.dtype]
+    band_rows = min(max(_LEAST_BAND_ROWS, ceil_div(rows, _ENOUGH_BANDS)), MOST_BAND_ROWS)
+    bands, normed_rows = ceil_div(rows, band_rows), 0 if step.norm is None else rows
+    has_sums = any(grad is not None for grad in grads.parameters)
+    with program.scope():
+        arguments = StepGradParams(
+            step=_parameters(step),
+            grads=_tensors(grads),
+            summaries=program.empty((normed_rows, 4), real),
+            partial_sums=program.empty((bands, 3, columns), real),
+            bands=bands,
+            band_rows=band_rows,
+        )
+        for name, tasks in (
+            ("step_summarise", normed_rows),
+            ("step_backward", bands * ceil_div(columns, _STRIP)),
+            ("step_sum_bands", ceil_div(columns, 32) if has_sums else 0),
+        ):
+            launch_warps(program, typed_unit("step.cu", step.x.dtype), name, tasks, arguments)

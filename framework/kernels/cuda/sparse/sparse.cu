@@ -4,8 +4,7 @@
 
 // Bool or float. 0 hides, and a negative value is a mistake.
 struct KeepMask {
-  Indices<2> flags;
-  Floats<2> numbers;
+  MEMBERS(KeepMask);
 
   INLINE double operator()(i64 row, i64 column) const {
     if (numbers.given()) return numbers.read<double>(row, column);
@@ -13,18 +12,10 @@ struct KeepMask {
   }
 };
 
-struct SparseTensors {
-  Strided<4> query, key, value, out;
-};
+RECORD(SparseTensors);
 
-struct SparseParams : SparseTensors {
-  Indices<3> offsets, columns;
-  KeepMask key_mask, pair_mask;
-  Softmax* states;  // [batch, heads, rows], or null
-  i64 batch, heads, group, rows, keys, entries;
-  alignas(8) int size;
-  alignas(8) int value_size;
-  alignas(8) Real scale;
+struct SparseParams {
+  MEMBERS(SparseParams);
 
   INLINE i64 flat(i64 b, i64 h, i64 row) const { return (b * heads + h) * rows + row; }
   INLINE bool has_key(i64 column) const { return 0 <= column && column < keys; }
@@ -103,13 +94,7 @@ extern "C" __global__ void sparse_forward(const SparseParams p) {
 }
 
 struct SparseGradParams {
-  SparseParams problem;
-  SparseTensors grads;
-  Real* deltas;  // [batch, heads, rows]: out . out's gradient
-  // The transposed pattern. An entry's cell is (pattern * keys + column) * rows + row. Sorted, they
-  // give each key its rows in a fixed order, so that its gradient needs no floating-point atomics.
-  i64* cells;  // [pattern batch, pattern heads, entries]
-  i64 pattern_batch, pattern_heads;
+  MEMBERS(SparseGradParams);
 
   INLINE i64 pattern(i64 b, i64 h) const {
     return b % pattern_batch * pattern_heads + h % pattern_heads;

@@ -2,11 +2,7 @@
 #include "hopper_products.cuh"
 #include "running_softmax.cuh"
 
-struct ForwardParams {
-  Problem problem;
-  Schedule schedule;
-  Results results;
-};
+RECORD(ForwardParams);
 
 INLINE void spoil_outputs(const ForwardParams& f, const QueryBlock& block) {
   spoil_results(f.results, f.problem.layout, block.work);

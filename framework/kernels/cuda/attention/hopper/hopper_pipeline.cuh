@@ -80,8 +80,7 @@ struct Turn {
 
 // Items are numbered as `Work` numbers blocks, so the longest are drawn first.
 struct Queue {
-  unsigned* drawn;  // zero before and after a launch
-  alignas(8) unsigned items;
+  MEMBERS(Queue);
 
   // A block draws once for each item that it takes.
   INLINE unsigned draw() const {
@@ -91,16 +90,11 @@ struct Queue {
   }
 };
 
-struct Feeds {
-  TensorMap query, key, value, out_grad;
-  Queue queue;
-};
+RECORD(Feeds);
 
-// hopper.py puts the feeds ahead of a kernel's own parameters.
 template <class Own>
 struct Fed {
-  Feeds feeds;
-  Own own;
+  MEMBERS(Fed);
 };
 
 // Tells all the warps of a block which item is next.
@@ -114,6 +108,7 @@ struct Agenda {
   // with a bad index, the kernel's `spoil_outputs` runs in place of `visit`.
   template <class Block, class Own, class Visit>
   INLINE void for_each(const Fed<Own>& params, bool draws, Visit visit) {
+    params.check_layout();
     const Queue& queue = params.feeds.queue;
     NO_UNROLL for (unsigned round = 0, item = blockIdx.x; item < queue.items; ++round) {
       const Block block(params.own.problem, params.own.schedule, item);
@@ -136,7 +131,7 @@ struct Agenda {
 
 template <class Shared, class Produce, class Consume>
 INLINE void divide_roles(Produce produce, Consume consume) {
-  static_assert(sizeof(Shared) + alignof(Shared) <= kSharedBytes, "see hopper_tiling.py");
+  static_assert(sizeof(Shared) + alignof(Shared) <= kSharedBytes, "see hopper/tiling.py");
   char* memory = shared_memory();
   Shared& shared = *reinterpret_cast<Shared*>(memory + -shared_address(memory) % alignof(Shared));
   if (threadIdx.x == 0) shared.init(), fence_async_proxy();

@@ -8,9 +8,7 @@ struct alignas(8) Barrier {
 };
 
 // How the copy engine finds a tensor's boxes. tensor_maps.py makes them.
-struct alignas(64) TensorMap {
-  unsigned long long opaque[16];
-};
+RECORD(TensorMap);
 
 __device__ __forceinline__ void init_barrier(Barrier* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"

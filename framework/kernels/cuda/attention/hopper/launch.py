@@ -1,51 +1,92 @@
 """Which calls of the `flash` backend run on the Hopper kernels, and how those are launched."""
 
-import functools
+from collections.abc import Callable
+from typing import Annotated
 
 import numpy as np
 
-from framework.base.devices import Device
-from framework.base.dtypes import Tensor
-from framework.kernels import tracing
+from framework.base.hooks import BadInputError
+from framework.base.numbers import ceil_div
+from framework.base.view import View
 from framework.kernels.cuda.attention.hopper import tiling as hopper_tiling
-from framework.kernels.cuda.attention.hopper.tensor_maps import NO_MAP, can_map, tensor_map
+from framework.kernels.cuda.attention.hopper.tensor_maps import TensorMap, can_map, tensor_map
 from framework.kernels.cuda.attention.hopper.tiling import Shape
 from framework.kernels.cuda.attention.shared import params
-from framework.kernels.cuda.attention.shared.tiling import KEY_VALUE_GRAD, Tiling
+from framework.kernels.cuda.attention.shared.tiling import FORWARD, KEY_VALUE_GRAD, Tiling
 from framework.kernels.cuda.attention.shared.variants import Variant
 from framework.kernels.cuda.host import switches
-from framework.kernels.cuda.host.arguments import Temporaries, Words
-from framework.kernels.cuda.host.runtime import Kernel, Unit, limits, load, pack
+from framework.kernels.cuda.host.launch import MOST_BLOCKS, launch_kernel
+from framework.kernels.cuda.host.runtime import Kernel, limits
+from framework.kernels.cuda.host.structs import Pointer, Struct, Unsigned
 from framework.kernels.lowering.problem import Problem
-
-SWITCH = "FRAMEWORK_HOPPER"  # 0 keeps every call on the portable kernels
+from framework.kernels.program import Builder
 
 _MOST_ROWS_OF_DECODE = 64
 _MOST_NARROW_HEAD, _MOST_PROVEN_HEAD = 32, 256
-_MOST_ITEMS = 2**31 - 1
+_LEAST_KEYS_WORTH_SPLITTING = 4096
+_USUAL_ROWS = 128  # of a tile
 _REGISTERS_TO_JUDGE_TILES = 88  # by a hook, which the producer runs too
 
 
-@tracing.setting
-def is_enabled() -> bool:
-    return switches.is_on(SWITCH, default=True)
+class Queue(Struct):
+    drawn: Annotated[Pointer, "unsigned*"]  # zero before and after a launch
+    items: Unsigned
 
 
-def takes(device: Device, kernel: str, problem: Problem, *others: Tensor) -> bool:
-    """Whether a call runs here. `others` are the tensors that it also moves as tiles."""
-    if not is_enabled() or device.capability != 90 or problem.block_table is not None:
-        return False
+class Feeds(Struct, alignment=64):
+    query: TensorMap
+    key: TensorMap
+    value: TensorMap
+    out_grad: TensorMap | None
+    queue: Queue
+
+
+class Fed(Struct, alignment=64):
+    feeds: Feeds
+    own: Annotated[Struct, "Own"]  # what the portable kernel takes
+
+
+def _objection(
+    program: Builder, kernel: str, problem: Problem, tensor_cores: bool, others: tuple[View, ...]
+) -> str | None:
     query, key, value = problem.query, problem.key, problem.value
+    batch, query_length, key_length = problem.sizes
     widest = max(hopper_tiling.SHAPES[kernel]) if switches.runs_unproven() else _MOST_PROVEN_HEAD
-    return (
-        query.itemsize == 2
-        and problem.sizes[1] * (query.shape[2] // key.shape[2]) > _MOST_ROWS_OF_DECODE
-        and _MOST_NARROW_HEAD < max(key.shape[3], value.shape[3]) <= widest
-        and all(can_map(tensor) for tensor in (query, key, value, *others))
+    if not switches.is_on(switches.HOPPER, default=True):
+        return f"{switches.HOPPER} is 0"
+    if program.device.capability != 90:
+        return f"the GPU is sm_{program.device.capability}, not sm_90"
+    if not tensor_cores or query.itemsize != 2:
+        return "the Hopper ones take half types on tensor cores"
+    if problem.block_table is not None or key.growing is not None:
+        return "the keys are in pages, or grow from call to call"
+    if query_length * (query.shape[2] // key.shape[2]) <= _MOST_ROWS_OF_DECODE:
+        return f"a key head has at most {_MOST_ROWS_OF_DECODE} queries"
+    if not _MOST_NARROW_HEAD < max(key.shape[3], value.shape[3]) <= widest:
+        return f"the Hopper ones take head sizes from {_MOST_NARROW_HEAD + 1} to {widest}"
+    if not all(can_map(tensor) for tensor in (query, key, value, *others)):
+        return "a tensor is empty, or is not made of ascending rows of aligned 16-byte chunks"
+    tiles = batch * query_length * query.shape[2] / _USUAL_ROWS
+    is_idle = 2 * tiles <= limits(program.device).multiprocessors
+    if kernel == FORWARD and is_idle and key_length >= _LEAST_KEYS_WORTH_SPLITTING:
+        return "few queries meet many keys, which only the portable ones can split"
+    return None
+
+
+def takes(
+    program: Builder, kernel: str, problem: Problem, tensor_cores: bool, *others: View
+) -> bool:
+    """Whether a call runs here, which it notes. It also moves `others` as tiles."""
+    objection = _objection(program, kernel, problem, tensor_cores, others)
+    program.note(
+        "Hopper kernels, as half types in aligned rows fill their tiles on sm_90"
+        if objection is None
+        else f"portable kernels, as {objection}"
     )
+    return objection is None
 
 
-def specialise(variant: Variant, shape: Shape | None = None) -> tuple[Unit, Shape, Tiling]:
+def specialise(variant: Variant, shape: Shape | None = None) -> tuple[Kernel, Shape, Tiling]:
     """The Hopper counterpart of a portable variant."""
     key_width, value_width = (
         next(width for width in hopper_tiling.WIDTHS if needed and width >= needed)
@@ -55,40 +96,32 @@ def specialise(variant: Variant, shape: Shape | None = None) -> tuple[Unit, Shap
     shape = shape or hopper_tiling.SHAPES[variant.kernel][widest][variant.has_extras]
     if variant.hook is not None and variant.hook.keep is not None and widest <= 128:
         shape = shape._replace(producer_registers=_REGISTERS_TO_JUDGE_TILES)
-    cuts = -(-value_width // hopper_tiling.MOST_OUTPUT_COLUMNS)
+    cuts = ceil_div(value_width, hopper_tiling.MOST_OUTPUT_COLUMNS)
     if variant.kernel == KEY_VALUE_GRAD and widest == 256:
         # Two blocks share the columns, and each half must be whole panels.
         cuts, key_width, value_width = 2, max(key_width, 128), max(value_width, 128)
     tiles = Tiling(4 * shape.groups, 16, shape.columns, key_width, value_width, cuts, False)
     portable = variant.unit(tiles)
+    shared_bytes = shape.shared_bytes(variant.kernel, key_width, value_width)
     constants = dict(
         portable.constants,
         kStages=shape.stages,
         kProducerRegisters=shape.producer_registers,
-        kSharedBytes=shape.shared_bytes(variant.kernel, key_width, value_width),
+        kSharedBytes=shared_bytes,
     )
     unit = portable._replace(file=f"hopper_{portable.file}", constants=tuple(constants.items()))
-    return unit, shape, tiles
-
-
-@functools.cache
-def load_variant(device: Device, variant: Variant) -> tuple[Kernel, Tiling]:
-    unit, shape, tiles = specialise(variant)
-    shared_bytes = shape.shared_bytes(variant.kernel, tiles.key_width, tiles.value_width)
-    return load(device, unit, f"hopper_{variant.kernel}", shape.threads, shared_bytes), tiles
+    return Kernel(unit, f"hopper_{variant.kernel}", shape.threads, shared_bytes), shape, tiles
 
 
 def launch(
+    program: Builder,
     variant: Variant,
     problem: Problem,
-    temporaries: Temporaries,
-    common: Words,
-    outputs: Words,
-    out_grad: Tensor | None = None,
+    arguments: Callable[..., Struct],
+    out_grad: View | None = None,
 ) -> None:
-    """The kernel's parameters are its `Feeds`, `common`, a `Schedule` and `outputs`."""
-    device = temporaries.device
-    kernel, tiles = load_variant(device, variant)
+    """`arguments(schedule=...)` gives the kernel's own."""
+    kernel, _, tiles = specialise(variant)
     _, query_length, key_length = problem.sizes
     group = problem.query.shape[2] // problem.key.shape[2]
     if variant.kernel == KEY_VALUE_GRAD:
@@ -99,24 +132,17 @@ def launch(
         # A tile that ends within a group of heads is no box. The kernel then ignores the map.
         heads = 1 if tiles.rows % group else group
         query_box, key_rows = (tiles.rows // heads, heads), tiles.columns
-    count = -(-rows // tiles.rows) or 1
-    items, schedule = params.schedule(problem, temporaries, count, tiles.cuts, 1, rows_read)
-    if items > _MOST_ITEMS:
-        raise ValueError(f"{kernel.name} has {items} tiles to work on; it takes {_MOST_ITEMS}")
-
-    # Filling the counter also gives this thread the CUDA context that encoding a map needs.
-    drawn = temporaries.zeros((1,), np.dtype(np.uint32))
-    feeds = (
-        *tensor_map(device, problem.query, *query_box),
-        *tensor_map(device, problem.key, key_rows),
-        *tensor_map(device, problem.value, key_rows),
-        *(NO_MAP if out_grad is None else tensor_map(device, out_grad, *query_box)),
-        *(drawn.data.ptr, items),
+    count = ceil_div(rows, tiles.rows) or 1
+    items, schedule = params.schedule(program, problem, count, tiles.cuts, 1, rows_read)
+    if items > MOST_BLOCKS:
+        raise BadInputError(f"{kernel.name} has {items} tiles to work on; it takes {MOST_BLOCKS}")
+    feeds = Feeds(
+        query=tensor_map(problem.query, *query_box),
+        key=tensor_map(problem.key, key_rows),
+        value=tensor_map(problem.value, key_rows),
+        out_grad=out_grad and tensor_map(out_grad, *query_box),
+        # Filling the counter also gives a thread the CUDA context that encoding a map needs.
+        queue=Queue(drawn=program.zeros((1,), np.dtype(np.uint32)), items=items),
     )
-    words = _padded((*_padded(feeds), *common, *schedule, *outputs))
-    kernel.launch(min(items, limits(device).multiprocessors), pack(words))
-
-
-def _padded(words: Words) -> Words:
-    """A struct that holds a tensor map is a multiple of 64 bytes long."""
-    return (*words, *(0,) * (-len(words) % 8))
+    blocks = min(items, limits(program.device).multiprocessors)
+    launch_kernel(program, kernel, blocks, Fed(feeds=feeds, own=arguments(schedule=schedule)))

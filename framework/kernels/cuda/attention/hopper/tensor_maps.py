@@ -2,14 +2,18 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
 
-from framework.base.devices import Device
-from framework.base.dtypes import Tensor
-from framework.base.view import Address
+import numpy as np
+
+from framework.base.dtypes import INT64
+from framework.base.view import View
 from framework.kernels.cuda.host import libraries
-from framework.kernels.cuda.host.arguments import Words, in_chunks, strided
-
-NO_MAP = (0,) * 16
+from framework.kernels.cuda.host.arguments import in_chunks
+from framework.kernels.cuda.host.structs import Struct
+from framework.kernels.program import Encoded, Word
 
 _PANEL_WIDTH = 64
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 128
@@ -17,27 +21,35 @@ _MAP_BYTES, _MAP_ALIGNMENT = 128, 128
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128_BYTES, _L2_FETCH_128_BYTES, _FILL_ZEROS = 1, 0, 3, 2, 0
 
 
-def can_map(array: Tensor) -> bool:
+class TensorMap(Struct, alignment=64):
+    opaque: Annotated[Sequence[Word], "u64[16]"]
+
+
+@dataclass(frozen=True, eq=False)  # each call hashes it, which is quickest by identity
+class _Boxes:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    rows: int
+    heads: int
+
+
+def can_map(view: View) -> bool:
     """Strides must be positive multiples of 16 bytes, and coordinates fit in 32 bits."""
-    if not (array.size and in_chunks(strided(array, 4), array)):
+    if not (view.size and in_chunks(view)):
         return False
-    axes = zip(array.shape, array.strides, strict=True)
+    axes = zip(view.shape, view.strides, strict=True)
     return all(size == 1 or (size < 2**30 and 0 < stride < 2**40) for size, stride in axes)
 
 
-def tensor_map(device: Device, array: Tensor, rows: int, heads: int = 1) -> Words:
-    """A `TensorMap` whose box is one panel of `rows` rows in `heads` heads, heads fastest."""
-    encode = functools.partial(_encode, device, array.shape, array.strides, rows, heads)
-    if isinstance(address := array.data.ptr, Address):
-        address.expand = encode
-        return (address, *NO_MAP[1:])
-    return tuple(encode(address))
+def tensor_map(view: View, rows: int, heads: int = 1) -> TensorMap:
+    """Its box is one panel of `rows` rows in `heads` heads, heads fastest."""
+    encode = functools.partial(_encode, _Boxes(view.shape, view.strides, rows, heads))
+    return TensorMap(opaque=[Encoded(view.address, encode), *[0] * (_MAP_BYTES // 8 - 1)])
 
 
 @functools.lru_cache(maxsize=4096)
-def _encode(
-    device: Device, shape: Words, strides: Words, rows: int, heads: int, address: int
-) -> memoryview:
+def _encode(boxes: _Boxes, address: int) -> Sequence[int]:
+    shape, strides, rows, heads = boxes.shape, boxes.strides, boxes.rows, boxes.heads
     # An axis of size 1 may have any stride, which the driver would still check.
     steps = [strides[axis] if shape[axis] > 1 else 2 * shape[3] for axis in (2, 1, 0)]
     buffer = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
@@ -50,7 +62,7 @@ def _encode(
     )
     if status:
         raise RuntimeError(
-            f"CUDA error {status} on GPU {device.ordinal}: no tensor map "
+            f"CUDA error {status}: no tensor map "
             f"for shape {shape}, strides {strides} and a box of {rows} rows in {heads} heads"
         )
-    return memoryview(buffer.raw[start : start + _MAP_BYTES]).cast("q")
+    return np.frombuffer(buffer.raw[start : start + _MAP_BYTES], INT64).data

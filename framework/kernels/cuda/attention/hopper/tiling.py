@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from framework.base.numbers import round_up
 from framework.kernels.cuda.attention.shared.tiling import (
     FORWARD,
     KEY_VALUE_GRAD,
@@ -35,7 +36,7 @@ class Shape(NamedTuple):
         key_rows = self.rows + walked + (self.columns if kernel == QUERY_GRAD else 0)
         value_width = min(value_width, MOST_OUTPUT_COLUMNS)
         value_rows = walked + (0 if kernel == FORWARD else self.rows)
-        records = -(-walked * RECORD_BYTES // 1024) * 1024 if kernel == KEY_VALUE_GRAD else 0
+        records = round_up(walked * RECORD_BYTES, 1024) if kernel == KEY_VALUE_GRAD else 0
         tiles = 2 * (key_rows * key_width + value_rows * value_width)
         return tiles + records + _BARRIERS_AND_ALIGNMENT
 

@@ -4,13 +4,7 @@
 #include "scores.cuh"
 #include "softmax.cuh"
 
-struct ExactDeltasParams {
-  Problem problem;
-  Schedule schedule;
-  Results results;
-  Matrix out_grad;
-  Strided<4> lse_grad, corrected;  // the second is the first plus that error
-};
+RECORD(ExactDeltasParams);
 
 struct Shared {
   Tile<Element, kRows, kKeyWidth> queries;

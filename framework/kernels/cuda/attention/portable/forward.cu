@@ -2,12 +2,7 @@
 #include "products.cuh"
 #include "running_softmax.cuh"
 
-struct ForwardParams {
-  Problem problem;
-  Schedule schedule;
-  Results results;
-  Partials partials;
-};
+RECORD(ForwardParams);
 
 struct Shared {
   Tile<Element, kRows, kKeyWidth> queries;

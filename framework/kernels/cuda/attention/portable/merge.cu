@@ -1,12 +1,7 @@
 // Merges the results over each split of the keys, a block to a query.
 #include "softmax.cuh"
 
-struct MergeParams {
-  Layout layout;
-  Results results;
-  Partials partials;
-  alignas(8) int splits;
-};
+RECORD(MergeParams);
 
 extern "C" __global__ void merge_splits(const __grid_constant__ MergeParams p) {
   const int heads = p.layout.key_heads * p.layout.group.value, rows = p.layout.queries.longest;

@@ -1,10 +1,7 @@
 // Replaces the first word of each element of an exact sum by its value, as a double.
 #include "exact_sum.cuh"
 
-struct ReadSumParams {
-  ExactSum sum;
-  i64 count;
-};
+RECORD(ReadSumParams);
 
 extern "C" __global__ void read_sum(const ReadSumParams p) {
   const i64 element = i64(blockIdx.x) * blockDim.x + threadIdx.x;

@@ -6,10 +6,7 @@
 #include "numbers.cuh"
 
 struct ExactSum {
-  u64* peak;  // the bits of a double; null if the sum is not wanted
-  u64* words;
-  alignas(8) int words_per_element;
-  alignas(8) int bits;  // of the largest amount, in one word; the rest are room for carries
+  MEMBERS(ExactSum);
 
   static INLINE double power_of_two(int n) { return __longlong_as_double(i64(1023 + n) << 52); }
   INLINE int peak_exponent() const { return greater(int(*peak >> 52) - 1022, -900); }

@@ -10,11 +10,7 @@ struct Findings {
   unsigned longest[2];  // squared, of a query and of a key; as float bits, which sort alike
 };
 
-struct LongestRowParams {
-  Strided<4> tensor;
-  i64 count, rows, heads, size, side;
-  Findings* findings;
-};
+RECORD(LongestRowParams);
 
 constexpr int kLanesPerRow = 8;
 
@@ -38,13 +34,7 @@ extern "C" __global__ void find_longest_row(const LongestRowParams p) {
   if (lane_index() == 0) atomicMax(&p.findings->longest[p.side], __float_as_uint(longest));
 }
 
-struct FaintCellsParams {
-  unsigned char* cells;
-  const CellLevel* levels;
-  i64 bands, across;
-  const Findings* findings;
-  alignas(8) float scale;
-};
+RECORD(FaintCellsParams);
 
 // A warp takes one band of cells.
 extern "C" __global__ void hide_faint_cells(const FaintCellsParams p) {

@@ -1,4 +1,4 @@
-// The names that kernels/hooks.py promises to a hook's programs.
+// The names that base/hooks.py promises to a hook's programs.
 #pragma once
 #include "numbers.cuh"
 
@@ -16,9 +16,7 @@ namespace hook {
 
 template <class T, int kRank>
 struct Tensor {
-  const T* data;
-  const T* summary;  // see kernels/summaries.py; null unless the call is long
-  i64 sizes[kRank + 1];  // one spare, for rank 0
+  MEMBERS(Tensor);
 };
 
 template <class T>

@@ -2,12 +2,15 @@
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 from framework.base.dtypes import ACCUMULATOR
 from framework.base.hooks import Hook, Program
-from framework.kernels.cuda.host.arguments import Temporaries, Words, real
+from framework.kernels.cuda.host.structs import I64, Pointer, Real, Struct, members_in_cpp
+from framework.kernels.hook_operands import operands_of
 from framework.kernels.lowering.problem import Problem
-from framework.kernels.summaries import summary
+from framework.kernels.program import Builder
 
 _MOST_SCORES_WITHOUT_SUMMARIES = 2**26  # in a head; making them takes a dozen launches
 _NO_HOOK = Hook((), (), (), None, None, (), None, None)
@@ -15,13 +18,21 @@ _PAIR = "i64 b, i64 h, i64 i, i64 j"
 _BOX = "i64 b, i64 h_lo, i64 h_hi, i64 i_lo, i64 i_hi, i64 j_lo, i64 j_hi"
 
 
-def _members(hook: Hook) -> list[tuple[str, str]]:
-    tensors = [f"Tensor<{'Real' if t.is_real else 'i64'}, {len(t.axes)}>" for t in hook.tensors]
-    return [
-        *(("alignas(8) Real", f"real{n}") for n in range(len(hook.reals))),
-        *(("i64", f"int{n}") for n in range(len(hook.ints))),
-        *((kind, f"tensor{n}") for n, kind in enumerate(tensors)),
-    ]
+class Tensor(Struct):
+    data: Annotated[Pointer, "const T*"]
+    summary: Annotated[Pointer, "const T*"]  # see kernels/summaries.py; null in a short call
+    sizes: Annotated[Sequence[int], "i64[kRank + 1]"]  # one spare, for rank 0
+
+
+@functools.cache
+def _struct_of(hook: Hook) -> type[Struct]:
+    members: dict[str, Any] = {f"real{n}": Real for n in range(len(hook.reals))}
+    members |= {f"int{n}": I64 for n in range(len(hook.ints))}
+    for n, tensor in enumerate(hook.tensors):
+        spelling = f"Tensor<{'Real' if tensor.is_real else 'i64'}, {len(tensor.axes)}>"
+        members[f"tensor{n}"] = Annotated[Tensor, spelling]
+    body = {"__annotations__": members | {"never_empty": I64}, "never_empty": 0}
+    return type("Arguments", (Struct,), body, is_shared=False)
 
 
 def _scatter_lines(hook: Hook, program: Program) -> list[str]:
@@ -34,8 +45,9 @@ def _scatter_lines(hook: Hook, program: Program) -> list[str]:
 
 
 def _function(hook: Hook, signature: str, program: Program, *ending: str) -> str:
+    names = [member.name for member in _struct_of(hook).members[:-1]]
     lines = [
-        *(f"[[maybe_unused]] const auto& {name} = given.{name};" for _, name in _members(hook)),
+        *(f"[[maybe_unused]] const auto& {name} = given.{name};" for name in names),
         *(f"const auto {name} = {expression};" for name, expression in program.steps),
         *ending,
     ]
@@ -51,14 +63,14 @@ def header(hook: Hook | None) -> str:
     keep = hook.keep or Program((), ("true",))
     bounds = hook.bounds or Program((), ("true", "false"))
     given = "const Arguments& given"
-    members = "".join(f"  {kind} {name};\n" for kind, name in _members(hook))
+    members = "".join(f"  {line}\n" for line in members_in_cpp(_struct_of(hook)))
     return "\n".join(
         [
             '#pragma once\n#include "hook_primitives.cuh"\nnamespace hook {',
             f"constexpr bool kRescores = {str(hook.score is not None).lower()};",
             f"constexpr bool kHides = {str(hook.keep is not None).lower()};",
             f"constexpr int kScatters = {len(hook.scatters)};",
-            f"struct Arguments {{\n{members}  i64 never_empty;\n}};",
+            f"struct Arguments {{\n{members}}};",
             _function(
                 hook,
                 f"Real rescore({given}, {_PAIR}, Real score)",
@@ -85,16 +97,13 @@ def header(hook: Hook | None) -> str:
     )
 
 
-def arguments(problem: Problem, temporaries: Temporaries) -> Words:
+def arguments(program: Builder, problem: Problem) -> Struct:
     """A `hook::Arguments`."""
     if (hook := problem.hook) is None:
-        return (0,)
-    dtype, device = ACCUMULATOR[problem.query.dtype], temporaries.device
+        return _struct_of(_NO_HOOK)()
     is_long = math.prod(problem.sizes[1:]) > _MOST_SCORES_WITHOUT_SUMMARIES
-    words = [*(real(value, dtype) for value in hook.reals), *hook.ints]
-    on_device = hook._replace(tensors=tuple(map(temporaries.on_device, hook.tensors)))
-    for spec, tensor in zip(hook.code.tensors, on_device.operands(device, dtype), strict=True):
-        levels = summary(device.xp, tensor) if is_long and spec.is_searched else None
-        addresses = (0 if x is None else temporaries.hold(x).data.ptr for x in (tensor, levels))
-        words += (*addresses, *tensor.shape, 0)
-    return (*words, 0)
+    operands = operands_of(program, hook, ACCUMULATOR[problem.query.dtype], is_long)
+    tensors = [Tensor(data=x, summary=summary, sizes=(*x.shape, 0)) for x, summary in operands]
+    groups: dict[str, Sequence[Any]] = {"real": hook.reals, "int": hook.ints, "tensor": tensors}
+    named = {f"{kind}{n}": x for kind, group in groups.items() for n, x in enumerate(group)}
+    return _struct_of(hook.code)(**named)

@@ -2,18 +2,12 @@
 #include "arrays.cuh"
 #include "mask.cuh"
 
-struct MaskCellsParams {
-  Strided<4> mask;
-  unsigned char* cells;
-  CellLevel* levels;  // null unless faint cells are to be skipped
-  unsigned* any_faint;
-  i64 count, heads, rows, columns;
-};
+RECORD(MaskCellsParams);
 
 extern "C" __global__ void summarise_mask(const MaskCellsParams p) {
   const i64 cell = i64(blockIdx.x) * (blockDim.x / 32) + warp_index();
   if (cell >= p.count) return;
-  const int down = ceil_div(p.rows, kCellSize), across = ceil_div(p.columns, kCellSize);
+  const int down = ceil_div(p.rows, kCellSize), across = p.across;
   const i64 plane = cell / across / down;
   const int top = cell / across % down * kCellSize;
   // Past an edge, the last row or column is read again, which changes nothing.

@@ -1,126 +1,135 @@
-"""A Problem as the words of the structs in `params.cuh` and `problem.cuh`."""
+"""Describes a lowered problem to the kernels, in the structs of `records.py`."""
 
-import numpy as np
+import dataclasses
 
-from framework.base.dtypes import ACCUMULATOR, Tensor
-from framework.kernels.cuda.attention.shared import hooks, masks
+from framework.base.hooks import BadInputError
+from framework.base.view import Slot, View
+from framework.kernels.cuda.attention.shared import hooks, masks, records
+from framework.kernels.cuda.attention.shared.records import (
+    Layout,
+    Matrix,
+    Paging,
+    Results,
+    Schedule,
+    Side,
+    Window,
+)
 from framework.kernels.cuda.host.arguments import (
-    Temporaries,
-    Words,
+    Strided,
     divisor,
+    dropout,
     floats,
     in_chunks,
     indices,
-    real,
     strided,
 )
 from framework.kernels.cuda.host.runtime import limits
 from framework.kernels.lowering.problem import Problem, Rows
+from framework.kernels.program import Builder
 
 _OPEN = 2**62  # a window side that hides nothing
 _MOST_OFFSET = 2**60
 _MOST_GROUP_ROWS = 2**31 - 1024  # a key head's queries, and a tile more, are counted in 32 bits
-_NO_MATRIX, _NO_ROWS = (0,) * 7, (0,) * 6
-_NO_PAGING, _NO_DROPOUT = (0,) * 7, (0,) * 2
 
 
-def matrix(array: Tensor | None) -> Words:
-    if array is None or array.size == 0:
-        return _NO_MATRIX
-    words = strided(array, 4)
-    return (*words, array.shape[3], in_chunks(words, array))
+def matrix(view: View | None) -> Matrix | None:
+    if view is None or view.size == 0:
+        return None
+    return Matrix(array=strided(view), width=view.shape[3], in_chunks=in_chunks(view))
 
 
-def rows_first(array: Tensor | None, rank: int = 4) -> Words:
+def rows_first(view: View | None, rank: int = 4) -> Strided | None:
     """A `[B, H, S, ...]` array as a `Strided<rank>` over `[B, S, H, ...]`."""
-    if array is None:
-        return (0,) * (rank + 1)
-    data, batch, head, row, *rest = strided(array, rank)
-    return (data, batch, row, head, *rest, 0)[: rank + 1]
+    if (array := strided(view)) is None:
+        return None
+    batch, head, row, *rest = array.strides
+    return dataclasses.replace(array, strides=(batch, row, head, *rest, 0)[:rank])
 
 
-def _side(rows: Rows | None, stored: int, temporaries: Temporaries) -> Words:
+def _side(program: Builder, rows: Rows | None, stored: int | Slot) -> Side:
     if rows is None:
-        return (*_NO_ROWS, stored, stored)
-    lengths, starts = temporaries.on_device(rows.lengths), temporaries.on_device(rows.starts)
-    return (*indices(lengths), *indices(starts), rows.longest, stored)
+        return Side(longest=stored, stored=stored)
+    lengths, starts = indices(program, rows.lengths), indices(program, rows.starts)
+    return Side(lengths=lengths, starts=starts, longest=rows.longest, stored=stored)
 
 
-def layout(problem: Problem, temporaries: Temporaries) -> Words:
+def _layout(program: Builder, problem: Problem) -> Layout:
     batch, query_length, _ = problem.sizes
-    _, stored_keys, key_heads, _ = problem.key.shape
+    stored_keys, key_heads = problem.key.shape_words[1], problem.key.shape[2]
     group = problem.query.shape[2] // key_heads
     if query_length * group > _MOST_GROUP_ROWS:
-        raise ValueError(
+        raise BadInputError(
             f"on a GPU, a key head serves at most {_MOST_GROUP_ROWS} queries of a sequence, "
             f"got {query_length} in each of {group} heads"
         )
     if problem.block_table is not None:
         stored_keys *= problem.block_table.shape[1]
-    return (
-        *_side(problem.queries, problem.query.shape[1], temporaries),
-        *_side(problem.keys, stored_keys, temporaries),
-        *(batch, key_heads, *divisor(group)),
+    return Layout(
+        queries=_side(program, problem.queries, problem.query.shape[1]),
+        keys=_side(program, problem.keys, stored_keys),
+        batch=batch,
+        key_heads=key_heads,
+        group=divisor(group),
     )
 
 
-def _window(problem: Problem, temporaries: Temporaries) -> Words:
-    offset, left, right = problem.offset, problem.left, problem.right
-    sides = (_OPEN if left is None else left, _OPEN if right is None else right)
-    if offset is None or isinstance(offset, int | np.integer):
-        fixed = max(-_MOST_OFFSET, min(int(offset or 0), _MOST_OFFSET))
-        return (*indices(None), fixed, offset is None, *sides)
-    return (*indices(temporaries.on_device(offset)), 0, False, *sides)
+def _window(program: Builder, problem: Problem) -> Window:
+    offsets, offset = None, problem.offset
+    if isinstance(offset, View):
+        offsets, offset = indices(program, offset), 0
+    elif not isinstance(offset, Slot):  # whose value the lowering checks
+        offset = max(-_MOST_OFFSET, min(int(offset or 0), _MOST_OFFSET))
+    return Window(
+        offsets=offsets,
+        offset=offset,
+        aligns_ends=problem.offset is None,
+        left=_OPEN if problem.left is None else problem.left,
+        right=_OPEN if problem.right is None else problem.right,
+    )
 
 
-def _paging(problem: Problem, temporaries: Temporaries) -> Words:
+def _paging(program: Builder, problem: Problem) -> Paging | None:
     if problem.block_table is None:
-        return _NO_PAGING
+        return None
     pages, page_size = problem.key.shape[:2]
-    table = strided(temporaries.on_device(problem.block_table), 2)
-    return (*table, *divisor(page_size or 1), pages)
+    table = strided(program.on_device(problem.block_table))
+    return Paging(table=table, page_size=divisor(page_size or 1), pages=pages)
 
 
-def dropout(problem: Problem) -> Words:
-    if problem.dropout is None:
-        return _NO_DROPOUT
-    return problem.dropout.seed_offset.data.ptr, problem.dropout.threshold
-
-
-def tile_problem(problem: Problem, layout_words: Words, temporaries: Temporaries) -> Words:
-    """The struct `Problem`."""
-    dtype = ACCUMULATOR[problem.query.dtype]
-    return (
-        *layout_words,
-        *(*matrix(problem.query), *matrix(problem.key), *matrix(problem.value)),
-        *_window(problem, temporaries),
-        *masks.summarised(problem, temporaries),
-        *_paging(problem, temporaries),
-        *dropout(problem),
-        0 if problem.dropout is None else real(problem.dropout.gain, dtype),
-        real(problem.scale, dtype),
-        *hooks.arguments(problem, temporaries),
+def tile_problem(program: Builder, problem: Problem) -> records.Problem:
+    """Adds the steps that summarise the mask and the hook's tensors."""
+    layout = _layout(program, problem)
+    return records.Problem(
+        layout=layout,
+        query=matrix(problem.query),
+        key=matrix(problem.key),
+        value=matrix(problem.value),
+        window=_window(program, problem),
+        mask=masks.summarised(program, problem, layout.keys.longest),
+        paging=_paging(program, problem),
+        dropout=dropout(problem.dropout),
+        dropout_gain=0 if problem.dropout is None else problem.dropout.gain,
+        scale=problem.scale,
+        hook=hooks.arguments(program, problem),
     )
 
 
-def results(problem: Problem) -> Words:
-    return (
-        *matrix(problem.out),
-        *(*rows_first(problem.state), *rows_first(problem.lse)),
-        *floats(problem.sinks),
+def results(problem: Problem) -> Results:
+    return Results(
+        out=matrix(problem.out),
+        state=rows_first(problem.state),
+        lse=rows_first(problem.lse),
+        sinks=floats(problem.sinks),
     )
 
 
 def schedule(
-    problem: Problem, temporaries: Temporaries, tiles: int, slabs: int, splits: int, rows_read: int
-) -> tuple[int, Words]:
-    """The number of blocks, and a `Schedule`. The tiles of a key head read `rows_read` rows."""
+    program: Builder, problem: Problem, tiles: int, slabs: int, splits: int, rows_read: int
+) -> tuple[int, Schedule]:
+    """Also gives the number of blocks. The tiles of a key head read `rows_read` rows."""
     key_heads = problem.sizes[0] * problem.key.shape[2]
     row_bytes = (problem.key.shape[3] + problem.value.shape[3]) * problem.key.itemsize
-    fitting = limits(temporaries.device).l2_bytes // 2 // max(rows_read * row_bytes, 1)
-    return key_heads * tiles * slabs * splits, (
-        tiles,
-        slabs,
-        splits,
-        max(1, min(fitting, key_heads)),
-    )
+    fitting = limits(program.device).l2_bytes // 2 // max(rows_read * row_bytes, 1)
+    section = max(1, min(fitting, key_heads))
+    blocks = key_heads * tiles * slabs * splits
+    return blocks, Schedule(tiles=tiles, slabs=slabs, splits=splits, section=section)

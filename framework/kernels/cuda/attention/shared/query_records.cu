@@ -2,15 +2,7 @@
 #include "query_record.cuh"
 #include "softmax.cuh"
 
-struct QueryRecordsParams {
-  Layout layout;
-  Results results;
-  Matrix out_grad;
-  Strided<4> lse_grad;
-  Dropout dropout;
-  Strided<3> records, sink_shares;
-  alignas(8) unsigned blocks_per_sequence;
-};
+RECORD(QueryRecordsParams);
 
 constexpr int kLanesPerQuery = 8;
 

@@ -4,16 +4,7 @@
 #include "query_record.cuh"
 #include "scores.cuh"
 
-struct BackwardParams {
-  Problem problem;
-  Schedule schedule;
-  Matrix out_grad, query_grad, key_grad, value_grad;
-  Strided<3> records;
-  // The mask's gradient if each element gets one amount. Otherwise only strides, which count
-  // elements of the first sum.
-  Strided<4> mask_grad;
-  ExactSum sums[1 + hook::kScatters];  // the mask's, then one for each scatter of the hook
-};
+RECORD(BackwardParams);
 
 // Takes the amounts that go to the mask's gradient and to the hook's tensors'.
 template <class Part>

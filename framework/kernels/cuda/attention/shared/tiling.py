@@ -1,9 +1,9 @@
 """The portable kernels' tile sizes, and the shared memory that they take."""
 
-import functools
 from typing import NamedTuple
 
 from framework.base.dtypes import ACCUMULATOR, FLOAT32, FLOAT64, DType
+from framework.base.numbers import ceil_div, round_up
 
 FORWARD, QUERY_GRAD, KEY_VALUE_GRAD = "forward", "query_grad", "key_value_grad"
 RECORD_BYTES = 32  # of a QueryRecord
@@ -62,7 +62,7 @@ class Tiling(NamedTuple):
         """How many blocks it takes to cover the output's columns."""
         if not self.streamed:
             return self.cuts
-        keys, values = -(-key_size // self.key_width), -(-value_size // self.value_width)
+        keys, values = ceil_div(key_size, self.key_width), ceil_div(value_size, self.value_width)
         return max(1, keys * (kernel != FORWARD), values * (kernel != QUERY_GRAD))
 
     def shared_bytes(self, kernel: str, dtype: DType, tensor_cores: bool) -> int:
@@ -77,7 +77,6 @@ class Tiling(NamedTuple):
         return max(total, partial_results) if kernel == FORWARD else total
 
 
-@functools.lru_cache(maxsize=1024)
 def width_for(size: int, on_half_cores: bool) -> int | None:
     """The tile width that holds a head size, or None if there is none.
 
@@ -119,7 +118,7 @@ def choose(
     if widest > _MOST_OUTPUT_COLUMNS:
         # Shared memory holds one such block, so it needs more warps. A cut is whole products.
         warps = 8
-        key_width, value_width = (-(-width // 64) * 64 for width in (key_width, value_width))
+        key_width, value_width = (round_up(width, 64) for width in (key_width, value_width))
     if dtype == FLOAT64 and not tensor_cores:
         warp_rows //= 2
     if few_rows is not None:

@@ -1,6 +1,5 @@
 """What the tile kernels are specialised on. Lengths are never part of it."""
 
-import functools
 from typing import NamedTuple
 
 from framework.base.devices import Device
@@ -8,7 +7,7 @@ from framework.base.dtypes import ACCUMULATOR, BOOL, INT64, DType
 from framework.base.hooks import Hook
 from framework.kernels.cuda.attention.shared import hooks, tiling
 from framework.kernels.cuda.attention.shared.tiling import Tiling
-from framework.kernels.cuda.host.runtime import Kernel, Unit, limits, load
+from framework.kernels.cuda.host.runtime import Kernel, Unit, limits
 from framework.kernels.lowering.problem import Problem
 
 
@@ -33,6 +32,10 @@ class Variant(NamedTuple):
 
     def tiling(self, shared_limit: int) -> Tiling:
         return tiling.choose(*self[:4], self.has_extras, self.few_rows, shared_limit)
+
+    def portable(self, tiles: Tiling) -> Kernel:
+        shared_bytes = tiles.shared_bytes(self.kernel, self.dtype, self.tensor_cores)
+        return Kernel(self.unit(tiles), self.kernel, 32 * tiles.warps, shared_bytes)
 
     def unit(self, tiles: Tiling) -> Unit:
         constants: dict[str, DType | int] = {
@@ -80,8 +83,6 @@ def variant_of(
     )
 
 
-@functools.cache
-def load_variant(device: Device, variant: Variant) -> tuple[Kernel, Tiling]:
+def kernel_of(device: Device, variant: Variant) -> tuple[Kernel, Tiling]:
     tiles = variant.tiling(limits(device).shared_bytes)
-    shared_bytes = tiles.shared_bytes(variant.kernel, variant.dtype, variant.tensor_cores)
-    return load(device, variant.unit(tiles), variant.kernel, 32 * tiles.warps, shared_bytes), tiles
+    return variant.portable(tiles), tiles
