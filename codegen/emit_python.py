@@ -72,8 +72,6 @@ def literal(value: Any, indent: int | None = None) -> str:
         return line
     items = (label + literal(member, indent + 4) for label, member in members)
     lines = _packed(items, indent + 4, _RECORD_WIDTH)
-    if not indent:
-        return f"{opening}\n{lines}{closing}"
     return f"{opening}{lines.lstrip()[: -1 if len(members) == 1 else -2]}{closing}"
 
 

@@ -51,8 +51,6 @@ class Located:
     @property
     def is_built_in_step(self) -> bool:
         """Whether it is one of the library's own that take a builder, and views for tensors."""
-        if self.path.startswith("framework.kernels.cuda."):
-            return True
         positional = self.parameters.args if self.parameters else []
         takes_program = [parameter.arg for parameter in positional[:1]] == ["program"]
         return takes_program and self.path.startswith("framework.kernels.")

@@ -84,8 +84,7 @@ def _kernel(
     function, builds = _step(fields, "run")
     if passed is not None and builds:
         passed = ("program", *passed)
-    if not function.path.startswith("framework.kernels.cuda."):
-        function.check_call(passed, known, ["backend"] * calls_ops)
+    function.check_call(passed, known, ["backend"] * calls_ops)
     head_size, capability = (fields[key].typed(int) if key in fields else None for key in limits)
     return Kernel(
         function.path,

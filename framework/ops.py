@@ -15,73 +15,48 @@ __all__ = [
     'variable_length_memory_efficient_attention', 'write_kv_cache',
 ]
 
-_forward_scaled_dot_product_attention = (
-    _g.Kernel('framework.kernels.cpu.attention.launch:forward', ('cpu',), ('flash',), max_head_size=256, builds=True),
+_forward_scaled_dot_product_attention = (_g.Kernel('framework.kernels.cpu.attention.launch:forward', ('cpu',), ('flash',), max_head_size=256, builds=True),
     _g.Kernel('framework.kernels.cpu.attention.launch:forward', ('cpu',), ('mem_efficient',), builds=True),
     _g.Kernel('framework.kernels.cuda.attention.launch:flash_forward', ('cuda',), ('flash',), dtypes=('float16', 'bfloat16'), max_head_size=256, min_capability=80, builds=True),
     _g.Kernel('framework.kernels.cuda.attention.launch:tiled_forward', ('cuda',), ('mem_efficient',), builds=True),
-    _g.Kernel('framework.kernels.math.attention:forward', ('cpu', 'cuda'), ('math',)),
-)
-_backward_scaled_dot_product_attention = (
-    _g.Kernel('framework.kernels.cpu.attention.launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.attention:forward', ('cpu', 'cuda'), ('math',)))
+_backward_scaled_dot_product_attention = (_g.Kernel('framework.kernels.cpu.attention.launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
     _g.Kernel('framework.kernels.cuda.attention.launch:flash_backward', ('cuda',), ('flash',), builds=True),
     _g.Kernel('framework.kernels.cuda.attention.launch:tiled_backward', ('cuda',), ('mem_efficient',), builds=True),
-    _g.Kernel('framework.kernels.math.attention:backward', ('cpu', 'cuda'), ('math',)),
-)
-_forward_merge_attention = (
-    _g.Kernel('framework.kernels.cpu.rowwise.merge_launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
-    _g.Kernel('framework.kernels.math.merge:forward', ('cpu', 'cuda'), ('flash', 'mem_efficient', 'math')),
-)
-_backward_merge_attention = (
-    _g.Kernel('framework.kernels.cpu.rowwise.merge_launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
-    _g.Kernel('framework.kernels.math.merge:backward', ('cpu', 'cuda'), ('flash', 'mem_efficient', 'math')),
-)
-_forward_write_kv_cache = (
-    _g.Kernel('framework.kernels.cpu.rowwise.paged_launch:write', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.attention:backward', ('cpu', 'cuda'), ('math',)))
+_forward_merge_attention = (_g.Kernel('framework.kernels.cpu.rowwise.merge_launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.merge:forward', ('cpu', 'cuda'), ('flash', 'mem_efficient', 'math')))
+_backward_merge_attention = (_g.Kernel('framework.kernels.cpu.rowwise.merge_launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.merge:backward', ('cpu', 'cuda'), ('flash', 'mem_efficient', 'math')))
+_forward_write_kv_cache = (_g.Kernel('framework.kernels.cpu.rowwise.paged_launch:write', ('cpu',), ('flash', 'mem_efficient'), builds=True),
     _g.Kernel('framework.kernels.math.paged:write', ('cpu',), ('math',)),
-    _g.Kernel('framework.kernels.cuda.rowwise.paged:write', ('cuda',), ('flash', 'mem_efficient', 'math'), builds=True),
-)
-_forward_sparse_attention = (
-    _g.Kernel('framework.kernels.cpu.sparse.launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.cuda.rowwise.paged:write', ('cuda',), ('flash', 'mem_efficient', 'math'), builds=True))
+_forward_sparse_attention = (_g.Kernel('framework.kernels.cpu.sparse.launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
     _g.Kernel('framework.kernels.cuda.sparse.launch:forward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
-    _g.Kernel('framework.kernels.math.sparse:forward', ('cpu', 'cuda'), ('math',)),
-)
-_backward_sparse_attention = (
-    _g.Kernel('framework.kernels.cpu.sparse.launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.sparse:forward', ('cpu', 'cuda'), ('math',)))
+_backward_sparse_attention = (_g.Kernel('framework.kernels.cpu.sparse.launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
     _g.Kernel('framework.kernels.cuda.sparse.launch:backward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
-    _g.Kernel('framework.kernels.math.sparse:backward', ('cpu', 'cuda'), ('math',)),
-)
-_forward_fused_bias_dropout_residual_layer_norm = (
-    _g.Kernel('framework.kernels.cpu.rowwise.step_launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.sparse:backward', ('cpu', 'cuda'), ('math',)))
+_forward_fused_bias_dropout_residual_layer_norm = (_g.Kernel('framework.kernels.cpu.rowwise.step_launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
     _g.Kernel('framework.kernels.cuda.rowwise.step:forward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
-    _g.Kernel('framework.kernels.math.step:forward', ('cpu', 'cuda'), ('math',)),
-)
-_backward_fused_bias_dropout_residual_layer_norm = (
-    _g.Kernel('framework.kernels.cpu.rowwise.step_launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.step:forward', ('cpu', 'cuda'), ('math',)))
+_backward_fused_bias_dropout_residual_layer_norm = (_g.Kernel('framework.kernels.cpu.rowwise.step_launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
     _g.Kernel('framework.kernels.cuda.rowwise.step:backward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
-    _g.Kernel('framework.kernels.math.step:backward', ('cpu', 'cuda'), ('math',)),
-)
-_forward_fused_feedforward = (
-    _g.Kernel('framework.kernels.cpu.rowwise.block_launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.step:backward', ('cpu', 'cuda'), ('math',)))
+_forward_fused_feedforward = (_g.Kernel('framework.kernels.cpu.rowwise.block_launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
     _g.Kernel('framework.kernels.cuda.rowwise.block:forward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
-    _g.Kernel('framework.kernels.math.block:forward', ('cpu', 'cuda'), ('math',), builds=True),
-)
-_backward_fused_feedforward = (
-    _g.Kernel('framework.kernels.cpu.rowwise.block_launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.block:forward', ('cpu', 'cuda'), ('math',), builds=True))
+_backward_fused_feedforward = (_g.Kernel('framework.kernels.cpu.rowwise.block_launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
     _g.Kernel('framework.kernels.cuda.rowwise.block:backward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
-    _g.Kernel('framework.kernels.math.block:backward', ('cpu', 'cuda'), ('math',), builds=True),
-)
-_forward_fused_multi_head_attention = (
-    _g.Kernel('framework.kernels.cpu.rowwise.block_launch:forward', ('cpu',), ('flash',), max_head_size=256, builds=True),
+    _g.Kernel('framework.kernels.math.block:backward', ('cpu', 'cuda'), ('math',), builds=True))
+_forward_fused_multi_head_attention = (_g.Kernel('framework.kernels.cpu.rowwise.block_launch:forward', ('cpu',), ('flash',), max_head_size=256, builds=True),
     _g.Kernel('framework.kernels.cpu.rowwise.block_launch:forward', ('cpu',), ('mem_efficient',), builds=True),
     _g.Kernel('framework.kernels.cuda.rowwise.block:forward', ('cuda',), ('flash',), dtypes=('float16', 'bfloat16'), max_head_size=256, min_capability=80, builds=True),
     _g.Kernel('framework.kernels.cuda.rowwise.block:forward', ('cuda',), ('mem_efficient',), builds=True),
-    _g.Kernel('framework.kernels.math.block:forward', ('cpu', 'cuda'), ('math',), builds=True),
-)
+    _g.Kernel('framework.kernels.math.block:forward', ('cpu', 'cuda'), ('math',), builds=True))
 
 
-@_g.declares(_op_scaled_dot_product_attention := _g.Op(
-    name='scaled_dot_product_attention',
+@_g.declares(_op_scaled_dot_product_attention := _g.Op(name='scaled_dot_product_attention',
     args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'Tensor? attn_mask', 'float dropout_p', 'bool is_causal', 'bool training', 'str? backend', 'float? scale',
         'bool enable_gqa', 'str? name'),
     outputs=(_g.Output('out'), _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True)),
@@ -111,8 +86,7 @@ _forward_fused_multi_head_attention = (
         {'query': [3, 4, 2, 8], 'key': [3, 5, 2, 8], 'value': [3, 5, 2, 8], 'attn_mask': [3, 4, 5], 'raises': 'ValueError', 'match': 'attn_mask[:, None]'},
         {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'raises': 'TypeError', 'attn_mask': {'shape': [3, 3], 'dtype': 'int64', 'high': 2}, 'match': 'astype(bool)'},
         {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'dropout_p': 1.5, 'raises': 'ValueError', 'match': 'dropout_p'},
-        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'backend': 'p2p', 'raises': 'ValueError', 'match': 'backend must be'}),
-))
+        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'backend': 'p2p', 'raises': 'ValueError', 'match': 'backend must be'})))
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
     dropout_p: float = 0.0, is_causal: bool = False, training: bool = True,
@@ -136,8 +110,7 @@ def scaled_dot_product_attention(
     return _call(_op_scaled_dot_product_attention, [query, key, value, attn_mask, dropout_p, is_causal, training, backend, scale, enable_gqa, name])
 
 
-@_g.declares(_op_flash_attention := _g.Op(
-    name='flash_attention',
+@_g.declares(_op_flash_attention := _g.Op(name='flash_attention',
     args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'float dropout', 'bool causal', 'bool return_softmax', 'IntArray? fixed_seed_offset', 'str rng_name',
         'bool training', 'str? name', 'float? softmax_scale'),
     outputs=(_g.Output('out'), _g.Output('softmax'), _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True)),
@@ -153,8 +126,7 @@ def scaled_dot_product_attention(
         {'query': [1, 9, 2, 8], 'key': [1, 11, 2, 8], 'value': [1, 11, 2, 8], 'dropout': 0.3, 'return_softmax': True, 'fixed_seed_offset': [7, 3]},
         {'query': [1, 18, 1, 256], 'key': [1, 20, 1, 256], 'value': [1, 20, 1, 256]}, {'query': [1, 0, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8]},
         {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 4], 'value': [1, 3, 2, 8], 'raises': 'ValueError', 'match': 'same head size'},
-        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'rng_name': 'local', 'raises': 'ValueError', 'match': 'rng_name'}),
-))
+        {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'rng_name': 'local', 'raises': 'ValueError', 'match': 'rng_name'})))
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0, causal: bool = False,
     return_softmax: bool = False, *, fixed_seed_offset: Tensor | None = None, rng_name: str = '',
@@ -173,8 +145,7 @@ def flash_attention(
     return _call(_op_flash_attention, [query, key, value, dropout, causal, return_softmax, fixed_seed_offset, rng_name, training, name, softmax_scale])
 
 
-@_g.declares(_op_flash_attn_qkvpacked := _g.Op(
-    name='flash_attn_qkvpacked',
+@_g.declares(_op_flash_attn_qkvpacked := _g.Op(name='flash_attn_qkvpacked',
     args=_g.args('Tensor qkv', 'float dropout', 'bool causal', 'bool return_softmax', 'IntArray? fixed_seed_offset', 'str rng_name', 'bool training', 'str? name'),
     outputs=(_g.Output('out'), _g.Output('softmax'), _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True)),
     infer_meta=_g.Function('framework.infermeta.paddle:qkvpacked', ('qkv', 'dropout', 'return_softmax', 'fixed_seed_offset', 'rng_name', 'training')),
@@ -185,8 +156,7 @@ def flash_attention(
         outputs=(_g.Output('qkv_grad'),), infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('qkv',)),
         kernels=_g.Kernels(_backward_scaled_dot_product_attention, ())),
     samples=({'qkv': [2, 35, 4, 2, 16], 'causal': True}, {'qkv': [1, 12, 3, 3, 8], 'dropout': 0.2}, {'qkv': [2, 0, 3, 2, 8]},
-        {'qkv': [1, 4, 2, 2, 8], 'raises': 'ValueError', 'match': '3 or more slots'}),
-))
+        {'qkv': [1, 4, 2, 2, 8], 'raises': 'ValueError', 'match': '3 or more slots'})))
 def flash_attn_qkvpacked(
     qkv: Tensor, dropout: float = 0.0, causal: bool = False, return_softmax: bool = False, *,
     fixed_seed_offset: Tensor | None = None, rng_name: str = '', training: bool = True,
@@ -202,8 +172,7 @@ def flash_attn_qkvpacked(
     return _call(_op_flash_attn_qkvpacked, [qkv, dropout, causal, return_softmax, fixed_seed_offset, rng_name, training, name])
 
 
-@_g.declares(_op_flash_attn_unpadded := _g.Op(
-    name='flash_attn_unpadded',
+@_g.declares(_op_flash_attn_unpadded := _g.Op(name='flash_attn_unpadded',
     args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'IntArray cu_seqlens_q', 'IntArray cu_seqlens_k', 'int max_seqlen_q', 'int max_seqlen_k', 'float scale',
         'float dropout', 'bool causal', 'bool return_softmax', 'IntArray? fixed_seed_offset', 'str rng_name', 'bool training', 'str? name'),
     outputs=(_g.Output('out', zeroed=True), _g.Output('softmax', zeroed=True), _g.Output('softmax_state', intermediate=True),
@@ -221,8 +190,7 @@ def flash_attn_qkvpacked(
         {'query': [3, 2, 8], 'key': [3, 2, 8], 'value': [3, 2, 8], 'cu_seqlens_q': [0], 'cu_seqlens_k': [0], 'max_seqlen_q': 3, 'max_seqlen_k': 3, 'scale': 1.0},
         {'query': [0, 2, 8], 'key': [0, 2, 8], 'value': [0, 2, 8], 'cu_seqlens_q': [0, 0], 'cu_seqlens_k': [0, 0], 'max_seqlen_q': 0, 'max_seqlen_k': 0, 'scale': 1.0},
         {'query': [6, 2, 8], 'key': [6, 2, 8], 'value': [6, 2, 8], 'cu_seqlens_q': [0, 4, 2], 'cu_seqlens_k': [0, 3, 6], 'max_seqlen_q': 4, 'max_seqlen_k': 4, 'scale': 1.0, 'raises': 'ValueError', 'match': 'cu_seqlens_q'},
-        {'query': [6, 2, 8], 'key': [6, 2, 8], 'value': [6, 2, 8], 'cu_seqlens_q': [0, 3, 6], 'cu_seqlens_k': [0, 3, 7], 'max_seqlen_q': 4, 'max_seqlen_k': 4, 'scale': 1.0, 'raises': 'ValueError', 'match': 'cu_seqlens_k'}),
-))
+        {'query': [6, 2, 8], 'key': [6, 2, 8], 'value': [6, 2, 8], 'cu_seqlens_q': [0, 3, 6], 'cu_seqlens_k': [0, 3, 7], 'max_seqlen_q': 4, 'max_seqlen_k': 4, 'scale': 1.0, 'raises': 'ValueError', 'match': 'cu_seqlens_k'})))
 def flash_attn_unpadded(
     query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
     max_seqlen_q: int, max_seqlen_k: int, scale: float, dropout: float = 0.0, causal: bool = False,
@@ -241,8 +209,7 @@ def flash_attn_unpadded(
     return _call(_op_flash_attn_unpadded, [query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, dropout, causal, return_softmax, fixed_seed_offset, rng_name, training, name])
 
 
-@_g.declares(_op_flash_attn_varlen_qkvpacked := _g.Op(
-    name='flash_attn_varlen_qkvpacked',
+@_g.declares(_op_flash_attn_varlen_qkvpacked := _g.Op(name='flash_attn_varlen_qkvpacked',
     args=_g.args('Tensor qkv', 'IntArray cu_seqlens_q', 'IntArray cu_seqlens_k', 'int max_seqlen_q', 'int max_seqlen_k', 'float scale', 'float dropout', 'bool causal',
         'bool return_softmax', 'IntArray? fixed_seed_offset', 'str rng_name', 'bool varlen_padded', 'bool training', 'str? name'),
     outputs=(_g.Output('out', zeroed=True), _g.Output('softmax', zeroed=True), _g.Output('softmax_state', intermediate=True),
@@ -257,8 +224,7 @@ def flash_attn_unpadded(
     samples=({'qkv': [60, 4, 2, 16], 'cu_seqlens_q': [0, 20, 20, 27], 'cu_seqlens_k': [0, 20, 20, 27], 'max_seqlen_q': 20, 'max_seqlen_k': 20, 'scale': 0.25, 'causal': True},
         {'qkv': [30, 3, 2, 8], 'cu_seqlens_q': [0, 11, 28], 'cu_seqlens_k': [0, 11, 28], 'max_seqlen_q': 17, 'max_seqlen_k': 17, 'scale': 0.25, 'varlen_padded': False},
         {'qkv': [4, 3, 0, 8], 'cu_seqlens_q': [0, 4], 'cu_seqlens_k': [0, 4], 'max_seqlen_q': 4, 'max_seqlen_k': 4, 'scale': 1.0},
-        {'qkv': [8, 3, 2, 8], 'cu_seqlens_q': [0, 5, 8], 'cu_seqlens_k': [0, 5, 8], 'max_seqlen_q': 4, 'max_seqlen_k': 5, 'scale': 1.0, 'raises': 'ValueError', 'match': 'longest sequence'}),
-))
+        {'qkv': [8, 3, 2, 8], 'cu_seqlens_q': [0, 5, 8], 'cu_seqlens_k': [0, 5, 8], 'max_seqlen_q': 4, 'max_seqlen_k': 5, 'scale': 1.0, 'raises': 'ValueError', 'match': 'longest sequence'})))
 def flash_attn_varlen_qkvpacked(
     qkv: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     scale: float, dropout: float = 0.0, causal: bool = False, return_softmax: bool = False,
@@ -275,8 +241,7 @@ def flash_attn_varlen_qkvpacked(
     return _call(_op_flash_attn_varlen_qkvpacked, [qkv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale, dropout, causal, return_softmax, fixed_seed_offset, rng_name, varlen_padded, training, name])
 
 
-@_g.declares(_op_memory_efficient_attention := _g.Op(
-    name='memory_efficient_attention',
+@_g.declares(_op_memory_efficient_attention := _g.Op(name='memory_efficient_attention',
     args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'Tensor? attn_bias', 'float p', 'float? scale', 'bool training', 'bool causal', 'IntArray? q_bounds',
         'IntArray? k_bounds', 'IntArray? k_lengths', 'IntArray? causal_diagonal'),
     outputs=(_g.Output('out', zeroed=True), _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True)),
@@ -292,8 +257,7 @@ def flash_attn_varlen_qkvpacked(
     unpack=_g.Unpack('attn_bias', 'framework.attn_bias:parts', 5),
     samples=({'query': [2, 17, 2, 16], 'key': [2, 29, 2, 16], 'value': [2, 29, 2, 24], 'p': 0.1, 'attn_bias': [1, 2, 17, 29]},
         {'query': [1, 9, 2, 8], 'key': [1, 9, 1, 8], 'value': [1, 9, 1, 8], 'scale': 0.0}, {'query': [1, 2, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8]},
-        {'query': [1, 2, 2, 8], 'key': [2, 2, 2, 8], 'value': [2, 2, 2, 8], 'raises': 'ValueError', 'match': 'same batch size'}),
-))
+        {'query': [1, 2, 2, 8], 'key': [2, 2, 2, 8], 'value': [2, 2, 2, 8], 'raises': 'ValueError', 'match': 'same batch size'})))
 def memory_efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_bias: Tensor | None = None, p: float = 0.0,
     scale: float | None = None, training: bool = True,
@@ -311,8 +275,7 @@ def memory_efficient_attention(
     return _call(_op_memory_efficient_attention, [query, key, value, attn_bias, p, scale, training])
 
 
-@_g.declares(_op_variable_length_memory_efficient_attention := _g.Op(
-    name='variable_length_memory_efficient_attention',
+@_g.declares(_op_variable_length_memory_efficient_attention := _g.Op(name='variable_length_memory_efficient_attention',
     args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'IntArray seq_lens', 'IntArray kv_seq_lens', 'Tensor? mask', 'float? scale', 'bool causal',
         'int pre_cache_length'),
     outputs=(_g.Output('out', zeroed=True), _g.Output('softmax_state', intermediate=True)),
@@ -334,8 +297,7 @@ def memory_efficient_attention(
         {'query': [1, 2, 3, 0], 'key': [1, 2, 3, 0], 'value': [1, 2, 3, 0], 'seq_lens': [3], 'kv_seq_lens': [3]},
         {'query': [1, 2, 3, 8], 'key': [1, 0, 3, 8], 'value': [1, 0, 3, 8], 'seq_lens': [3], 'kv_seq_lens': [3], 'raises': 'ValueError', 'match': 'must divide'},
         {'query': [0, 2, 3, 8], 'key': [0, 2, 3, 4], 'value': [0, 2, 3, 8], 'seq_lens': [], 'kv_seq_lens': [], 'raises': 'ValueError', 'match': 'same head size'},
-        {'query': [1, 2, 3, 8], 'key': [1, 2, 3, 8], 'value': [1, 2, 3, 8], 'seq_lens': [3], 'kv_seq_lens': [3], 'pre_cache_length': 1, 'raises': 'ValueError', 'match': 'kv_seq_lens'}),
-))
+        {'query': [1, 2, 3, 8], 'key': [1, 2, 3, 8], 'value': [1, 2, 3, 8], 'seq_lens': [3], 'kv_seq_lens': [3], 'pre_cache_length': 1, 'raises': 'ValueError', 'match': 'kv_seq_lens'})))
 def variable_length_memory_efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, seq_lens: Tensor, kv_seq_lens: Tensor,
     mask: Tensor | None = None, scale: float | None = None, causal: bool = False,
@@ -353,8 +315,7 @@ def variable_length_memory_efficient_attention(
     return _call(_op_variable_length_memory_efficient_attention, [query, key, value, seq_lens, kv_seq_lens, mask, scale, causal, pre_cache_length])
 
 
-@_g.declares(_op_attention := _g.Op(
-    name='attention',
+@_g.declares(_op_attention := _g.Op(name='attention',
     args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'Tensor? mask', 'bool causal', 'float? scale', 'Window? window', 'float? softcap', 'Tensor? alibi_slopes',
         'Tensor? sinks', 'IntArray? kv_lens', 'IntArray? q_offset', 'IntArray? block_table', 'float dropout_p', 'bool return_lse'),
     outputs=(_g.Output('out'), _g.Output('lse', when='return_lse'), _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True)),
@@ -391,8 +352,7 @@ def variable_length_memory_efficient_attention(
         {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'kv_lens'},
         {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'softcap': 0.0, 'raises': 'ValueError', 'match': 'softcap'},
         {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'window': [-1, -1], 'raises': 'ValueError', 'match': 'None for open'},
-        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'alibi_slopes': [3], 'raises': 'ValueError', 'match': 'alibi_slopes'}),
-))
+        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'alibi_slopes': [3], 'raises': 'ValueError', 'match': 'alibi_slopes'})))
 def attention(
     query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None = None, causal: bool = False,
     scale: float | None = None, window: int | tuple[int | None, int | None] | None = None,
@@ -421,8 +381,7 @@ def attention(
     return _call(_op_attention, [query, key, value, mask, causal, scale, window, softcap, alibi_slopes, sinks, kv_lens, q_offset, block_table, dropout_p, return_lse])
 
 
-@_g.declares(_op_merge_attention := _g.Op(
-    name='merge_attention', args=_g.args('Tensor out_a', 'Tensor lse_a', 'Tensor out_b', 'Tensor lse_b'), outputs=(_g.Output('out'), _g.Output('lse')),
+@_g.declares(_op_merge_attention := _g.Op(name='merge_attention', args=_g.args('Tensor out_a', 'Tensor lse_a', 'Tensor out_b', 'Tensor lse_b'), outputs=(_g.Output('out'), _g.Output('lse')),
     infer_meta=_g.Function('framework.infermeta.attention:merge', ('out_a', 'lse_a', 'out_b', 'lse_b')),
     kernels=_g.Kernels(_forward_merge_attention, ('out_a', 'lse_a', 'out_b', 'lse_b')), data_type='out_a',
     backward=_g.Backward(name='merge_attention_grad', args=('out_a', 'lse_a', 'out_b', 'lse_b', 'lse', 'out_grad', 'lse_grad'),
@@ -431,8 +390,7 @@ def attention(
         kernels=_g.Kernels(_backward_merge_attention, ('out_a', 'lse_a', 'out_b', 'lse_b', 'lse', 'out_grad', 'lse_grad')), optional=('lse_grad',)),
     samples=({'out_a': [2, 5, 3, 9], 'lse_a': {'shape': [2, 3, 5], 'dtype': 'float32', 'hidden': 0.3}, 'out_b': [2, 5, 3, 9], 'lse_b': {'shape': [2, 3, 5], 'dtype': 'float32'}},
         {'out_a': [2, 0, 3, 8], 'lse_a': [2, 3, 0], 'out_b': [2, 0, 3, 8], 'lse_b': [2, 3, 0]},
-        {'out_a': [2, 5, 3, 8], 'lse_a': [2, 5, 3], 'out_b': [2, 5, 3, 8], 'lse_b': [2, 3, 5], 'raises': 'ValueError', 'match': 'lse_a must be'}),
-))
+        {'out_a': [2, 5, 3, 8], 'lse_a': [2, 5, 3], 'out_b': [2, 5, 3, 8], 'lse_b': [2, 3, 5], 'raises': 'ValueError', 'match': 'lse_a must be'})))
 def merge_attention(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor,
 ) -> tuple[Tensor, ...]:
@@ -443,8 +401,7 @@ def merge_attention(
     return _call(_op_merge_attention, [out_a, lse_a, out_b, lse_b])
 
 
-@_g.declares(_op_write_kv_cache := _g.Op(
-    name='write_kv_cache',
+@_g.declares(_op_write_kv_cache := _g.Op(name='write_kv_cache',
     args=_g.args('Tensor key_cache', 'Tensor value_cache', 'Tensor key', 'Tensor value', 'IntArray block_table', 'IntArray kv_lens', 'IntArray? new_lens'),
     outputs=(_g.Output('key_cache_out', inplace='key_cache'), _g.Output('value_cache_out', inplace='value_cache')),
     infer_meta=_g.Function('framework.infermeta.attention:write_cache', ('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens')),
@@ -453,8 +410,7 @@ def merge_attention(
     samples=({'key_cache': [6, 5, 2, 12], 'value_cache': [6, 5, 2, 7], 'key': [2, 8, 2, 12], 'value': [2, 8, 2, 7], 'block_table': [[5, 0, 3], [2, -1, -1]], 'kv_lens': [13, 4]},
         {'key_cache': [4, 4, 1, 8], 'value_cache': [4, 4, 1, 8], 'key': [2, 3, 1, 8], 'value': [2, 3, 1, 8], 'block_table': [[3, 0], [2, 1]], 'kv_lens': [6, 8], 'new_lens': [1, 3]},
         {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 0, 1, 8], 'value': [1, 0, 1, 8], 'block_table': [[1]], 'kv_lens': [2]},
-        {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 2, 1, 8], 'value': [1, 2, 1, 8], 'block_table': [[0, 2]], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'page number'}),
-))
+        {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 2, 1, 8], 'value': [1, 2, 1, 8], 'block_table': [[0, 2]], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'page number'})))
 def write_kv_cache(
     key_cache: Tensor, value_cache: Tensor, key: Tensor, value: Tensor, block_table: Tensor,
     kv_lens: Tensor, new_lens: Tensor | None = None,
@@ -472,8 +428,7 @@ def write_kv_cache(
     return _call(_op_write_kv_cache, [key_cache, value_cache, key, value, block_table, kv_lens, new_lens])
 
 
-@_g.declares(_op_flashmask_attention := _g.Op(
-    name='flashmask_attention',
+@_g.declares(_op_flashmask_attention := _g.Op(name='flashmask_attention',
     args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'IntArray? startend_row_indices', 'float dropout', 'bool causal', 'Window? window_size',
         'bool return_softmax_lse', 'bool return_seed_offset', 'IntArray? fixed_seed_offset', 'str rng_name', 'bool training', 'str? name',
         'float? softmax_scale', 'IntArray? block_mask'),
@@ -524,8 +479,7 @@ def write_kv_cache(
         {'query': [2, 30, 4, 8], 'key': [2, 70, 2, 8], 'value': [2, 70, 2, 8], 'dropout': 0.2, 'startend_row_indices': {'shape': [2, 2, 70, 4], 'high': 31, 'sorted': 3}, 'return_seed_offset': True},
         {'query': [1, 70, 2, 8], 'key': [1, 70, 2, 8], 'value': [1, 70, 2, 8], 'window_size': 9},
         {'query': [1, 0, 2, 8], 'key': [1, 0, 2, 8], 'value': [1, 0, 2, 8], 'causal': True, 'startend_row_indices': {'shape': [1, 1, 0, 1], 'high': 1}},
-        {'query': [1, 4, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'raises': 'ValueError', 'startend_row_indices': {'shape': [1, 1, 4, 1], 'high': 4}, 'match': 'must be 2 or 4'}),
-))
+        {'query': [1, 4, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'raises': 'ValueError', 'startend_row_indices': {'shape': [1, 1, 4, 1], 'high': 4}, 'match': 'must be 2 or 4'})))
 def flashmask_attention(
     query: Tensor, key: Tensor, value: Tensor, startend_row_indices: Tensor | None = None, *,
     dropout: float = 0.0, causal: bool = False,
@@ -551,8 +505,7 @@ def flashmask_attention(
     return _call(_op_flashmask_attention, [query, key, value, startend_row_indices, dropout, causal, window_size, return_softmax_lse, return_seed_offset, fixed_seed_offset, rng_name, training, name, softmax_scale, block_mask])
 
 
-@_g.declares(_op_sparse_attention := _g.Op(
-    name='sparse_attention',
+@_g.declares(_op_sparse_attention := _g.Op(name='sparse_attention',
     args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'IntArray sparse_csr_offset', 'IntArray sparse_csr_columns', 'Tensor? key_padding_mask',
         'Tensor? attn_mask', 'str? name'),
     outputs=(_g.Output('out'), _g.Output('softmax_state', intermediate=True)),
@@ -576,8 +529,7 @@ def flashmask_attention(
         {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'ValueError', 'sparse_csr_offset': [[[0, 1, 3]]], 'sparse_csr_columns': [[[0, 1]]], 'match': 'from 0 to 2'},
         {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'ValueError', 'sparse_csr_offset': [[[0, 1, 2]]], 'sparse_csr_columns': [[[0, 2]]], 'match': 'sparse_csr_columns must be from 0 to 1'},
         {'query': [1, 3, 2, 8], 'key': [1, 3, 2, 8], 'value': [1, 3, 2, 8], 'raises': 'ValueError', 'sparse_csr_offset': [[[0, 1, 2]]], 'sparse_csr_columns': [[[0, 1], [0, 1]]], 'match': '1 or 3 heads'},
-        {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'TypeError', 'sparse_csr_offset': [[[0, 1, 2]]], 'sparse_csr_columns': [[[0, 1]]], 'attn_mask': {'shape': [2, 2], 'dtype': 'int32'}, 'match': 'astype(bool)'}),
-))
+        {'query': [1, 1, 2, 8], 'key': [1, 1, 2, 8], 'value': [1, 1, 2, 8], 'raises': 'TypeError', 'sparse_csr_offset': [[[0, 1, 2]]], 'sparse_csr_columns': [[[0, 1]]], 'attn_mask': {'shape': [2, 2], 'dtype': 'int32'}, 'match': 'astype(bool)'})))
 def sparse_attention(
     query: Tensor, key: Tensor, value: Tensor, sparse_csr_offset: Tensor,
     sparse_csr_columns: Tensor, key_padding_mask: Tensor | None = None,
@@ -601,8 +553,7 @@ def sparse_attention(
     return _call(_op_sparse_attention, [query, key, value, sparse_csr_offset, sparse_csr_columns, key_padding_mask, attn_mask, name])
 
 
-@_g.declares(_op_fused_bias_dropout_residual_layer_norm := _g.Op(
-    name='fused_bias_dropout_residual_layer_norm',
+@_g.declares(_op_fused_bias_dropout_residual_layer_norm := _g.Op(name='fused_bias_dropout_residual_layer_norm',
     args=_g.args('Tensor x', 'Tensor residual', 'Tensor? bias', 'Tensor? ln_scale', 'Tensor? ln_bias', 'float dropout_rate', 'float ln_epsilon', 'bool training',
         'str mode', 'str? name'),
     outputs=(_g.Output('out'), _g.Output('seed_offset', intermediate=True)),
@@ -621,8 +572,7 @@ def sparse_attention(
         {'x': [2, 0], 'residual': [2, 0], 'ln_bias': [0]}, {'x': [2, 8], 'residual': [1, 8], 'raises': 'ValueError', 'match': 'residual must be'},
         {'x': [0, 8], 'residual': [0, 8], 'bias': [7], 'raises': 'ValueError', 'match': 'bias must be'},
         {'x': [2, 8], 'residual': [2, 8], 'mode': 'downgrade_in_infer', 'raises': 'ValueError', 'match': 'mode must be'},
-        {'x': [2, 8], 'residual': [2, 8], 'ln_epsilon': -1.0, 'raises': 'ValueError', 'match': 'ln_epsilon'}),
-))
+        {'x': [2, 8], 'residual': [2, 8], 'ln_epsilon': -1.0, 'raises': 'ValueError', 'match': 'ln_epsilon'})))
 def fused_bias_dropout_residual_layer_norm(
     x: Tensor, residual: Tensor, bias: Tensor | None = None, ln_scale: Tensor | None = None,
     ln_bias: Tensor | None = None, dropout_rate: float = 0.5, ln_epsilon: float = 1e-05,
@@ -639,8 +589,7 @@ def fused_bias_dropout_residual_layer_norm(
     return _call(_op_fused_bias_dropout_residual_layer_norm, [x, residual, bias, ln_scale, ln_bias, dropout_rate, ln_epsilon, training, mode, name])
 
 
-@_g.declares(_op_fused_feedforward := _g.Op(
-    name='fused_feedforward',
+@_g.declares(_op_fused_feedforward := _g.Op(name='fused_feedforward',
     args=_g.args('Tensor x', 'Tensor linear1_weight', 'Tensor linear2_weight', 'Tensor? linear1_bias', 'Tensor? linear2_bias', 'Tensor? ln1_scale', 'Tensor? ln1_bias',
         'Tensor? ln2_scale', 'Tensor? ln2_bias', 'float dropout1_rate', 'float dropout2_rate', 'str activation', 'float ln1_epsilon', 'float ln2_epsilon',
         'bool pre_layer_norm', 'bool training', 'str mode', 'int ring_id', 'bool add_residual', 'str? name'),
@@ -665,8 +614,7 @@ def fused_bias_dropout_residual_layer_norm(
         {'x': [2, 8], 'linear1_weight': [8, 4], 'linear2_weight': [4, 8], 'activation': 'tanh', 'raises': 'ValueError', 'match': 'activation must be'},
         {'x': [2, 8], 'linear1_weight': [8, 4], 'linear2_weight': [4, 8], 'dropout2_rate': 1.5, 'raises': 'ValueError', 'match': 'dropout2_rate'},
         {'x': [2, 8], 'linear1_weight': {'shape': [8, 4], 'dtype': 'float64'}, 'linear2_weight': [4, 8], 'raises': 'TypeError', 'match': 'one dtype'},
-        {'x': [2, 8], 'linear1_weight': [8, 4], 'linear2_weight': [4, 8], 'ring_id': 99, 'raises': 'ValueError', 'match': 'ring_id'}),
-))
+        {'x': [2, 8], 'linear1_weight': [8, 4], 'linear2_weight': [4, 8], 'ring_id': 99, 'raises': 'ValueError', 'match': 'ring_id'})))
 def fused_feedforward(
     x: Tensor, linear1_weight: Tensor, linear2_weight: Tensor, linear1_bias: Tensor | None = None,
     linear2_bias: Tensor | None = None, ln1_scale: Tensor | None = None,
@@ -691,8 +639,7 @@ def fused_feedforward(
     return _call(_op_fused_feedforward, [x, linear1_weight, linear2_weight, linear1_bias, linear2_bias, ln1_scale, ln1_bias, ln2_scale, ln2_bias, dropout1_rate, dropout2_rate, activation, ln1_epsilon, ln2_epsilon, pre_layer_norm, training, mode, ring_id, add_residual, name])
 
 
-@_g.declares(_op_fused_multi_head_attention := _g.Op(
-    name='fused_multi_head_attention',
+@_g.declares(_op_fused_multi_head_attention := _g.Op(name='fused_multi_head_attention',
     args=_g.args('Tensor x', 'Tensor qkv_weight', 'Tensor linear_weight', 'bool pre_layer_norm', 'Tensor? pre_ln_scale', 'Tensor? pre_ln_bias', 'Tensor? ln_scale',
         'Tensor? ln_bias', 'float pre_ln_epsilon', 'Tensor? qkv_bias', 'Tensor? linear_bias', 'Tensor? cache_kv', 'Tensor? attn_mask', 'float dropout_rate',
         'float attn_dropout_rate', 'float ln_epsilon', 'bool training', 'str mode', 'int ring_id', 'bool add_residual', 'int num_heads',
@@ -722,8 +669,7 @@ def fused_feedforward(
         {'x': [1, 3, 8], 'qkv_weight': [8, 24], 'linear_weight': [8, 8], 'transpose_qkv_wb': True, 'raises': 'ValueError', 'match': 'needs num_heads'},
         {'x': [1, 3, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8], 'linear_bias': [7], 'raises': 'ValueError', 'match': 'linear_bias must be'},
         {'x': [1, 3, 8], 'qkv_weight': [3, 2, 4, 8], 'linear_weight': [8, 8], 'cache_kv': [2, 1, 2, 5, 4], 'attn_mask': [3, 3], 'raises': 'ValueError', 'match': 'attn_mask must'},
-        {'x': [1, 3, 8], 'qkv_weight': [3, 1, 4, 8], 'linear_weight': [4, 8], 'ring_id': 99, 'raises': 'ValueError', 'match': 'ring_id'}),
-))
+        {'x': [1, 3, 8], 'qkv_weight': [3, 1, 4, 8], 'linear_weight': [4, 8], 'ring_id': 99, 'raises': 'ValueError', 'match': 'ring_id'})))
 def fused_multi_head_attention(
     x: Tensor, qkv_weight: Tensor, linear_weight: Tensor, pre_layer_norm: bool = False,
     pre_ln_scale: Tensor | None = None, pre_ln_bias: Tensor | None = None,
