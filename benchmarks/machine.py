@@ -18,7 +18,7 @@ import framework
 from benchmarks.timing import turn
 from framework.base.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from framework.kernels.cpu.host import compiler, pool
-from framework.kernels.cpu.host.records import Array
+from framework.kernels.cpu.host.records import JOB_OFFSET
 
 _STEPS, _STREAM_BYTES = 200_000, 1 << 29
 _FIRST_CALL = """
@@ -32,7 +32,7 @@ print(time.perf_counter() - start)
 
 
 class Probe(NamedTuple):
-    data: Array
+    data: int  # an address
     steps: int
 
 
@@ -45,9 +45,9 @@ def cpu_limits() -> dict[str, float]:
 
     def seconds(name: str, dtype: np.dtype, steps: int, tasks: int) -> float:
         entry = compiler.compile_and_load(f"benchmarks.probes:{name}", Probe, compiler.Build(dtype))
-        return min(
-            turn(lambda: pool.launch(entry, Probe(data, steps), tasks, 1e9, 64)) for _ in range(7)
-        )
+        words = np.array([0] * (JOB_OFFSET // 8) + [*Probe(data.ctypes.data, steps)], np.int64)
+        start = pool.starter(entry, words, tasks, threads, PAGE, is_long=False, team=None)
+        return min(turn(start) for _ in range(7))
 
     for dtype in (FLOAT32, BFLOAT16, FLOAT64):
         factors = cpu.vector_bytes // (

@@ -24,14 +24,14 @@ def _chains(builder: Any, data: Any, steps: Any) -> Any:
 
 @native
 def multiply(job: Any, task: int, scratch: int) -> None:
-    store(reals_at(scratch), _chains(reals_at(job.data.data), job.steps))
+    store(reals_at(scratch), _chains(reals_at(job.data), job.steps))
 
 
 @native
 def stream(job: Any, task: int, scratch: int) -> None:
     """Reads `steps` pages, as four streams at once."""
     quarter, total = job.steps * PAGE // 16, real(0)
-    start = reals_at(job.data.data) + task * 4 * quarter
+    start = reals_at(job.data) + task * 4 * quarter
     for at in range(0, quarter, build.LANES):
         p = start + at
         total += (load(p) + load(p + quarter)) + (load(p + 2 * quarter) + load(p + 3 * quarter))

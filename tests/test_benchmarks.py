@@ -16,7 +16,7 @@ import pytest
 
 pytest.importorskip("torch")
 from benchmarks import __main__ as command
-from benchmarks import idle, report, timing
+from benchmarks import idle, machine, report, timing
 from benchmarks.best import roster
 from benchmarks.best.case import AgainstTheBest
 from benchmarks.best.problem import NoKernelError
@@ -137,3 +137,11 @@ def test_the_manual_gets_the_lead_over_the_best_and_over_the_common_peers(monkey
     section = command.PAGE.read_text("utf-8").split("<!-- cpu best -->")[1].split("<!-- end")[0]
     assert "1 cases: **0.50x**" in section and "| PACE 1000.0 ms |" in section
     assert "Slower than a peer: 1. Against PyTorch and ONNX Runtime alone: **3.00x**" in section
+
+
+def test_the_machines_probes_run(monkeypatch):
+    monkeypatch.setattr(machine, "_STREAM_BYTES", 1 << 22)
+    monkeypatch.setattr(machine, "_STEPS", 100)
+    monkeypatch.setattr(machine, "turn", lambda call: call() or 1.0)
+    assert machine.cpu_limits()["memory"] == 1 << 22
+    assert len(machine.new_lengths()) == 4
