@@ -1,15 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+# Each core has a test process, so BLAS's own threads would only spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 BENCHMARK_PEERS ?= build/peers
 
-.PHONY: demo test lint benchmark peers
+.PHONY: demo check test lint benchmark peers
 
 demo: .venv/library
 	$(BIN)/python examples/demo.py
 
+check: lint
+	$(PYTEST) @tests/quick.txt
+
 test: lint
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal -q
+	$(PYTEST)
 
 lint: .venv/development
 	$(BIN)/python -m codegen --check

@@ -45,6 +45,16 @@ def builds(monkeypatch):
 
 
 @pytest.fixture
+def one_torch_thread():
+    """For whole models. Beside other test processes, PyTorch's threads would mostly spin."""
+    torch = pytest.importorskip("torch")
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(count)
+
+
+@pytest.fixture
 def restore_threads():
     count = framework.get_num_threads()
     yield

@@ -20,7 +20,7 @@ def test_training_lowers_the_loss():
     assert np.mean(losses[-10:]) < losses[0] / 10
 
 
-def test_greedy_tokens_equal_those_of_transformers():
+def test_greedy_tokens_equal_those_of_transformers(one_torch_thread):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     example = runpy.run_path(ROOT / "examples/generate.py")
     model = example["Llama"]()

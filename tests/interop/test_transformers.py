@@ -14,6 +14,7 @@ from framework.interop.transformers.attention import attention_forward  # noqa: 
 from framework.interop.transformers.lazy_mask import LazyMask  # noqa: E402
 
 framework.register_with_transformers()
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
 SIZES = {
     "vocab_size": 50,
