@@ -35,6 +35,7 @@ from framework.kernels.cuda.attention.shared import tiling, variants
 from framework.kernels.cuda.attention.shared.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
 from framework.kernels.cuda.host import runtime, switches
 from framework.kernels.lowering.problem import Problem
+from framework.runtime.adapter import runner_on_arrays
 from framework.testing import GPU, Target, available_targets
 from tests.cuda import harness
 
@@ -127,23 +128,14 @@ def using(entry: Entry, tiles: Tiles) -> Iterator[None]:
     pair = list(by_width[entry.width])
     pair[entry.masked] = tiles
     switch = {
-        hopper.SWITCH: str(int(entry.family == "hopper")),
+        switches.HOPPER: str(int(entry.family == "hopper")),
         switches.UNPROVEN: str(int(entry.family in FLOAT_FAMILIES)),
     }
     with (
         mock.patch.dict(by_width, {entry.width: tuple(pair)}),
         mock.patch.dict(os.environ, switch),
     ):
-        _forget_tiles()
-        try:
-            yield
-        finally:
-            _forget_tiles()
-
-
-def _forget_tiles() -> None:
-    variants.load_variant.cache_clear()
-    hopper.load_variant.cache_clear()
+        yield
 
 
 def _unit(device: Device, entry: Entry, tiles: Tiles) -> runtime.Unit:
@@ -155,7 +147,7 @@ def _unit(device: Device, entry: Entry, tiles: Tiles) -> runtime.Unit:
     )
     with using(entry, tiles):
         if entry.family == "hopper":
-            return hopper.specialise(variant)[0]
+            return hopper.specialise(variant)[0].unit
         return variant.unit(variant.tiling(runtime.limits(device).shared_bytes))
 
 
@@ -204,16 +196,16 @@ class Trial:
 
     def seconds(self, timer: Timer) -> float:
         """A full pass and a causal one. Backward's time includes its other kernels'."""
-        forward, backward = harness.KERNELS[self.family.backend]
+        forward, backward = harness.BUILDERS[self.family.backend]
         total = 0.0
         for right in (None, 0):
             problem = dataclasses.replace(self.large, right=right)
-            call = functools.partial(forward, problem)
+            call = runner_on_arrays(forward, problem)
             if self.entry.kernel != FORWARD:
                 call()
                 room = {name: self.xp.empty_like(problem.key) for name in ("query", "key", "value")}
                 grads = dataclasses.replace(problem, **room, out=problem.value, lse=None, mask=None)
-                call = functools.partial(backward, problem, grads)
+                call = runner_on_arrays(backward, problem, grads)
             total += timer(call)
         return total
 

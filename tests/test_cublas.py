@@ -6,6 +6,7 @@ import pytest
 
 from framework.base.dtypes import FLOATS
 from framework.kernels.cuda.host import blas
+from framework.runtime.adapter import run_on_arrays
 from framework.testing import TOLERANCE, assert_close
 
 # Each gives a view with the shape of `x`, of twice as much memory or less.
@@ -38,6 +39,9 @@ def test_products_of_any_layouts(target, dtype, sizes):
         out = xp.empty((*batch, rows, columns), dtype)
         if number % 2 and not batch:
             out = xp.empty((columns, rows), dtype).T
-        blas.matmul(a, b, out)
+        if batch or number % 4 == 2:
+            blas.matmul_arrays(a, b, out)
+        else:
+            run_on_arrays(blas.matmul, a, b, out)
         expected = a.get().astype(float) @ b.get().astype(float)
         assert_close(target.to_host(out), expected, TOLERANCE[dtype])

@@ -261,8 +261,8 @@ def adapter_of(value: object) -> Adapter:
     return resolve(DLPACK_ADAPTER_FOR)(type(value))
 
 
-def run_on_arrays(kernel: Callable[..., None], *operands: Any) -> None:
-    """Build and run a backend's function once, for operands that hold NumPy or CuPy arrays."""
+def runner_on_arrays(kernel: Callable[..., None], *operands: Any) -> Callable[[], Any]:
+    """Build a backend's function, for operands that hold NumPy or CuPy arrays."""
     arrays: list[Tensor] = []
 
     def as_view(value: Any) -> Any:
@@ -277,4 +277,9 @@ def run_on_arrays(kernel: Callable[..., None], *operands: Any) -> None:
     program = OpBuilder(device_of(arrays[0]), get_num_threads(), len(arrays))
     kernel(program, *views)
     routine = Routine(program.finish(), tuple(range(len(arrays))), (), None, None)
-    ARRAYS.within(program.device, True, lambda: load(routine, ARRAYS).run(arrays, words))
+    frame = ARRAYS.within(program.device, False, load, routine, ARRAYS)
+    return lambda: ARRAYS.within(program.device, True, frame.run, arrays, [*words])
+
+
+def run_on_arrays(kernel: Callable[..., None], *operands: Any) -> None:
+    runner_on_arrays(kernel, *operands)()

@@ -1,10 +1,11 @@
 import os
 import sys
+from collections import OrderedDict
 
 import pytest
 
-from framework.kernels.cuda.attention.hopper import launch as hopper
-from framework.kernels.cuda.host import switches
+from framework.kernels.cuda.host import runtime, switches
+from framework.runtime import programs
 from framework.testing import GPU, available_targets
 from tests.emulator import EMULATOR
 
@@ -17,7 +18,7 @@ def cuda(request, monkeypatch):
     on plain cores, unless a test or the environment says otherwise.
     """
     monkeypatch.setenv(switches.UNPROVEN, os.environ.get(switches.UNPROVEN, "0"))
-    monkeypatch.setenv(hopper.SWITCH, "0")
+    monkeypatch.setenv(switches.HOPPER, "0")
     if request.param == "gpu" and GPU not in available_targets():
         pytest.skip("no GPU")
     target = GPU if request.param == "gpu" else EMULATOR
@@ -36,3 +37,17 @@ def emulated():
     """The stand-in for CuPy."""
     with EMULATOR.context() as module:
         yield module
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The name and the blocks of each kernel that runs. No program is kept from before."""
+    seen, starter = [], runtime.starter
+
+    def recording(device, kernel, blocks, words):
+        start = starter(device, kernel, blocks, words)
+        return lambda: (seen.append((kernel.name, blocks)), start())
+
+    monkeypatch.setattr(runtime, "starter", recording)
+    monkeypatch.setattr(programs, "_entries", OrderedDict())
+    return seen

@@ -1,28 +1,42 @@
 """Runs one hand-built Problem on the CUDA kernels, and on `math` in float64."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
 
+from framework.base.devices import device_of
 from framework.base.dtypes import ACCUMULATOR, FLOAT16, FLOAT32, FLOAT64, FLOATS
 from framework.base.hooks import BoundHook
+from framework.base.numbers import ceil_div
 from framework.kernels.cuda.attention import launch as attention
+from framework.kernels.cuda.host import runtime
 from framework.kernels.dropout import Dropout
 from framework.kernels.lowering.problem import Problem, Rows
 from framework.kernels.math import attention as reference
+from framework.runtime.adapter import run_on_arrays
 from framework.testing import TOLERANCE, assert_close
 from tests.emulator import no_host_sync
 
-KERNELS = {
+BUILDERS = {
     "flash": (attention.flash_forward, attention.flash_backward),
     "tiled": (attention.tiled_forward, attention.tiled_backward),
+}
+KERNELS = {
+    backend: tuple(functools.partial(run_on_arrays, builder) for builder in builders)
+    for backend, builders in BUILDERS.items()
 }
 
 # Each pair is another build, so most tests keep to these two, and to head sizes up to 32.
 both_backends = pytest.mark.parametrize(
     ("backend", "dtype"), [("flash", FLOAT16), ("tiled", FLOAT32)], ids=["flash", "tiled"]
 )
+
+
+def launch_block(kernel, like, *words):
+    """One block of a test's own kernel, on the device of the array `like`."""
+    runtime.starter(device_of(like), kernel, 1, np.array(words, np.int64))()
 
 
 def normal(shape, dtype, seed=0):
@@ -46,7 +60,7 @@ def make(dtype, batch, queries, keys, heads=(1, 1), sizes=(16, 16), **fields):
 def page(problem, lengths, page_size):
     """Move the keys and values into shuffled pages, with NaN in every slot that is not used."""
     batch, keys = problem.key.shape[:2]
-    count = -(-keys // page_size)
+    count = ceil_div(keys, page_size)
     table = np.random.default_rng(4).permutation(batch * count).reshape(batch, count)
     for name in ("key", "value"):
         dense = getattr(problem, name)

@@ -8,13 +8,12 @@ import pytest
 
 from framework.base import registry
 from framework.base.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS
-from framework.kernels.cuda.attention import backward, forward
 from framework.kernels.cuda.attention.portable import exact_deltas
 from framework.kernels.cuda.attention.shared import exact_sum, masks
 from framework.kernels.cuda.attention.shared.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
 from framework.kernels.cuda.attention.shared.variants import Variant
-from framework.kernels.cuda.host import seed, warps
-from framework.kernels.cuda.host.runtime import Unit, compile_unit
+from framework.kernels.cuda.host import seed
+from framework.kernels.cuda.host.runtime import Unit, compile_unit, typed_unit
 from framework.kernels.cuda.rowwise import paged
 from tests.cuda.test_hooks import DOCUMENTS, EVERY_PRIMITIVE, RELATIVE_BIAS
 
@@ -62,14 +61,12 @@ OTHERS = [
     ("sm_75", tiled(KEY_VALUE_GRAD, FLOAT16, None)),
 ]
 SMALL = [
-    seed.UNIT,
-    paged.UNIT,
-    exact_sum.UNIT,
-    forward.merge_unit(BFLOAT16),
-    backward.records_unit(FLOAT16),
+    *(module.KERNEL.unit for module in (seed, paged, exact_sum)),
+    typed_unit("merge.cu", BFLOAT16),
+    typed_unit("query_records.cu", FLOAT16),
     masks.cells_unit(FLOAT64, FLOAT32),
-    warps.unit("faint_cells.cu", FLOAT16),
-    warps.unit("faint_cells.cu", FLOAT64),
+    typed_unit("faint_cells.cu", FLOAT16),
+    typed_unit("faint_cells.cu", FLOAT64),
 ]
 
 
@@ -122,7 +119,7 @@ def test_other_variants_spill_little(nvrtc, architecture, variant):
 @pytest.mark.parametrize("options", [{}, {"hook": SOFTCAP_AND_ALIBI, "dropout": True}], ids=len)
 def test_the_exact_deltas_do_not_spill(nvrtc, options):
     variant = flash(QUERY_GRAD, BFLOAT16, 128, **options)
-    unit = exact_deltas.unit(variant, variant.tiling(SHARED_LIMITS["sm_90a"]))
+    unit = exact_deltas.like(variant.portable(variant.tiling(SHARED_LIMITS["sm_90a"]))).unit
     assert local_bytes(nvrtc, unit, "sm_90a") == 0
 
 

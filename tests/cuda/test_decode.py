@@ -5,10 +5,12 @@ import dataclasses
 import numpy as np
 import pytest
 
-from framework.base.devices import device_of
+import framework
 from framework.base.dtypes import FLOAT32
 from framework.kernels.cuda.host import runtime
 from framework.kernels.lowering.problem import Rows
+from framework.runtime import programs
+from tests import support
 from tests.cuda.harness import (
     KERNELS,
     both_backends,
@@ -23,26 +25,13 @@ from tests.cuda.harness import (
 )
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """The number of blocks in each launch, by kernel name."""
-    seen, launch = {}, runtime.Kernel.launch
-
-    def record(kernel, blocks, argument):
-        seen[kernel.name] = blocks
-        launch(kernel, blocks, argument)
-
-    monkeypatch.setattr(runtime.Kernel, "launch", record)
-    return seen
-
-
 @both_backends
 @pytest.mark.parametrize("queries", [1, 3, 16])
 def test_keys_are_split_at_batch_one(cuda, xp, launches, backend, dtype, queries):
     problem = make(dtype, 1, queries, 700, (4, 1), right=0, offset=None, sinks=normal(4, FLOAT32))
     check(cuda, xp, backend, problem, ["sinks"])
-    assert launches["forward"] >= 5
-    assert launches["merge_splits"] == queries * 4
+    assert dict(launches)["forward"] >= 5
+    assert dict(launches)["merge_splits"] == queries * 4
 
 
 @both_backends
@@ -50,7 +39,7 @@ def test_splits_that_get_no_keys(cuda, xp, launches, backend, dtype):
     problem = make(dtype, 3, 1, 600, (2, 1), left=200, right=0, offset=None)
     problem.keys = Rows(np.array([0, 3, 600]), 600)
     check(cuda, xp, backend, problem, None)
-    assert "merge_splits" in launches
+    assert "merge_splits" in dict(launches)
 
 
 @both_backends
@@ -69,8 +58,7 @@ def test_a_captured_step_follows_growing_lengths(cuda, xp, backend, dtype):
     xp.cuda.Device().synchronize()
     with xp.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
-        with device_of(problem.query).current():  # as in every op, so the graph keeps the scratch
-            forward(problem)
+        forward(problem)
         graph = stream.end_capture()
         for lengths in map(np.array, ([1, 64], [65, 399], [400, 400])):
             problem.keys.lengths[...] = cuda.to_device(lengths)
@@ -85,3 +73,51 @@ def test_a_new_length_compiles_nothing(cuda, xp):
     for keys in (1, 77, 1000):
         check(cuda, xp, "tiled", make(FLOAT32, 2, 3, keys), None)
     assert runtime.load.cache_info().currsize == loaded
+
+
+def gpu_programs():
+    kept = {id(entry.routine): entry.routine.program for entry in programs._entries.values()}
+    return sum(program.device.kind == "cuda" for program in kept.values())
+
+
+def check_step(cuda, dtype, keys, **more):
+    arguments = support.qkv(2, 2, keys, 4, 2, 16, dtype) | more
+    backend = "flash" if dtype.itemsize == 2 else "mem_efficient"
+    support.assert_results_close(
+        support.run(cuda, framework.attention, backend, **arguments),
+        support.reference(framework.attention, **arguments),
+    )
+
+
+@both_backends
+@pytest.mark.parametrize("masked", [False, True], ids=["plain", "masked"])
+def test_a_growing_key_shape_keeps_its_program(cuda, launches, backend, dtype, masked):
+    """The lengths end in different cells of the mask, and in different tiles."""
+    for keys in (513, 545, 577, 640, 514):
+        mask = np.random.default_rng(keys).random((2, 1, 2, keys)) < 0.7
+        mask[0, ..., 64:480], mask[1, ..., -40:] = False, True
+        check_step(cuda, dtype, keys, causal=True, mask=mask if masked else None)
+    assert gpu_programs() == 1
+    assert "merge_splits" in dict(launches)
+
+
+@pytest.mark.parametrize("place", ["host", "device"])
+def test_new_lengths_and_offsets_keep_their_program(cuda, launches, place):
+    host = support.qkv(2, 2, 300, 4, 2, 16)
+    tensors = {name: cuda.to_device(array) for name, array in host.items()}
+    for offset, lengths in ((255, [257, 3]), (100, [290, 0]), (-1, [300, 299])):
+        kv_lens, options = np.array(lengths), {"causal": True, "q_offset": offset}
+        given = kv_lens if place == "host" else cuda.to_device(kv_lens)
+        out = framework.attention(**tensors, kv_lens=given, **options)
+        wanted = support.reference(framework.attention, **host, kv_lens=kv_lens, **options)
+        support.assert_results_close({"out": cuda.to_host(out)}, wanted)
+    assert gpu_programs() == 1
+
+
+def test_a_step_with_lengths_on_the_device_runs_no_python(cuda, launches):
+    arguments = support.qkv(2, 2, 300, 4, 2, 16) | {"kv_lens": np.array([257, 3])}
+    support.run(cuda, framework.attention, **arguments)
+    (entry,) = programs._entries.values()
+    text = str(entry.routine.program)
+    assert "portable kernels, as" in text and "CUDA kernel forward (float32)" in text
+    assert "Python" not in text

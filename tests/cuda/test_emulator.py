@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-from framework.base.devices import device_of
 from framework.base.dtypes import FLOAT16
 from framework.kernels.cuda.attention.shared import variants
-from framework.kernels.cuda.host.runtime import Unit, load, pack
-from tests.cuda.harness import check, make
+from framework.kernels.cuda.host.runtime import Kernel, Unit
+from tests.cuda.harness import check, launch_block, make
 from tests.emulator import EMULATOR, EmulatorError, no_host_sync
 
 BUGS = {
@@ -54,17 +53,13 @@ extern "C" __global__ void reverse(const Params p) {{
   }}
 }}
 """
-UNIT = Unit("reverse.cu", generated=(("reverse.cu", SOURCE),))
+KERNEL = Kernel(Unit("reverse.cu", generated=(("reverse.cu", SOURCE),)), "reverse", 64, 1024)
 VALUES = np.arange(256, dtype=np.float32)
-
-
-def kernel_for(array):
-    return load(device_of(array), UNIT, "reverse", 64, 1024)
 
 
 def reverse(target, xp, bug=0):
     source, out = target.to_device(VALUES), xp.empty(250, np.float32)
-    kernel_for(out).launch(1, pack((source.data.ptr, out.data.ptr, out.size, bug)))
+    launch_block(KERNEL, out, source.data.ptr, out.data.ptr, out.size, bug)
     return target.to_host(out)
 
 
@@ -88,9 +83,7 @@ def test_planted_bug_is_caught(emulated, bug):
     ],
     ids=["no tail check", "no wait", "no barrier"],
 )
-def test_bug_planted_in_an_attention_kernel(
-    emulated, monkeypatch, request, file, sound, broken, fault
-):
+def test_bug_planted_in_an_attention_kernel(emulated, monkeypatch, file, sound, broken, fault):
     make_unit = variants.Variant.unit
 
     def sabotaged(variant, tiles):
@@ -101,8 +94,6 @@ def test_bug_planted_in_an_attention_kernel(
         return unit._replace(generated=(*unit.generated, (file, text.replace(sound, broken))))
 
     monkeypatch.setattr(variants.Variant, "unit", sabotaged)
-    variants.load_variant.cache_clear()
-    request.addfinalizer(variants.load_variant.cache_clear)
     with pytest.raises(EmulatorError, match=fault):
         check(EMULATOR, emulated, "flash", make(FLOAT16, 1, 127, 70))
 
@@ -111,12 +102,12 @@ def test_freed_memory_is_out_of_bounds(emulated):
     out = emulated.empty(250, np.float32)
     words = (out.data.ptr, emulated.array(VALUES).data.ptr, out.size, 0)
     with pytest.raises(EmulatorError, match="out of bounds"):
-        kernel_for(out).launch(1, pack(words))
+        launch_block(KERNEL, out, *words)
 
 
 def test_argument_of_the_wrong_size(emulated):
     with pytest.raises(EmulatorError, match=r"\[32\] bytes, not \[24\]"):
-        kernel_for(emulated.zeros(1)).launch(1, pack((0, 0, 0)))
+        launch_block(KERNEL, emulated.zeros(1), 0, 0, 0)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import pytest
 from framework.base.devices import Device, device_of
 from framework.base.dtypes import FLOAT32, FLOAT64
 from framework.kernels.cuda.attention import launch as attention
-from framework.kernels.cuda.attention.hopper import launch as hopper
 from framework.kernels.cuda.host import switches
-from framework.kernels.cuda.host.runtime import Unit, load, pack
+from framework.kernels.cuda.host.runtime import Kernel, Unit
+from framework.runtime.building import OpBuilder
 from framework.testing import assert_close
-from tests.cuda.harness import check, dropout, expected, make, normal, run
+from tests.cuda.harness import check, dropout, expected, launch_block, make, normal, run
 from tests.emulator import EMULATOR
 
 both_dtypes = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
@@ -26,7 +26,7 @@ def switched_on(monkeypatch, xp, dtype):
     if device_of(xp.zeros(1)).capability not in attention.FLOAT_CAPABILITIES[dtype]:
         pytest.skip(f"this GPU keeps {dtype} on plain cores")
     monkeypatch.setenv(switches.UNPROVEN, "1")
-    monkeypatch.setenv(hopper.SWITCH, "1")  # which must leave these calls alone
+    monkeypatch.setenv(switches.HOPPER, "1")  # which must leave these calls alone
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,9 @@ def test_only_fast_tensor_cores_are_used(emulated, monkeypatch, capability, dtyp
     monkeypatch.setenv(switches.UNPROVEN, "1")
     monkeypatch.setattr(Device, "capability", capability)
     problems = [make(dtype, 1, 1, 1) for dtype in (FLOAT32, FLOAT64)]
-    assert [p.query.dtype for p in problems if attention._tiles_on_tensor_cores(p)] == dtypes
+    program = OpBuilder(device_of(emulated.zeros(1)), 1, 0)
+    chosen = [p.query.dtype for p in problems if attention._tiles_on_tensor_cores(program, p)]
+    assert chosen == dtypes
 
 
 def test_a_long_sum_is_not_biased(cuda, xp, switched_on):
@@ -120,7 +122,7 @@ extern "C" __global__ void multiply(const Params p) {
 def multiply(target, dtype, *matrices):
     a, b, c = (target.to_device(np.array(x, dtype)) for x in matrices)
     unit = Unit("multiply.cu", (("Real", dtype),), (("multiply.cu", ONE_PRODUCT),))
-    load(device_of(c), unit, "multiply", 32).launch(1, pack(tuple(x.data.ptr for x in (a, b, c))))
+    launch_block(Kernel(unit, "multiply", 32), c, *(x.data.ptr for x in (a, b, c)))
     return target.to_host(c)
 
 

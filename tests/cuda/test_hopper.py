@@ -1,5 +1,7 @@
 """The Hopper kernels against float64, and which calls reach them."""
 
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 
@@ -8,10 +10,10 @@ from framework.base import registry
 from framework.base.devices import device_of
 from framework.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from framework.base.hooks import BoundHook
-from framework.kernels.cuda.attention.hopper import launch as hopper
 from framework.kernels.cuda.host import runtime, switches
 from framework.kernels.lowering.problem import Rows
-from framework.runtime import replay
+from framework.runtime import programs
+from tests import support
 from tests.cuda import harness
 from tests.cuda.harness import dropout, make, normal, page
 from tests.cuda.test_hooks import DOCUMENTS
@@ -25,16 +27,15 @@ def launched(monkeypatch, xp):
     """Turns the Hopper path on, and lists the Hopper kernels that then run."""
     if device_of(xp.zeros(1)).capability != 90:
         pytest.skip("not a Hopper GPU")
-    names, launch = [], runtime.Kernel.launch
+    names, starter = [], runtime.starter
 
-    def recording(kernel, *arguments):
-        if kernel.name in KERNELS:
-            names.append(kernel.name)
-        launch(kernel, *arguments)
+    def recording(device, kernel, *rest):
+        start = starter(device, kernel, *rest)
+        return (lambda: (names.append(kernel.name), start())) if kernel.name in KERNELS else start
 
-    monkeypatch.setattr(runtime.Kernel, "launch", recording)
-    monkeypatch.setattr(replay, "_scripts", {})  # a replay does not go through `launch`
-    monkeypatch.setenv(hopper.SWITCH, "1")
+    monkeypatch.setattr(runtime, "starter", recording)
+    monkeypatch.setattr(programs, "_entries", OrderedDict())
+    monkeypatch.setenv(switches.HOPPER, "1")
     return names
 
 
@@ -162,27 +163,34 @@ def test_calls_that_are_left_to_the_portable_kernel(cuda, check):
     check(make(FLOAT16, 1, 70, 40), None, kernels=[])
 
 
-def test_decode_and_paging_are_left_to_the_portable_kernel(cuda, xp, launched):
-    def takes(problem):
-        return hopper.takes(
-            device_of(xp.zeros(1)), "forward", harness.mapped(cuda.to_device, problem)
-        )
+def test_decode_and_paging_are_left_to_the_portable_kernel(check):
+    check(make(FLOAT16, 1, 1, 40, (8, 1), SIZES), None, kernels=[])
+    check(page(make(FLOAT16, 1, 70, 40, sizes=SIZES), [33], 16), None, kernels=[])
 
-    assert takes(make(FLOAT16, 1, 70, 40, sizes=SIZES))
-    assert not takes(make(FLOAT16, 1, 1, 40, (8, 1), SIZES))
-    assert not takes(page(make(FLOAT16, 1, 70, 40, sizes=SIZES), [33], 16))
+
+def test_a_kept_program_maps_each_new_tensor(cuda, launched):
+    inputs = [normal((1, 70, 1, 64), FLOAT16, seed) for seed in range(3)]
+    for host, x in zip(inputs, [*map(cuda.to_device, inputs)], strict=True):
+        wanted = support.reference(framework.attention, query=host, key=host, value=host)
+        harness.compare({"out": cuda.to_host(framework.attention(x, x, x))}, wanted, FLOAT16)
+    assert launched == KERNELS[:1] * 3
+    assert (
+        sum(entry.routine.program.device.kind == "cuda" for entry in programs._entries.values())
+        == 1
+    )
 
 
 def test_the_switch(cuda, launched, monkeypatch):
     x = cuda.to_device(normal((1, 70, 1, 64), FLOAT16))
     on = cuda.to_host(framework.attention(x, x, x))
-    monkeypatch.setenv(hopper.SWITCH, "0")
+    monkeypatch.setenv(switches.HOPPER, "0")
     off = cuda.to_host(framework.attention(x, x, x))
     assert launched == KERNELS[:1]
     harness.compare({"out": on}, {"out": off}, FLOAT16)
-    monkeypatch.delenv(hopper.SWITCH)
-    assert hopper.is_enabled()
-    monkeypatch.setenv(hopper.SWITCH, "yes")
+    monkeypatch.delenv(switches.HOPPER)
+    framework.attention(x, x, x)
+    assert launched == KERNELS[:1] * 2
+    monkeypatch.setenv(switches.HOPPER, "yes")
     with pytest.raises(ValueError, match="FRAMEWORK_HOPPER must be 0 or 1, got 'yes'"):
         framework.attention(x, x, x)
 
@@ -200,17 +208,6 @@ def test_a_graph_replays_every_item(cuda, xp, launched):
             stream.synchronize()
             assert np.array_equal(cuda.to_host(out), wanted)
     assert launched == KERNELS[:1] * 2
-
-
-def test_a_replay_obeys_the_switch(xp, launched, monkeypatch):
-    x = xp.zeros((1, 130, 1, 64), FLOAT16)
-    monkeypatch.setenv(hopper.SWITCH, "0")
-    for _ in range(3):
-        framework.attention(x, x, x)
-    assert not launched
-    monkeypatch.setenv(hopper.SWITCH, "1")
-    framework.attention(x, x, x)
-    assert launched == KERNELS[:1]
 
 
 @pytest.mark.parametrize("sizes", [(320, 392), (512, 64)])

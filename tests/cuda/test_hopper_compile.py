@@ -43,13 +43,13 @@ def report(unit):
 @pytest.mark.parametrize("variant", MAIN, ids=label)
 def test_no_spills_and_no_serialised_products(variant):
     """With fewer registers at entry, setmaxnreg would wait for ever for the rest."""
-    unit, shape, _ = hopper.specialise(variant)
-    assert report(unit) == (0, [], 65536 // shape.threads // 8 * 8)
+    kernel, shape, _ = hopper.specialise(variant)
+    assert report(kernel.unit) == (0, [], 65536 // shape.threads // 8 * 8)
 
 
 def test_a_spill_is_noticed():
-    unit, _, _ = hopper.specialise(flash(FORWARD, FLOAT16, 64), Shape(2, 128, 2, 136))
-    assert report(unit)[0] > 0
+    kernel, _, _ = hopper.specialise(flash(FORWARD, FLOAT16, 64), Shape(2, 128, 2, 136))
+    assert report(kernel.unit)[0] > 0
 
 
 def test_serialised_products_are_noticed():

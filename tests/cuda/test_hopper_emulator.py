@@ -1,13 +1,18 @@
 """Hopper's instructions on their own. The emulator fails each bug planted among them."""
 
+from typing import Annotated
+
 import numpy as np
 import pytest
 
 from framework.base.devices import device_of
 from framework.base.dtypes import FLOAT16
-from framework.kernels.cuda.attention.hopper.tensor_maps import tensor_map
-from framework.kernels.cuda.host.runtime import Unit, load, pack
-from tests.cuda.harness import normal
+from framework.kernels.cuda.attention.hopper.tensor_maps import TensorMap, tensor_map
+from framework.kernels.cuda.host.launch import launch_kernel
+from framework.kernels.cuda.host.runtime import Kernel, Unit
+from framework.kernels.cuda.host.structs import I64, Pointer, Struct
+from framework.runtime.adapter import run_on_arrays
+from tests.cuda.harness import launch_block, normal
 from tests.emulator import EMULATOR, EmulatorError
 
 BUGS = {
@@ -33,7 +38,8 @@ BUGS = {
 SOURCE = f"""
 #include "hopper_ptx.cuh"
 enum Bug {{ kNone, {", ".join(BUGS)} }};
-struct Params {{ TensorMap b, c; const uint4* a; float* out; i64 bug; }};
+RECORD(ChainParams);
+using Params = ChainParams;
 struct alignas(1024) Shared {{ uint4 a[64][8], passed[64][8]; Barrier stored, copied, freed; }};
 
 INLINE u64 describe(const void* tile) {{
@@ -103,20 +109,30 @@ extern "C" __global__ void __launch_bounds__(256, 1) chain(const __grid_constant
 A, B, C = (normal((1, rows, 1, 64), FLOAT16, seed) for seed, rows in enumerate((64, 50, 64)))
 
 
+class ChainParams(Struct, alignment=64):
+    b: TensorMap
+    c: TensorMap
+    a: Annotated[Pointer, "const uint4*"]
+    out: Annotated[Pointer, "float*"]
+    bug: I64
+
+
 def chain_unit(planted):
     return Unit("chain.cu", generated=(("chain.cu", SOURCE.replace("PLANTED", planted)),))
 
 
 def chain(target, xp, bug=None):
     """B has only 50 rows, so the copy engine must supply zeros."""
-    a, b, c = map(target.to_device, (A, B, C))
-    out, device = xp.zeros((64, 64), np.float32), device_of(a)
     # One build serves all the bugs. A GPU gets a build with none, and no branch among the products.
     unit = chain_unit("Bug(p.bug)" if target is EMULATOR else "kNone")
-    kernel = load(device, unit, "chain", 256, 18 << 10)
-    maps = (*tensor_map(device, b, 64), *tensor_map(device, c, 64))
-    number = [None, *BUGS].index(bug)
-    kernel.launch(1, pack((*maps, a.data.ptr, out.data.ptr, number, *(0,) * 5)))
+
+    def add_steps(program, a, b, c, out):
+        number = [None, *BUGS].index(bug)
+        arguments = ChainParams(b=tensor_map(b, 64), c=tensor_map(c, 64), a=a, out=out, bug=number)
+        launch_kernel(program, Kernel(unit, "chain", 256, 18 << 10), 1, arguments)
+
+    out = xp.zeros((64, 64), np.float32)
+    run_on_arrays(add_steps, *map(target.to_device, (A, B, C)), out)
     return target.to_host(out)
 
 
@@ -188,8 +204,7 @@ extern "C" __global__ void relay(const Params p) {{
 def relay(target, xp, bug=None):
     out = xp.zeros((3, 32), np.int32)
     unit = Unit("relay.cu", generated=(("relay.cu", RELAY),))
-    kernel = load(device_of(out), unit, "relay", 64, 256)
-    kernel.launch(1, pack((out.data.ptr, [None, *LANE_BUGS].index(bug))))
+    launch_block(Kernel(unit, "relay", 64, 256), out, out.data.ptr, [None, *LANE_BUGS].index(bug))
     return target.to_host(out)
 
 

@@ -1,5 +1,8 @@
 """Sums over many keys or queries stay within tolerance, even where every term rounds alike."""
 
+import functools
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 
@@ -7,8 +10,8 @@ import framework
 from framework.base.dtypes import FLOAT16, FLOAT32
 from framework.kernels.cuda.attention import forward
 from framework.kernels.cuda.attention.hopper import launch as hopper
-from framework.kernels.cuda.attention.shared import variants
-from framework.kernels.cuda.host import runtime
+from framework.kernels.cuda.host import runtime, switches
+from framework.runtime import programs
 from framework.testing import TOLERANCE, assert_close
 from tests import support
 from tests.cuda.harness import check, make, run
@@ -18,9 +21,10 @@ from tests.emulator import EMULATOR
 @pytest.fixture(autouse=True)
 def unsplit(monkeypatch):
     """Splitting the keys would shorten the sums, as it does not when there are many queries."""
+    monkeypatch.setattr(programs, "_entries", OrderedDict())
     monkeypatch.setattr(forward, "_MOST_SPLITS", 1)
-    monkeypatch.setattr(forward, "_LEAST_KEYS_WORTH_SPLITTING", 2**31)
-    monkeypatch.setenv(hopper.SWITCH, "1")
+    monkeypatch.setattr(hopper, "_LEAST_KEYS_WORTH_SPLITTING", 2**31)
+    monkeypatch.setenv(switches.HOPPER, "1")
 
 
 @pytest.fixture
@@ -66,14 +70,10 @@ def test_a_sparse_row_that_repeats_two_columns(cuda, length):
 @pytest.fixture
 def short_periods(monkeypatch):
     """Kernels for half types, built to use their reserves every few tiles."""
-    read, caches = runtime._read, (runtime.load, variants.load_variant, hopper.load_variant)
+    read = runtime._read
     assert ": 8192;" in read("reserve.cuh")
     monkeypatch.setattr(runtime, "_read", lambda name: read(name).replace(": 8192;", ": 16;"))
-    for cache in caches:
-        cache.cache_clear()
-    yield
-    for cache in caches:
-        cache.cache_clear()
+    monkeypatch.setattr(runtime, "load", functools.cache(runtime.load.__wrapped__))
 
 
 @pytest.mark.parametrize("mask", [None, np.ones((1, 1, 1, 700), bool)], ids=["plain", "masked"])

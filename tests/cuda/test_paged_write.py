@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from framework.kernels.cuda.rowwise import paged
+from framework.runtime.adapter import run_on_arrays
 from tests.emulator import no_host_sync
 
 TABLE = np.array([[4, 1, 6], [0, 5, 2]], np.int16)
@@ -14,7 +15,7 @@ def written(cuda, dtype, size, table, kv_lens, new_lens):
     caches = [cuda.to_device(np.zeros((7, 3, 2, n), dtype)) for n in (size, 8)]
     lengths = [None if x is None else cuda.to_device(np.array(x)) for x in (kv_lens, new_lens)]
     with no_host_sync():
-        paged.write(*caches, *map(cuda.to_device, fresh), table, *lengths)
+        run_on_arrays(paged.write, *caches, *map(cuda.to_device, fresh), table, *lengths)
     keys, values = map(cuda.to_host, caches)
     found = keys[:, :, :1, :1]
     assert (keys == found).all()

@@ -50,10 +50,8 @@ def test_head_sizes(cuda, xp, backend, dtype, sizes):
     check(cuda, xp, backend, make(dtype, 1, 70, 90, (2, 1), sizes, right=0, offset=None))
 
 
-def test_tiles_shrink_to_fit_a_small_shared_memory(cuda, xp, monkeypatch, request):
+def test_tiles_shrink_to_fit_a_small_shared_memory(cuda, xp, monkeypatch):
     monkeypatch.setattr(variants, "limits", lambda device: runtime.Limits(1, 64 << 10, 0))
-    variants.load_variant.cache_clear()
-    request.addfinalizer(variants.load_variant.cache_clear)
     check(cuda, xp, "tiled", make(FLOAT64, 1, 50, 70, (2, 1), (128, 128), right=3))
 
 

@@ -6,9 +6,7 @@ import sys
 import pytest
 
 from framework.base.devices import device_of
-from framework.kernels.cuda.attention.hopper import launch as hopper
 from framework.kernels.cuda.attention.hopper.tiling import Shape
-from framework.kernels.cuda.attention.shared import variants
 from framework.kernels.cuda.attention.shared.tiling import FORWARD, QUERY_GRAD
 from framework.kernels.cuda.host import runtime, switches
 from scripts import tune_tiles
@@ -41,18 +39,17 @@ def test_each_candidate_runs_and_the_fastest_wins(
 ):
     current, device, loaded = entry.current, device_of(emulated.zeros(1)), {}
 
-    def load(device, unit, *rest):
-        loaded[unit] = runtime.load(device, unit, *rest)
-        return loaded[unit]
+    def load(device, kernel, load=runtime.load):
+        loaded[kernel.unit] = kernel
+        return load(device, kernel)
 
-    monkeypatch.setattr(hopper, "load", load)
-    monkeypatch.setattr(variants, "load", load)
+    monkeypatch.setattr(runtime, "load", load)
     assert tune({entry: [current, other]}, {current: 3.0, other: 2.0}) == {entry: other}
     assert f"winner {other}, 4000.000 ms, 1.50x" in capsys.readouterr().out
     assert entry.current == current
     units = [tune_tiles._unit(device, entry, tiles) for tiles in (current, other)]
     assert units[0] != units[1] and units[0] in loaded
-    assert loaded[units[1]].block == (threads,)
+    assert loaded[units[1]].threads == threads
 
 
 def test_floats_on_tensor_cores_are_timed_beside_plain_cores(emulated, capsys):
