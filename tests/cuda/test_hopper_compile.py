@@ -48,7 +48,7 @@ def test_no_spills_and_no_serialised_products(variant):
 
 
 def test_a_spill_is_noticed():
-    kernel, _, _ = hopper.specialise(flash(FORWARD, FLOAT16, 64), Shape(2, 128, 2, 136))
+    kernel, _, _ = hopper.specialise(flash(FORWARD, FLOAT16, 128), Shape(2, 128, 2, 136))
     assert report(kernel.unit)[0] > 0
 
 

@@ -22,7 +22,9 @@ class Reserve {
     if (!is_due(steps)) return;
     for_each([&](volatile Real& kept, int r, int c) VISIT {
       const Real before = steps == kPeriod ? 0 : kept, after = before + sums[r][c];
-      sums[r][c] = fabs(after) < infinite() ? sums[r][c] - (after - before) : 0;
+      // Doubles can spare what is rounded off, and cannot spare the registers to find it.
+      const bool keeps_rest = kSame<Real, float> && fabs(after) < infinite();
+      sums[r][c] = keeps_rest ? sums[r][c] - (after - before) : 0;
       kept = after;
     });
   }

@@ -26,6 +26,7 @@ _MOST_NARROW_HEAD, _MOST_PROVEN_HEAD = 32, 256
 _LEAST_KEYS_WORTH_SPLITTING = 4096
 _USUAL_ROWS = 128  # of a tile
 _REGISTERS_TO_JUDGE_TILES = 88  # by a hook, which the producer runs too
+_COLUMNS_WITH_THE_REST = 48  # that the consumers then have the registers for, at width 128
 
 
 class Queue(Struct):
@@ -96,6 +97,8 @@ def specialise(variant: Variant, shape: Shape | None = None) -> tuple[Kernel, Sh
     shape = shape or hopper_tiling.SHAPES[variant.kernel][widest][variant.has_extras]
     if variant.hook is not None and variant.hook.keep is not None and widest <= 128:
         shape = shape._replace(producer_registers=_REGISTERS_TO_JUDGE_TILES)
+        if variant.kernel == FORWARD and widest == 128:
+            shape = shape._replace(columns=min(shape.columns, _COLUMNS_WITH_THE_REST))
     cuts = ceil_div(value_width, hopper_tiling.MOST_OUTPUT_COLUMNS)
     if variant.kernel == KEY_VALUE_GRAD and widest == 256:
         # Two blocks share the columns, and each half must be whole panels.

@@ -28,6 +28,13 @@ struct Fragment {
     return (c / kRun * kLanesPerRow + lane_index() % kLanesPerRow) * kRun + c % kRun;
   }
 
+  // A bit for each of this lane's columns that lies before `end`.
+  static INLINE unsigned columns_before(int end) {
+    static_assert(kThreadColumns <= 32);
+    const unsigned past = clamp(end - column(0), 0, kWidth), round = kLanesPerRow * kRun;
+    return (1ull << (past / round * kRun + lesser<unsigned>(past % round, kRun))) - 1;
+  }
+
   template <class Visit>
   static INLINE void for_each(Visit visit) {
     UNROLL for (int r = 0; r < kThreadRows; ++r) {

@@ -56,10 +56,16 @@ struct KeyBlock {
 
     INLINE Query query(int, int c) const { return {head, first_query + Scores::column(c)}; }
     INLINE int key(int r, int) const { return first_key + fragment_row(r); }
+
+    INLINE Range window(const Visibility& visibility, int r) const {
+      const Range queries = visibility.queries_seeing(key(r, 0), key(r, 0));
+      const bool exists = key(r, 0) < visibility.sequence.keys.length;
+      return {queries.begin - first_query, exists ? queries.end - first_query : 0};
+    }
   };
 
   INLINE Pairs pairs(Step step) const {
     const HeadRows rows = query_rows(step.tile);
-    return {rows.head, rows.first, afresh(first_key)};
+    return {rows.head, afresh(rows.first), afresh(first_key)};
   }
 };

@@ -62,6 +62,12 @@ struct QueryBlock {
 
     INLINE Query query(int r, int) const { return rows.query(fragment_row(r)); }
     INLINE int key(int, int c) const { return first_key + Scores::column(c); }
+
+    INLINE Range window(const Visibility& visibility, int r) const {
+      const int index = query(r, 0).index;
+      const Range keys = visibility.keys_seen_by(index, index);
+      return {keys.begin - first_key, index < rows.span.length ? keys.end - first_key : 0};
+    }
   };
 
   INLINE Pairs pairs(Step step) const {

@@ -1,6 +1,7 @@
 // From a tile of dot products to its scores: scale, hook, bias, then hiding.
 //
-// `pairs.query(r, c)` and `pairs.key(r, c)` say what a fragment's element stands for.
+// `pairs.query(r, c)` and `pairs.key(r, c)` say what a fragment's element stands for, and
+// `pairs.window(visibility, r)` which columns of a row lie in the window and within the lengths.
 #pragma once
 #include "fragment.cuh"
 #include "visibility.cuh"
@@ -22,7 +23,12 @@ INLINE void apply_hook_and_mask(Scores& scores, const Visibility& visibility, co
     });
   }
   if (is_full) return;
-  Scores::for_each([&](int r, int c) VISIT {
-    scores.at[r][c] = visibility.masked(scores.at[r][c], pairs.query(r, c), pairs.key(r, c));
-  });
+  UNROLL for (int r = 0; r < kThreadRows; ++r) {
+    const auto [begin, end] = pairs.window(visibility, r);
+    const unsigned seen = Scores::columns_before(end) & ~Scores::columns_before(begin);
+    UNROLL for (int c = 0; c < Scores::kThreadColumns; ++c) {
+      const Real score = visibility.masked(scores.at[r][c], pairs.query(r, c), pairs.key(r, c));
+      scores.at[r][c] = seen >> c & 1 ? score : -infinite();
+    }
+  }
 }

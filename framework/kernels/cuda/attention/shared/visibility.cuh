@@ -52,10 +52,9 @@ struct Visibility {
     return is_live && u64(number) < u64(p.paging.pages) ? number : -1;
   }
 
-  // A score with the mask added, or -inf if the pair is hidden or lies past a length.
+  // A score with the mask added, or -inf if the mask or the hook hides the pair.
   INLINE Real masked(Real score, Query query, int key) const {
-    const Range seen = keys_seen_by(query.index, query.index);
-    bool visible = (query.index < sequence.queries.length) & (seen.begin <= key) & (key < seen.end);
+    bool visible = true;
     // Clamped rather than guarded, so that the loads of a whole tile can overlap.
     query.index = lesser(query.index, sequence.queries.length - 1);
     key = lesser(key, sequence.keys.length - 1);
