@@ -47,8 +47,8 @@ class View:
     """Takes views as an array does, and remembers how, so that a step can be given the array.
 
     A cache that grows from call to call has `growing` set. Its shape is then an upper bound, and
-    its strides are true only in being zero or not and, on a GPU, in their alignment. Kernels must
-    be told `shape_words` and `stride_words`.
+    its strides are true only in being zero or not and, for rows of one width on a GPU, in their
+    alignment. Kernels must be told `shape_words` and `stride_words`.
     """
 
     memory: Memory

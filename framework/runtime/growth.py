@@ -70,7 +70,7 @@ def growth_of(op: Op, key: list[Any]) -> Growth | None:
         shape, strides, dtype, place = layout
         if len(shape) == 4 and shape[axis] == length:
             first, second, third, last = strides
-            if place:
+            if place and axis % 4 != 3:  # rows that grow are never read in aligned chunks
                 place = place, first % ALIGNMENT, second % ALIGNMENT, third % ALIGNMENT
             others = shape[axis - 1], shape[axis - 2], shape[axis - 3]
             key[position] = others, not first, not second, not third, last, dtype, place

@@ -105,7 +105,7 @@ def test_a_growing_key_shape_keeps_its_program(cuda, launches, backend, dtype, m
 def test_new_lengths_and_offsets_keep_their_program(cuda, launches, place):
     host = support.qkv(2, 2, 300, 4, 2, 16)
     tensors = {name: cuda.to_device(array) for name, array in host.items()}
-    for offset, lengths in ((255, [257, 3]), (100, [290, 0]), (-1, [300, 299])):
+    for offset, lengths in ((255, [257, 3]), (230, [290, 0]), (241, [300, 299])):
         kv_lens, options = np.array(lengths), {"causal": True, "q_offset": offset}
         given = kv_lens if place == "host" else cuda.to_device(kv_lens)
         out = framework.attention(**tensors, kv_lens=given, **options)

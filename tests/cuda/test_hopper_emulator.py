@@ -155,8 +155,8 @@ def test_planted_bug_is_caught(emulated, bug):
 
 def test_a_map_that_the_driver_would_refuse(emulated):
     array = emulated.zeros((1, 8, 1, 68), FLOAT16)[..., :64]
-    with pytest.raises(RuntimeError, match=r"CUDA error 1 .* no tensor map"):
-        tensor_map(device_of(array), array, 64)
+    with pytest.raises(RuntimeError, match=r"CUDA error 1: no tensor map"):
+        run_on_arrays(lambda program, view: program.record(tensor_map(view, 64).opaque), array)
 
 
 LANE_BUGS = {

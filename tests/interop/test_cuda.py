@@ -5,7 +5,7 @@ import pytest
 
 import framework
 from framework.base.dtypes import BFLOAT16, FLOAT32
-from framework.runtime import dispatch
+from framework.runtime import programs
 from framework.testing import TOLERANCE, assert_close
 from tests.emulator import streams
 from tests.interop.gpu_calls import (
@@ -41,17 +41,17 @@ def test_repeated_calls_on_torch_tensors(cuda_torch, op, sample):
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
-def test_torch_autograd_is_replayed_on_fresh_views(cuda_torch, monkeypatch, dtype):
+def test_torch_autograd_keeps_its_programs_for_fresh_views(cuda_torch, monkeypatch, dtype):
     """In bfloat16 these are the Hopper kernels, whose tensor maps hold addresses too."""
-    torch, kept, run, direct = cuda_torch, [], dispatch.run, []
-    monkeypatch.setattr(dispatch, "run", lambda *args: (direct.append(args[0]), run(*args)))
+    torch, kept, build, built = cuda_torch, [], programs.built, []
+    monkeypatch.setattr(programs, "built", lambda *args: (built.append(args), build(*args))[1])
     for seed in range(4):
         *hosts, grad = normal(4, 1, 2, 70, 64, seed=seed).astype(dtype)
         given = [to_torch(x).transpose(1, 2).requires_grad_() for x in hosts]
-        direct.clear()
+        built.clear()
         out = framework.attention(*given, causal=True)
         found = out, *torch.autograd.grad(out, given, to_torch(grad).transpose(1, 2))
-        assert seed < 2 or not direct
+        assert seed == 0 or not built
         wide = [x.swapaxes(1, 2).astype(float) for x in (*hosts, grad)]
         result, pullback = framework.vjp(framework.attention, *wide[:3], causal=True)
         expected = result, *pullback(wide[3], ["query", "key", "value"]).values()

@@ -7,6 +7,7 @@ import pytest
 
 import framework
 from framework.base.dtypes import BFLOAT16, FLOAT32
+from framework.runtime import programs
 from framework.testing import TOLERANCE, assert_close
 from tests.emulator import arrays, memory, streams
 from tests.interop.gpu_calls import Step, each_sample, normal, on_a_real_gpu, on_the_emulator
@@ -70,11 +71,11 @@ def test_foreign_arrays_match_numpy(gpu, op, sample):
 def test_a_temporary_foreign_input_outlives_the_kernel(gpu, monkeypatch):
     def run_late(*args):
         streams.current_queue().stall()
-        run(*args)
+        return run(*args)
 
-    run, host = framework.runtime.dispatch.run, normal(*SHAPE)
+    run, host = programs.run, normal(*SHAPE)
     expected = attend(host)
-    monkeypatch.setattr(framework.runtime.dispatch, "run", run_late)
+    monkeypatch.setattr(programs, "run", run_late)
     monkeypatch.setattr(Foreign, "from_dlpack", Foreign)  # whose stream has yet to ask for it
     out = attend(Foreign.of(host))
     streams.synchronize_device()
