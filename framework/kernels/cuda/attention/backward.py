@@ -81,7 +81,8 @@ class _ScoreSums:
             else:
                 of_mask = SummedGradient(program, gradient, scores // gradient.size, real)
                 self.mask_grad = Strided(data=None, strides=of_mask.element_strides)
-        self.sums = [each and each.sum for each in (of_mask, *map(by_tensor.get, scatters))]
+        in_order = of_mask, *map(by_tensor.get, scatters)
+        self.sums = [None if each is None else each.sum for each in in_order]
         self.gradients = [each for each in (*by_tensor.values(), of_mask) if each is not None]
 
 

@@ -66,7 +66,9 @@ def indices(program: Builder, view: View | None) -> Indices | None:
 
 
 def floats(view: View | None) -> Floats | None:
-    return view and Floats(array=strided(view), fraction_bits=_FRACTION_BITS[view.dtype])
+    if view is None:
+        return None
+    return Floats(array=strided(view), fraction_bits=_FRACTION_BITS[view.dtype])
 
 
 def divisor(value: int) -> Divisor:

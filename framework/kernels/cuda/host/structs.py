@@ -74,7 +74,9 @@ def real_word(value: float, dtype: DType) -> int:
 
 def _number(spelling: str | None, rank: int | None) -> int | None:
     """A length or a rank, unless only the compiler knows it."""
-    return rank if spelling == "kRank" else int(spelling) if str(spelling).isdigit() else None
+    if spelling is not None and spelling.isdigit():
+        return int(spelling)
+    return rank if spelling == "kRank" else None
 
 
 def _element_words(member: Member, value: Any, real: DType, rank: int | None) -> list[Word]:

@@ -143,7 +143,7 @@ def launch(
         query=tensor_map(problem.query, *query_box),
         key=tensor_map(problem.key, key_rows),
         value=tensor_map(problem.value, key_rows),
-        out_grad=out_grad and tensor_map(out_grad, *query_box),
+        out_grad=None if out_grad is None else tensor_map(out_grad, *query_box),
         # Filling the counter also gives a thread the CUDA context that encoding a map needs.
         queue=Queue(drawn=program.zeros((1,), np.dtype(np.uint32)), items=items),
     )
