@@ -20,8 +20,8 @@ from tests.interop.gpu_calls import (
 
 SHAPE = (2, 9, 2, 8)
 LONG_SLEEP = 10**8  # cycles
-# A list keeps a call on the direct path. Without one, it is replayed from the second time on.
-both_paths = pytest.mark.parametrize("lengths", [[9, 4], None], ids=["direct", "replayed"])
+# Host lengths add a step in Python, which uploads them. Without them, a program only launches.
+both_paths = pytest.mark.parametrize("lengths", [[9, 4], None], ids=["uploading", "launching"])
 
 
 def attend(x, lengths=None):
