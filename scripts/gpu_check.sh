@@ -5,8 +5,8 @@
 # Hypothesis. Each step's log goes to $OUT (default: build/gpu_check). A step that fails or runs
 # out of time does not stop the later ones.
 #
-# The tests in tests/cuda run each family of kernels. The other tests and the benchmarks use the
-# Hopper kernels wherever a call allows, unless FRAMEWORK_HOPPER=0.
+# The tests in tests/kernels/cuda run each family of kernels. The other tests and the benchmarks
+# use the Hopper kernels wherever a call allows, unless FRAMEWORK_HOPPER=0.
 # FRAMEWORK_UNPROVEN_KERNELS=1 lets all of them take the kernels that are off by default.
 # The benchmarks run last, on an idle GPU. Arguments go to them.
 set -u
@@ -31,7 +31,7 @@ step() {
 }
 
 # The Hopper tests run apart, since a mistake in a barrier hangs its process.
-hopper_tests=(tests/cuda/test_hopper_emulator.py tests/cuda/test_hopper.py)
+hopper_tests=(tests/kernels/cuda/test_hopper_emulator.py tests/kernels/cuda/test_hopper.py)
 others=("${hopper_tests[@]/#/--ignore=}")
 pytest=(-q -p no:cacheprovider -m gpu)
 seconds=${TEST_SECONDS:-280}
@@ -45,7 +45,7 @@ too_slow="graph or captured or past_32_bits or test_device or equal_scores or ma
 for tool in memcheck racecheck initcheck; do
     sanitized=(compute-sanitizer --tool "$tool" --error-exitcode 1 "$python" -c "$unpooled"
         "${pytest[@]}" -k "not ($too_slow)")
-    step "$tool" "$seconds" "${sanitized[@]}" tests/cuda "${others[@]}" &
+    step "$tool" "$seconds" "${sanitized[@]}" tests/kernels/cuda "${others[@]}" &
     step "hopper_$tool" "$seconds" "${sanitized[@]}" "${hopper_tests[@]}" &
 done
 wait

@@ -37,7 +37,7 @@ from framework.kernels.cuda.host import runtime, switches
 from framework.kernels.lowering.problem import Problem
 from framework.runtime.adapter import runner_on_arrays
 from framework.testing import GPU, Target, available_targets
-from tests.cuda import harness
+from tests.kernels.cuda import harness
 
 Tiles = tuple[int, ...]
 Timer = Callable[[Callable[[], None]], float]

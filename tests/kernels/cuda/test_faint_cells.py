@@ -6,8 +6,8 @@ import pytest
 
 from framework.base.dtypes import FLOAT32
 from framework.kernels.cuda.attention.shared import masks
-from tests.cuda import harness
-from tests.cuda.harness import both_backends, make
+from tests.kernels.cuda import harness
+from tests.kernels.cuda.harness import both_backends, make
 
 SEEN = 64  # of 200 keys
 

@@ -8,7 +8,7 @@ import pytest
 import framework
 from framework.base.dtypes import FLOAT16
 from framework.testing import TOLERANCE, assert_close
-from tests.cuda.harness import (
+from tests.kernels.cuda.harness import (
     KERNELS,
     both_backends,
     check,

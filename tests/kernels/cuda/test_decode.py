@@ -11,7 +11,7 @@ from framework.kernels.cuda.host import runtime
 from framework.kernels.lowering.problem import Rows
 from framework.runtime import programs
 from tests import support
-from tests.cuda.harness import (
+from tests.kernels.cuda.harness import (
     KERNELS,
     both_backends,
     check,

@@ -26,12 +26,15 @@ def merged(dtype):
 
 
 def test_calls_on_arrays():
-    assert python("-m", "tests.interruptions", "training", "decoding", "block").stdout == "passed\n"
+    assert (
+        python("-m", "tests.runtime.interruptions", "training", "decoding", "block").stdout
+        == "passed\n"
+    )
 
 
 def test_calls_on_pytorch_tensors():
     pytest.importorskip("torch")
-    assert python("-m", "tests.interruptions", "through_torch").stdout == "passed\n"
+    assert python("-m", "tests.runtime.interruptions", "through_torch").stdout == "passed\n"
 
 
 def test_the_first_call_of_a_process_with_a_cold_cache(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from framework.kernels.lowering.problem import Rows
-from tests.cuda.harness import both_backends, check, compare, expected, make, page, run
+from tests.kernels.cuda.harness import both_backends, check, compare, expected, make, page, run
 
 
 @both_backends

@@ -12,8 +12,8 @@ from framework.kernels.cuda.host.launch import launch_kernel
 from framework.kernels.cuda.host.runtime import Kernel, Unit
 from framework.kernels.cuda.host.structs import I64, Pointer, Struct
 from framework.runtime.adapter import run_on_arrays
-from tests.cuda.harness import launch_block, normal
 from tests.emulator import EMULATOR, EmulatorError
+from tests.kernels.cuda.harness import launch_block, normal
 
 BUGS = {
     "kNoBarrierAfterInit": "not seen initialised",

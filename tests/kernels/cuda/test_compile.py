@@ -15,7 +15,7 @@ from framework.kernels.cuda.attention.shared.variants import Variant
 from framework.kernels.cuda.host import seed
 from framework.kernels.cuda.host.runtime import Unit, compile_unit, typed_unit
 from framework.kernels.cuda.rowwise import paged
-from tests.cuda.test_hooks import DOCUMENTS, EVERY_PRIMITIVE, RELATIVE_BIAS
+from tests.kernels.cuda.test_hooks import DOCUMENTS, EVERY_PRIMITIVE, RELATIVE_BIAS
 
 KERNELS = (FORWARD, QUERY_GRAD, KEY_VALUE_GRAD)
 SHARED_LIMITS = {"sm_75": 64 << 10, "sm_80": 163 << 10, "sm_86": 99 << 10, "sm_90a": 227 << 10}

@@ -10,8 +10,8 @@ from framework.kernels.cuda.host import switches
 from framework.kernels.cuda.host.runtime import Kernel, Unit
 from framework.runtime.building import OpBuilder
 from framework.testing import assert_close
-from tests.cuda.harness import check, dropout, expected, launch_block, make, normal, run
 from tests.emulator import EMULATOR
+from tests.kernels.cuda.harness import check, dropout, expected, launch_block, make, normal, run
 
 both_dtypes = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
 

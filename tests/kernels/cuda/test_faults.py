@@ -6,7 +6,7 @@ import pytest
 from framework.base.dtypes import FLOAT16, FLOAT32, FLOAT64
 from framework.kernels.dropout import kept
 from framework.kernels.lowering.problem import Rows
-from tests.cuda.harness import both_backends, check, compare, dropout, expected, make, run
+from tests.kernels.cuda.harness import both_backends, check, compare, dropout, expected, make, run
 
 
 @both_backends

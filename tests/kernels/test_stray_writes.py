@@ -116,7 +116,7 @@ def test_the_fences_catch_a_write_on_either_side():
     with pytest.raises(AssertionError, match="margin"):
         fences.check()
     overrun = (
-        "import ctypes; from tests.test_stray_writes import Fences; x = Fences().empty(5, 'f4');"
+        f"import ctypes; from {__name__} import Fences; x = Fences().empty(5, 'f4');"
         "print('allocated', flush=True); ctypes.memset(x.ctypes.data, 0, 21)"
     )
     done = python("-c", overrun, check=False)

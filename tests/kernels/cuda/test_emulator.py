@@ -6,8 +6,8 @@ import pytest
 from framework.base.dtypes import FLOAT16
 from framework.kernels.cuda.attention.shared import variants
 from framework.kernels.cuda.host.runtime import Kernel, Unit
-from tests.cuda.harness import check, launch_block, make
 from tests.emulator import EMULATOR, EmulatorError, no_host_sync
+from tests.kernels.cuda.harness import check, launch_block, make
 
 BUGS = {
     "kNoTailCheck": "out of bounds: 16-byte write",

@@ -14,9 +14,9 @@ from framework.kernels.cuda.host import runtime, switches
 from framework.kernels.lowering.problem import Rows
 from framework.runtime import programs
 from tests import support
-from tests.cuda import harness
-from tests.cuda.harness import dropout, make, normal, page
-from tests.cuda.test_hooks import DOCUMENTS
+from tests.kernels.cuda import harness
+from tests.kernels.cuda.harness import dropout, make, normal, page
+from tests.kernels.cuda.test_hooks import DOCUMENTS
 
 KERNELS = ["hopper_forward", "hopper_query_grad", "hopper_key_value_grad"]
 SIZES = (64, 40)

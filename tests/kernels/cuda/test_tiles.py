@@ -7,7 +7,7 @@ from framework.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from framework.kernels.cuda.attention.shared import variants
 from framework.kernels.cuda.host import runtime
 from framework.kernels.lowering.problem import Rows
-from tests.cuda.harness import both_backends, check, make, normal, run
+from tests.kernels.cuda.harness import both_backends, check, make, normal, run
 
 
 @both_backends

@@ -12,7 +12,7 @@ from framework.base.dtypes import FLOAT32
 from framework.kernels.cuda.host import arguments, runtime, seed, structs
 from framework.kernels.cuda.host.launch import launch_kernel
 from framework.runtime.adapter import run_on_arrays
-from tests.cuda.harness import launch_block
+from tests.kernels.cuda.harness import launch_block
 
 
 class Gained(structs.Struct):

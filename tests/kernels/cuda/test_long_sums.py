@@ -14,8 +14,8 @@ from framework.kernels.cuda.host import runtime, switches
 from framework.runtime import programs
 from framework.testing import TOLERANCE, assert_close
 from tests import support
-from tests.cuda.harness import check, make, run
 from tests.emulator import EMULATOR
+from tests.kernels.cuda.harness import check, make, run
 
 
 @pytest.fixture(autouse=True)

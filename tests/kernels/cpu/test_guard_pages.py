@@ -76,14 +76,14 @@ def test_inputs_against_guard_pages():
 
 @pytest.mark.skipif(not processor().has("avx2"), reason="needs AVX2")
 def test_inputs_against_guard_pages_without_avx512s_masked_loads():
-    code = "import tests.test_guard_pages as t; t.attend_between_guards(['f4'], 60); print('done')"
+    code = f"import {__name__} as t; t.attend_between_guards(['f4'], 60); print('done')"
     assert python("-c", code, FRAMEWORK_CPU="avx2").stdout == "done\n"
 
 
 def test_a_read_past_an_input_is_fatal():
     code = """
 import ctypes, numpy as np
-from tests.test_guard_pages import guarded
+from tests.kernels.cpu.test_guard_pages import guarded
 x = guarded(np.ones(1024, 'f4'), np.random.default_rng(0))
 print(x.sum(), flush=True)
 ctypes.string_at(x.ctypes.data, 4100)

@@ -9,8 +9,8 @@ from framework.base.dtypes import FLOATS
 from framework.kernels.cpu.matmul.launch import matmul
 from framework.runtime.adapter import run_on_arrays
 from framework.testing import TOLERANCE, assert_close
+from tests.kernels.test_stray_writes import Fences
 from tests.support import normal
-from tests.test_stray_writes import Fences
 
 LAYOUTS = {
     "rows": lambda fences, x: fences.copy(x),

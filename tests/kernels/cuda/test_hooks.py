@@ -6,7 +6,7 @@ import pytest
 from framework.base import registry
 from framework.base.dtypes import FLOAT32, FLOAT64
 from framework.base.hooks import BoundHook, Hook, HookTensor, Program
-from tests.cuda.harness import both_backends, check, dropout, make, normal, run
+from tests.kernels.cuda.harness import both_backends, check, dropout, make, normal, run
 
 _BUCKET = "minimum(floordiv(absolute((i - j)), int0), 9)"
 RELATIVE_BIAS = Hook(

@@ -11,7 +11,7 @@ from framework.kernels.cuda.attention.hopper import tiling as hopper_tiling
 from framework.kernels.cuda.attention.hopper.tiling import Shape
 from framework.kernels.cuda.attention.shared.tiling import FORWARD
 from framework.kernels.cuda.host.runtime import compile_unit
-from tests.cuda.test_compile import (
+from tests.kernels.cuda.test_compile import (
     KERNELS,
     SHARED_LIMITS,
     SOFTCAP_AND_ALIBI,
@@ -19,7 +19,7 @@ from tests.cuda.test_compile import (
     label,
     unplanned_bytes,
 )
-from tests.cuda.test_hopper_emulator import chain_unit
+from tests.kernels.cuda.test_hopper_emulator import chain_unit
 
 FLASHMASK = dict(registry.lookup("flashmask_attention").variant.hooks)["ranges",]
 MAIN = [
