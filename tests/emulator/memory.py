@@ -7,6 +7,7 @@ from collections import deque
 
 import numpy as np
 
+from framework.base.numbers import round_up
 from tests.emulator import compiler, streams
 from tests.emulator.streams import EmulatorError
 
@@ -99,7 +100,7 @@ class MemoryPool:
         streams.contexts.add(device)
         if not size:
             return MemoryPointer(UnownedMemory(0, 0, None, device), 0)
-        capacity = -(-size // _UNIT) * _UNIT
+        capacity = round_up(size, _UNIT)
         with machine_lock:
             fitting = [b for b in [*self._free] if b.queue is queue and b.bytes.size == capacity]
             block = fitting[-1] if fitting else Block(capacity, queue)

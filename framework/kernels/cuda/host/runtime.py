@@ -144,14 +144,10 @@ def load(device: Device, kernel: Kernel) -> Any:
     return function
 
 
-@functools.cache
-def _struct_of(words: int) -> DType:
-    return np.dtype([("words", np.int64, (words,))])
-
-
 def starter(device: Device, kernel: Kernel, blocks: int, words: Tensor) -> Callable[[], None]:
     """Queues the kernel on the current stream, with what the int64 array `words` holds then."""
-    argument = words.view(_struct_of(len(words)))  # CuPy passes an array of one element by value
+    # CuPy passes an array of one element by value. Named fields would cost each launch Python.
+    argument = words.view(f"V{words.nbytes}")
     sizes = (blocks,), (kernel.threads,)
     return functools.partial(
         load(device, kernel), *sizes, (argument,), shared_mem=kernel.shared_bytes
