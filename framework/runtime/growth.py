@@ -20,7 +20,7 @@ class Growth(NamedTuple):
 
     def in_bytes(self, units: Sequence[int]) -> list[int]:
         """The slots after the inputs'. A unit is the bytes in one step of a tensor's strides."""
-        if units[0] == 1:
+        if max(units) == 1:
             return self.words
         return [self.words[0], *(n * units[at // 4] for at, n in enumerate(self.words[1:]))]
 
