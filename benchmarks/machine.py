@@ -79,7 +79,7 @@ def start_up() -> tuple[float, float]:
 
 
 def new_lengths() -> dict[str, float]:
-    """Seconds for a small decode step when its length repeats, and when each length is new."""
+    """Seconds for a small decode step whose length is new, and for the same step again."""
     query, cache = np.ones((1, 1, 9, 64), np.float32), np.ones((1, 1024, 3, 64), np.float32)
     steps: dict[str, Callable[[int], Any]] = {
         "`kv_lens`": lambda n: framework.attention(query, cache, cache, kv_lens=[n]),
@@ -88,11 +88,10 @@ def new_lengths() -> dict[str, float]:
     found = {}
     for name, step in steps.items():
         step(100)
-        # No length comes twice, and the time to build their programs counts.
-        lengths = {"new": range(256, 768), "repeated": [512] * 512}
-        for kind, each in lengths.items():
-            seconds = timeit.timeit(functools.partial(list, map(step, each)), number=1)
-            found[f"{kind} {name}"] = seconds / len(each)
+        # Each length comes twice running. The time to build its program falls on the first.
+        calls = (functools.partial(step, length) for length in range(256, 768))
+        times = np.mean([timeit.repeat(call, repeat=2, number=1) for call in calls], axis=0)
+        found[f"new {name}"], found[f"repeated {name}"] = times
     return found
 
 
