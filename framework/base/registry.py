@@ -13,7 +13,6 @@ from framework.base.shelter import sheltered
 
 ApiFunction = TypeVar("ApiFunction", bound=Callable[..., Any])
 TENSOR_TYPES, TENSOR_LIST = ("Tensor", "IntArray"), "Tensor[]"
-_NUMBERS = ("bool", "int", "float", "Window")
 # An output of this name is the call's random state. Dispatch fills it before the kernel runs,
 # from the argument of the second name if the op has one and it is given.
 SEED_OUTPUT, FIXED_SEED_ARG = "seed_offset", "fixed_seed_offset"
@@ -123,8 +122,8 @@ class Op:
         )
         self.members: dict[str, tuple[str, ...] | None] = {}  # see `runtime.lists`
         self.attributes = tuple(x for x in enumerate(self.args) if x[1].type not in TENSOR_TYPES)
-        numbers = [position for position, arg in self.attributes if arg.type in _NUMBERS]
-        self.numbers_in = operator.itemgetter(*numbers) if len(numbers) > 1 else tuple
+        places = [position for position, _ in self.attributes]
+        self.attributes_in = operator.itemgetter(*places) if len(places) > 1 else tuple
         self.sequences = tuple(
             p for p, arg in self.attributes if arg.type.endswith(("]", "Window"))
         )

@@ -101,7 +101,7 @@ def describe(
     # True, 1, 1.0 and 1 + 0j are equal, though an argument may take only some of them.
     key: list[Any] = [
         *values,
-        *map(type, op.numbers_in(values)),
+        *map(type, op.attributes_in(values)),
         context,
         adapter,
         get_num_threads(),

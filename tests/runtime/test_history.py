@@ -17,8 +17,9 @@ from tests.support import qkv
         (framework.attention, "window", (2, None), (2.0, None)),
         (framework.attention, "scale", 1.0, 1 + 0j),
         (framework.attention, "kv_lens", [1], [1.0]),
+        (framework.scaled_dot_product_attention, "backend", framework.SDPBackend.MATH, 0),
     ],
-    ids=["bool", "numpy-float", "int", "tuple", "complex", "list"],
+    ids=["bool", "numpy-float", "int", "tuple", "complex", "list", "enum"],
 )
 def test_an_equal_value_of_a_refused_type_stays_refused(library, op, name, good, bad):
     inputs = [pytest.importorskip(library).asarray(x) for x in qkv(1, 3, 3, 1, 1, 8).values()]
