@@ -4,6 +4,7 @@ from typing import Any
 
 from framework.base.dtypes import ACCUMULATOR, BOOL
 from framework.base.hooks import HookTensor, Variant
+from framework.base.numbers import ceil_div
 from framework.infermeta import checks
 from framework.infermeta.heads import BSHD, POOL, Heads, attention_heads
 from framework.infermeta.meta_tensor import MetaTensor, Size
@@ -115,7 +116,7 @@ def flashmask(hooks: Variant, /, **args: Any) -> Named:
     if block_mask is not None:
         if block_mask.dtype != BOOL:
             checks.integers(block_mask=block_mask)
-        blocks = (None if n is None else -(-n // FLASHMASK_BLOCK) for n in heads.scores[2:])
+        blocks = (None if n is None else ceil_div(n, FLASHMASK_BLOCK) for n in heads.scores[2:])
         checks.shape(
             "block_mask", block_mask, (None, None, *blocks), "[batch, heads, blocks, blocks]"
         )

@@ -106,7 +106,10 @@ class PaddleLibrary(Adapter):
         self.admit(op, position, tensor, paddle.Tensor._bump_inplace_version)
 
     def copy(self, tensor: Tensor) -> Tensor:
-        return tensor.copy() if isinstance(tensor, np.ndarray) else tensor.detach().clone()
+        return tensor.detach().clone()
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return tensor.place.is_cpu_place()
 
     def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return paddle.concat(tensors, axis)

@@ -170,14 +170,17 @@ class Adapter:
                 key[position] = array.shape, array.strides, array.dtype, place
         return addresses
 
-    def _on_host(self, tensor: Tensor) -> Tensor:
-        """An index tensor as a NumPy array, unless it is on a GPU."""
-        return array if type(array := self.to_array(tensor)) is np.ndarray else tensor
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return device_of(tensor) is CPU
+
+    def _as_indices(self, tensor: Tensor) -> Tensor:
+        """A NumPy array, unless it is on a GPU."""
+        return self.to_array(tensor) if self.is_on_host(tensor) else tensor
 
     def describe_indices(self, op: Op, values: list[Any], position: int, key: list[Any]) -> int:
         """Likewise for an index array. One on the host has bounds after its layout."""
         if type(array := values[position]) is not np.ndarray:
-            array = values[position] = self.admit(op, position, array, self._on_host)
+            array = values[position] = self.admit(op, position, array, self._as_indices)
             if type(array) is not np.ndarray:
                 return self.describe_data(op, values, (position,), key)[0]
         key[position] = array.shape, array.strides, array.dtype, None, _bounds(array)

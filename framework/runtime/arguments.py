@@ -13,6 +13,7 @@ from framework.base.dtypes import INT64, Tensor
 from framework.base.hooks import BadInputError
 from framework.base.registry import Arg, Op
 from framework.base.view import View
+from framework.runtime.selection import backend_name
 
 _LISTED = (list, int, tuple, range, np.integer)
 
@@ -100,6 +101,8 @@ def admit_attribute(arg: Arg, value: Any) -> Any:
     """`value` as a plain, immutable Python value."""
     if value is None and arg.optional:
         return None
+    if arg.name == "backend" and value is not None:
+        value = backend_name(value)
     if getattr(value, "requires_grad", False):
         raise TypeError(f"{arg.name} is not a tensor argument, so it has no gradient; detach it")
     convert, expected = _ATTRIBUTES[arg.type]

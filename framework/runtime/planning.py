@@ -11,7 +11,7 @@ from framework.infermeta.meta_tensor import MetaTensor
 from framework.kernels.program import Allocation
 from framework.runtime.arguments import admit_attribute, admit_tensor, naming
 from framework.runtime.lists import declared, grouped, spread
-from framework.runtime.selection import Selection, backend_name, select
+from framework.runtime.selection import Selection, select
 
 # How to get an output: allocate it, take the argument at this position, or leave it out.
 Recipe = Allocation | int | None
@@ -37,9 +37,6 @@ def infer(op: Op, args: Sequence[Any]) -> dict[str, Any]:
     with naming(op):
         for arg, value in zip(op.args, args, strict=True):
             if arg.type not in TENSOR_TYPES:
-                value = (
-                    backend_name(value) if arg.name == "backend" and value is not None else value
-                )
                 value = admit_attribute(arg, value)
             elif not isinstance(value, MetaTensor) and not (value is None and arg.optional):
                 value = MetaTensor.of(admit_tensor(arg, value))

@@ -4,7 +4,6 @@ A key is the op, the attributes, each tensor's layout, and the thread count. It 
 and no length, only coarse bounds on the lengths that are on the host.
 """
 
-import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -22,7 +21,6 @@ from framework.runtime.building import Request, forward_routine
 from framework.runtime.frame import Frame, Routine, load
 from framework.runtime.growth import Growth, growth_of
 from framework.runtime.planning import make_plan
-from framework.runtime.selection import backend_name
 
 if TYPE_CHECKING:
     from framework.runtime.adapter import Adapter
@@ -73,12 +71,7 @@ def _settle_attributes(op: Op, values: list[Any]) -> bool:
     if unsettled:
         with naming(op):
             for position, arg in unsettled:
-                admit = (
-                    backend_name
-                    if arg.name == "backend"
-                    else functools.partial(admit_attribute, arg)
-                )
-                values[position] = admit(values[position])
+                values[position] = admit_attribute(arg, values[position])
     return bool(unsettled)
 
 

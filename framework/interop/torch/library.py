@@ -99,7 +99,10 @@ class TorchLibrary(Adapter):
         torch.autograd.graph.increment_version(tensor)
 
     def copy(self, tensor: Tensor) -> Tensor:
-        return tensor.copy() if isinstance(tensor, np.ndarray) else tensor.detach().clone()
+        return tensor.detach().clone()
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu
 
     def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(tensors), axis)

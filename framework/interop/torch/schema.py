@@ -9,7 +9,6 @@ import torch
 from framework.base.registry import TENSOR_TYPES, Arg, Op
 from framework.interop.torch.views import TORCH_DTYPES
 from framework.runtime.arguments import admit_attribute, admit_tensor, naming
-from framework.runtime.selection import backend_name
 
 _TYPES = {
     "IntArray": "Tensor",
@@ -48,8 +47,6 @@ def _index_tensor(arg: Arg, value: Any) -> torch.Tensor:
 
 
 def _attribute(arg: Arg, value: Any) -> Any:
-    if arg.name == "backend" and value is not None:
-        return backend_name(value)
     if arg.type == "Window" and is_symbolic(value):
         value = value if isinstance(value, list | tuple) else (value, value)
     elif not (arg.type in ("int", "int[]") and is_symbolic(value)):
