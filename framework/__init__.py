@@ -7,6 +7,7 @@ from framework import attn_bias as attn_bias
 from framework.infermeta.meta_tensor import MetaTensor as MetaTensor
 from framework.interop.import_hook import when_imported as _when_imported
 from framework.interop.saved_programs import register_with_torch as _register_with_torch
+from framework.interop.switch import accelerate as accelerate
 from framework.kernels.cpu.host.limits import get_num_threads as get_num_threads
 from framework.kernels.cpu.host.limits import set_num_threads as set_num_threads
 from framework.ops import *  # noqa: F403

@@ -32,8 +32,16 @@ class _Watcher(NamedTuple):
         return spec
 
 
-def when_imported(name: str, action: Callable[[], None]) -> None:
+def when_imported(name: str, action: Callable[[], None]) -> Callable[[], None]:
+    """Gives a function that stops watching for the import."""
+    watcher = _Watcher(name, action)
     if sys.modules.get(name) is None:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        sys.meta_path.insert(0, watcher)
     else:
         action()
+
+    def stop() -> None:
+        if watcher in sys.meta_path:
+            sys.meta_path.remove(watcher)
+
+    return stop
