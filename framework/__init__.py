@@ -16,6 +16,7 @@ from framework.runtime.introspection import explain as explain
 from framework.runtime.introspection import infer_meta as infer_meta
 from framework.runtime.random import seed as seed
 from framework.runtime.selection import SDPBackend as SDPBackend
+from framework.runtime.selection import precision as precision
 from framework.runtime.selection import sdp_kernel as sdp_kernel
 from framework.runtime.selection import sdpa_kernel as sdpa_kernel
 

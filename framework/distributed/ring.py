@@ -17,6 +17,7 @@ from framework.interop.torch.library import TORCH
 from framework.runtime.autodiff import by_output
 from framework.runtime.introspection import explain
 from framework.runtime.planning import infer
+from framework.runtime.selection import Policy, in_force, policy_of
 
 _ATTENTION, _MERGE = registry.lookup(ops.attention), registry.lookup(ops.merge_attention)
 _ALL = slice(None)
@@ -40,7 +41,7 @@ class _Ring:
     causal: bool
     layout: str
     options: dict[str, Any]  # for `attention`
-    backend: str
+    policy: Policy
 
     def shapes(self, tensors: Sequence[torch.Tensor], step: int) -> list[tuple[int, ...]]:
         """Of the tensors like these that arrive for `step`."""
@@ -94,7 +95,7 @@ class _Ring:
             outputs = {"out": out[:, rows], "softmax_state": state[:, :, rows].contiguous()}
             values = [*args, *(outputs.get(output.name) for output in _ATTENTION.outputs)]
             values += by_output(_ATTENTION, out_grad[:, rows])
-            found = TORCH.backward(_ATTENTION, values, self.backend, tuple(names))
+            found = TORCH.backward(_ATTENTION, values, self.policy, tuple(names))
             if query_grad is not None:
                 query_grad[:, rows] += found["query"]
             # Gradient sums follow their keys, one step behind, and the last hop takes them home.
@@ -158,7 +159,8 @@ def ring_attention(
             args = TORCH.autocast(_ATTENTION, _ATTENTION.bind(*qkv, causal=causal, **options))
             metas = infer(_ATTENTION, TORCH.converted(_ATTENTION, args, TORCH.meta))
             qkv[:] = q, k, v = args[:3]
-            chosen["backend"] = explain(ops.attention, q, k, v, **options).backend
+            backend = explain(ops.attention, q, k, v, **options).backend
+            chosen["policy"] = policy_of((backend,), in_force.get().precision)
             if causal and q.shape[1] != k.shape[1]:
                 raise ValueError(
                     f"causal needs as many keys as queries, got {k.shape[1]} and {q.shape[1]}"
@@ -175,7 +177,7 @@ def ring_attention(
             }, k.shape[1]
 
         link = Link("ring_attention", group, timeout, given[0])
-        ring = _Ring(link, link.agree(describe), bool(causal), layout, options, chosen["backend"])
+        ring = _Ring(link, link.agree(describe), bool(causal), layout, options, chosen["policy"])
         return _RingAttention.apply(ring, *qkv)
 
     return on_tensors(run, query, key, value)

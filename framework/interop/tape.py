@@ -93,5 +93,5 @@ class Tape:
             if index not in roles.constant:
                 values[len(op.names) + index] = grads[number]
         wrt = tuple(itertools.compress(names, wanted))
-        found = self.adapter.backward(op, values, self._plan.backend, wrt, True)
+        found = self.adapter.backward(op, values, self._plan.policy, wrt, True)
         return [*map(found.get, names)]

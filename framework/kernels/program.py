@@ -110,8 +110,11 @@ def _upload(device: Device, target: Tensor, source: Tensor) -> None:
 
 
 class Builder(ABC):
-    def __init__(self, device: Device, threads: int, given_slots: int) -> None:
-        """`threads` is the most that a CPU kernel may use."""
+    def __init__(
+        self, device: Device, threads: int, given_slots: int, precision: str = "highest"
+    ) -> None:
+        """`threads` is the most that a CPU kernel may use, and `precision` the user's level."""
+        self.precision = precision
         self.device, self.threads, self._given_slots = device, threads, given_slots
         self._apart: list[tuple[int, int, range]] = []
         self._checks: dict[Call, None] = {}

@@ -25,7 +25,7 @@ from framework.runtime.frame import Routine, load
 from framework.runtime.lists import flattened
 from framework.runtime.planning import Plan
 from framework.runtime.python_steps import mapped
-from framework.runtime.selection import enabled
+from framework.runtime.selection import Policy, in_force
 
 Result = TypeVar("Result")
 Maker = Callable[[], tuple[Tensor, int]]  # gives a new tensor and its address
@@ -213,19 +213,19 @@ class Adapter:
         if seed_offset is not None:
             positions = positions._replace(data=(*positions.data, len(values)))
             values.append(seed_offset)
-        context = forward_routine, op, enabled.get(), for_backward, repeatable
+        context = forward_routine, op, in_force.get(), for_backward, repeatable
         return programs.run(self, values, positions, context)
 
     def backward(
         self,
         op: Op,
         values: list[Any],
-        backend: str,
+        policy: Policy,
         wrt: tuple[str, ...] | None,
         skip_unused: bool = False,
     ) -> dict[str, Tensor]:
-        """The gradients by name. `backward_routine` describes the arguments."""
-        context = backward_routine, op, backend, wrt, skip_unused
+        """The gradients by name. `policy` is that of forward's plan; see `backward_routine`."""
+        context = backward_routine, op, policy, wrt, skip_unused
         pulled, grads = programs.run(self, values, op.backward_positions, context)
         return dict(zip(pulled.names, grads, strict=True))
 
@@ -235,7 +235,7 @@ class Adapter:
 
     def result(self, op: Op, args: list[Any]) -> Any:
         """What the public function returns, outside autograd. It may change the list `args`."""
-        context = forward_routine, op, enabled.get(), False, False
+        context = forward_routine, op, in_force.get(), False, False
         plan, outputs = programs.run(self, args, op.forward_positions, context)
         if len(returned := plan.returned) == 1 and not op.members:
             return outputs[returned[0]]
@@ -277,7 +277,9 @@ def runner_on_arrays(kernel: Callable[..., None], *operands: Any) -> Callable[[]
 
     views = mapped(operands, as_view)
     words = [data_pointer(id(x) >> 3) if isinstance(x, np.ndarray) else x.data.ptr for x in arrays]
-    program = OpBuilder(device_of(arrays[0]), get_num_threads(), len(arrays))
+    program = OpBuilder(
+        device_of(arrays[0]), get_num_threads(), len(arrays), in_force.get().precision
+    )
     kernel(program, *views)
     routine = Routine(program.finish(), tuple(range(len(arrays))), (), None, None)
     frame = ARRAYS.within(program.device, False, load, routine, ARRAYS)

@@ -84,11 +84,11 @@ def vjp(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> tuple[Any
         known = [*values, *outputs, *by_output(record, grad, plan.returned)]
         wanted = None if wrt is None else (wrt,) if isinstance(wrt, str) else tuple(wrt)
         if not record.members:
-            return adapter.backward(record, known, plan.backend, wanted)
+            return adapter.backward(record, known, plan.policy, wanted)
         offered = _offered(record, plan)
         wanted = tuple(offered) if wanted is None else wanted
         members = tuple(member for name in wanted for member in offered.get(name, [name]))
-        found = grouped(record, adapter.backward(record, known, plan.backend, members))
+        found = grouped(record, adapter.backward(record, known, plan.policy, members))
         return {n: list(found[n]) if n in record.members else found[n] for n in wanted}
 
     return record.result(outputs, plan.returned), pullback

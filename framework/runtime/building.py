@@ -16,7 +16,7 @@ from framework.runtime.frame import Routine
 from framework.runtime.growth import Growth
 from framework.runtime.lists import bound, declared, grouped, list_of, spread
 from framework.runtime.planning import Plan, backward_of, gradient_metas, make_plan
-from framework.runtime.selection import select
+from framework.runtime.selection import Policy, policy_of, select, under
 
 
 class Request(NamedTuple):
@@ -56,6 +56,11 @@ def _lower_and_run(op: Op, run: Callable[..., None], *sides: Mapping[str, Any]) 
     run(*(operand for side in sides for operand in _lowered(None, op, side)))
 
 
+def _at_precision(run: functools.partial[None], level: str) -> functools.partial[None]:
+    """For Python that builds or calls as it runs: in backward, another level may be in force."""
+    return functools.partial(under(level=level)(run.func), *run.args, **run.keywords)
+
+
 def _add_kernel(
     program: Builder, op: Op, kernel: Kernel, backend: str | None, *sides: Mapping[str, Any]
 ) -> None:
@@ -64,6 +69,7 @@ def _add_kernel(
     if op.kernels.lower is not None and not op.kernels.lower_builds:
         if kernel.builds:
             run = functools.partial(resolve("framework.runtime.adapter:run_on_arrays"), run)
+        run = _at_precision(run, program.precision)
         program.call(functools.partial(_lower_and_run, op, run), *sides)
         return
     operands = [operand for side in sides for operand in _lowered(program, op, side)]
@@ -101,6 +107,8 @@ def _add_backward(program: Builder, op: Op, plan: Plan, values: dict[str, Any]) 
     if op.kernels.lower is None:
         run = functools.partial(resolve(kernel.run), **({"backend": backend} if backend else {}))
         names = (*backward.kernels.params, *declared(output.name for output in backward.outputs))
+        if backend and not kernel.builds:
+            run = _at_precision(run, program.precision)
         _add_steps(program, kernel, run, [*map(grouped(op, values).get, names)])
         return
     # A gradient is laid out like its tensor, so the same lowering serves both.
@@ -134,7 +142,7 @@ class OpBuilder(Builder):
                 raise TypeError(f"{op.name}: in a program, {name} must be a view, got {view!r:.60}")
             if view is not None and view.growing and name not in dict(op.growing):
                 raise TypeError(f"{op.name}: {name} cannot be a tensor that is listed in `growing`")
-        plan = make_plan(op, args, (backend,), True)
+        plan = make_plan(op, args, policy_of((backend,), self.precision), True)
         return op, plan, rest | _checked(op, plan, args)
 
     def _room(self, op: Op, name: str, given: View | None, room: Allocation) -> View:
@@ -203,7 +211,7 @@ def _refuse_in_capture(device: Device, name: str) -> None:
 
 
 def _builder(request: Request, op: Op, plan: Plan) -> OpBuilder:
-    program = OpBuilder(plan.device, request.threads, request.given_slots)
+    program = OpBuilder(plan.device, request.threads, request.given_slots, plan.policy.precision)
     for position in op.forward_positions.indices if plan.device is not CPU else ():
         view = request.values[position]
         if view is not None and view.device is CPU and view.ndim and view.size:
@@ -216,14 +224,14 @@ def _slot(view: View | None) -> int | None:
 
 
 def forward_routine(
-    request: Request, op: Op, order: tuple[str, ...], for_backward: bool, repeatable: bool
+    request: Request, op: Op, policy: Policy, for_backward: bool, repeatable: bool
 ) -> Routine:
     """A value after the arguments is the random state to use.
 
     Kernels leave an intermediate's padding rows unwritten. `repeatable` makes them zero.
     """
     args, given = request.values[: len(op.args)], request.values[len(op.args) :]
-    plan = make_plan(op, args, order, for_backward)
+    plan = make_plan(op, args, policy, for_backward)
     if request.growth is not None:
         request.growth.refuse_dependent_outputs(op, args, plan)
         args = request.growth.applied(args, len(request.inputs))
@@ -275,14 +283,14 @@ def _output_grad(program: Builder, plan: Plan, name: str, grad: View, is_made: b
 
 
 def backward_routine(
-    request: Request, op: Op, backend: str, wrt: tuple[str, ...] | None, skip_unused: bool
+    request: Request, op: Op, policy: Policy, wrt: tuple[str, ...] | None, skip_unused: bool
 ) -> Routine:
     """The values are forward's arguments, its outputs, and a gradient or None for each of those.
 
     With `skip_unused`, a tensor that the call did not use gets no gradient rather than an error.
     """
     args, count = request.values[: len(op.args)], len(op.names)
-    plan, backward = make_plan(op, args, (backend,), True), backward_of(op)
+    plan, backward = make_plan(op, args, policy, True), backward_of(op)
     metas = gradient_metas(op, plan.metas)
     known = {output.name.removesuffix("_grad") for output in backward.outputs}
     wanted = [
@@ -315,4 +323,5 @@ def backward_routine(
     if plan.has_work and wanted:
         _add_backward(program, op, plan, values)
     results = tuple(_slot(values[f"{name}_grad"]) for name in wanted)
-    return Routine(program.finish(), request.inputs, results, None, Pulled(backend, tuple(wanted)))
+    pulled = Pulled(plan.backend, tuple(wanted))
+    return Routine(program.finish(), request.inputs, results, None, pulled)

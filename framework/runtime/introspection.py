@@ -12,7 +12,7 @@ from framework.runtime.adapter import Adapter, adapter_of
 from framework.runtime.building import forward_routine
 from framework.runtime.lists import bound
 from framework.runtime.planning import choose, common_device, infer
-from framework.runtime.selection import Selection, enabled
+from framework.runtime.selection import Policy, Selection, in_force
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,11 +30,11 @@ def _adapter(op: Op, args: list[Any]) -> Adapter:
     return adapter_of(next((x for x in given if hasattr(x, "__dlpack__")), None))
 
 
-def _program(op: Op, args: list[Any], order: tuple[str, ...]) -> Program:
+def _program(op: Op, args: list[Any], policy: Policy) -> Program:
     adapter, values, context = (
         _adapter(op, args),
         [*args],
-        (forward_routine, op, order, False, False),
+        (forward_routine, op, policy, False, False),
     )
     if any(isinstance(value, MetaTensor) for value in values):
         raise TypeError(f"{op.name}: a program depends on strides, so give arrays, not MetaTensors")
@@ -56,8 +56,8 @@ def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Expla
 
     `.program` is what it would run.
     """
-    (record, given), order = bound(lookup(op), *args, **kwargs), enabled.get()
+    (record, given), policy = bound(lookup(op), *args, **kwargs), in_force.get()
     adapter = _adapter(record, given)
     values = adapter.converted(record, given, adapter.to_array)
-    chosen = choose(record, common_device(record, values), infer(record, values), order)
-    return Explanation(**vars(chosen), build=lambda: _program(record, given, order))
+    chosen = choose(record, common_device(record, values), infer(record, values), policy.backends)
+    return Explanation(**vars(chosen), build=lambda: _program(record, given, policy))

@@ -11,7 +11,7 @@ from framework.infermeta.meta_tensor import MetaTensor
 from framework.kernels.program import Allocation
 from framework.runtime.arguments import admit_attribute, admit_tensor, naming
 from framework.runtime.lists import declared, grouped, spread
-from framework.runtime.selection import Selection, select
+from framework.runtime.selection import Policy, Selection, policy_of, select
 
 # How to get an output: allocate it, take the argument at this position, or leave it out.
 Recipe = Allocation | int | None
@@ -25,6 +25,7 @@ class Plan(NamedTuple):
     has_work: bool  # False when every output is empty
     made: tuple[int, ...]  # the outputs that have a recipe
     returned: tuple[int, ...]
+    policy: Policy  # the backend that was chosen and the precision, which backward keeps
 
     @property
     def backend(self) -> str:
@@ -104,10 +105,10 @@ def choose(op: Op, device: Device, metas: Mapping[str, Any], order: Sequence[str
     return select(op, device, metas, [metas["backend"]] if metas.get("backend") else order)
 
 
-def make_plan(op: Op, args: Sequence[Any], order: Sequence[str], for_backward: bool) -> Plan:
+def make_plan(op: Op, args: Sequence[Any], policy: Policy, for_backward: bool) -> Plan:
     metas = infer(op, args)
     device = common_device(op, args)
-    selection = choose(op, device, metas, order)
+    selection = choose(op, device, metas, policy.backends)
     checked = [metas[arg.name] for arg in op.args]
     returned = op.returned_positions(checked)
 
@@ -125,4 +126,5 @@ def make_plan(op: Op, args: Sequence[Any], order: Sequence[str], for_backward: b
         recipes.append(op.position[output.inplace] if output.inplace else fresh)
         has_work |= index in returned and not is_seed and math.prod(meta.shape) > 0
     made = tuple(index for index, recipe in enumerate(recipes) if recipe is not None)
-    return Plan(device, selection, metas, tuple(recipes), has_work, made, returned)
+    kept = policy_of((selection.backend,), policy.precision)
+    return Plan(device, selection, metas, tuple(recipes), has_work, made, returned, kept)

@@ -123,7 +123,7 @@ def _new_entry(
     adapter: "Adapter", values: list[Any], positions: Positions, context: Context, key: list[Any]
 ) -> _Entry | None:
     """None if `values` had to change first."""
-    build, op, order, *_ = context
+    build, op, policy, *_ = context
     may_grow = op.grows and build is forward_routine and key[op.lead]
     growth = growth_of(op, key) if may_grow else None
     if growth is not None and (growing := _entries.get(growth.key)) is not None:
@@ -133,7 +133,7 @@ def _new_entry(
     request = adapter.request(op, values, positions, key)
     if (
         growth is None
-        or make_plan(op, request.values[: len(op.args)], order, False).backend == "math"
+        or make_plan(op, request.values[: len(op.args)], policy, False).backend == "math"
     ):
         return _remember(tuple(key), _Entry(built(request, context), []))
     units = [adapter.stride_unit(request.values[position]) for position, _ in growth.tensors]

@@ -1,6 +1,7 @@
 """The one place where a backend is chosen, and the context managers that steer it."""
 
 import enum
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -11,7 +12,19 @@ from framework.base.registry import Kernel, Op
 from framework.infermeta.meta_tensor import MetaTensor
 
 BACKENDS = ("flash", "mem_efficient", "math")
-enabled: ContextVar[tuple[str, ...]] = ContextVar("enabled_backends", default=BACKENDS)
+PRECISIONS = ("highest", "high")
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """What a call may use. Equal ones are one object, from `policy_of`, so keys hash it at once."""
+
+    backends: tuple[str, ...]  # in the order to try
+    precision: str
+
+
+policy_of = functools.cache(Policy)
+in_force: ContextVar[Policy] = ContextVar("policy", default=policy_of(BACKENDS, "highest"))  # noqa: B039
 
 
 class SDPBackend(enum.IntEnum):
@@ -40,12 +53,31 @@ def backend_name(backend: object) -> str:
 
 
 @contextmanager
-def _enabling(names: tuple[str, ...]) -> Iterator[None]:
-    token = enabled.set(names)
+def under(backends: tuple[str, ...] | None = None, level: str | None = None) -> Iterator[None]:
+    """Change parts of the policy in this thread or task."""
+    outer = in_force.get()
+    token = in_force.set(policy_of(backends or outer.backends, level or outer.precision))
     try:
         yield
     finally:
-        enabled.reset(token)
+        in_force.reset(token)
+
+
+def precision_name(level: object) -> str:
+    if not isinstance(level, str):
+        raise TypeError(f"precision must be one of {PRECISIONS}, got {level!r}")
+    if level not in PRECISIONS:
+        raise ValueError(f"precision must be one of {PRECISIONS}, got {level!r}")
+    return level
+
+
+def precision(level: str) -> AbstractContextManager[None]:
+    """How exact float32 products must be, in this thread or task. Backward keeps forward's level.
+
+    "highest", the default, is float32's own accuracy. "high" allows faster products, at least as
+    accurate as TF32.
+    """
+    return under(level=precision_name(level))
 
 
 def sdpa_kernel(
@@ -56,8 +88,8 @@ def sdpa_kernel(
     listed = [backend_name(backend) for backend in given]
     if not listed:
         raise ValueError("sdpa_kernel: backends is empty; enable at least one")
-    order = listed if set_priority else (*enabled.get(), *BACKENDS)
-    return _enabling(tuple(name for name in dict.fromkeys(order) if name in listed))
+    order = listed if set_priority else (*in_force.get().backends, *BACKENDS)
+    return under(tuple(name for name in dict.fromkeys(order) if name in listed))
 
 
 def sdp_kernel(
@@ -68,10 +100,10 @@ def sdp_kernel(
     """Enable backends by flag in this thread or task. All three None means automatic."""
     flags = (enable_flash, enable_mem_efficient, enable_math)
     if all(flag is None for flag in flags):
-        return _enabling(BACKENDS)
+        return under(BACKENDS)
     if not any(flags):
         raise ValueError("sdp_kernel: every backend is disabled; enable at least one")
-    return _enabling(tuple(name for name, flag in zip(BACKENDS, flags, strict=True) if flag))
+    return under(tuple(name for name, flag in zip(BACKENDS, flags, strict=True) if flag))
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class Expected:
         for index, grad in self.output_grads.items():
             grads[plan.returned[index]] = grad
         values, wanted = [*args, *outputs, *grads], differentiable(op, kwargs)
-        self.grads = ARRAYS.backward(op, values, plan.backend, None) if wanted else {}
+        self.grads = ARRAYS.backward(op, values, plan.policy, None) if wanted else {}
 
 
 def differentiable(op, kwargs):

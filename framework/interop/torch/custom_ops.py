@@ -1,6 +1,6 @@
 """Each op as a pair of PyTorch custom ops, for compilers, tracers and fake tensors.
 
-The forward op returns the outputs that it allocates, and then the backend that it selected.
+The forward op returns the outputs that it allocates, and then the number of its plan's policy.
 """
 
 import functools
@@ -17,10 +17,11 @@ from framework.interop.torch import schema, shapes, transforms
 from framework.interop.torch.library import TORCH, refuse_lazy
 from framework.runtime.autodiff import has_gradient
 from framework.runtime.lists import FlatOp, flat_op, flattened
-from framework.runtime.selection import BACKENDS, sdpa_kernel
+from framework.runtime.selection import BACKENDS, PRECISIONS, policy_of, under
 
 # A replayed graph would skip the choice of backend and the checks of host indices.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
+_POLICIES = [policy_of((backend,), level) for level in PRECISIONS for backend in BACKENDS]
 _taken_names: set[str] = set()
 
 
@@ -147,8 +148,8 @@ class CustomOp:
             if not output.inplace:
                 is_kept = tensor is not None and (index in plan.returned or for_backward)
                 results.append(_standard(tensor) if is_kept else like.new_empty(0))
-        backend = torch.tensor(BACKENDS.index(plan.backend), device="cpu")
-        return (*results, backend) if results else backend
+        policy = torch.tensor(_POLICIES.index(plan.policy), device="cpu")
+        return (*results, policy) if results else policy
 
     def _fake(self, *values: Any) -> Any:
         op, args = self.op, schema.decode(self.op, values[: self.count])
@@ -160,8 +161,8 @@ class CustomOp:
             else like.new_empty(0)
             for output in self.allocated
         ]
-        backend = like.new_empty((), dtype=torch.int64, device="cpu")
-        return (*results, backend) if results else backend
+        policy = like.new_empty((), dtype=torch.int64, device="cpu")
+        return (*results, policy) if results else policy
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
         op = self.op
@@ -196,9 +197,10 @@ class CustomOp:
         return dict(zip(wrt, found, strict=True))
 
     def _run_backward(self, *values: Any) -> list[torch.Tensor]:
-        op, (seed, for_backward, (*results, backend), grads, wrt) = self.op, values[self.count :]
+        op, (seed, for_backward, (*results, number), grads, wrt) = self.op, values[self.count :]
+        policy = _POLICIES[int(number)]
         if not for_backward:  # under `vmap`, or in a graph that was recorded without gradients
-            with sdpa_kernel(BACKENDS[int(backend)]):
+            with under(policy.backends, policy.precision):
                 *results, _ = self._run(*values[: self.count], seed, True)
         args = schema.decode(op, values[: self.count])
         known = [*args, *results]
@@ -207,7 +209,7 @@ class CustomOp:
             for output, grad in zip(op.outputs, grads, strict=True)
         ]
         names = tuple(op.args[position].name for position in wrt)
-        found = TORCH.backward(op, known, BACKENDS[int(backend)], names, skip_unused=True)
+        found = TORCH.backward(op, known, policy, names, skip_unused=True)
         return [
             _standard(found[name])
             if name in found
