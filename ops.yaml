@@ -12,6 +12,7 @@
     param : [query, key, value, attn_mask, dropout_p, training, scale, enable_gqa]
   kernel :
     lower : lowering.attention.sdpa
+    batch_axes : {query : -4, key : -4, value : -4, attn_mask : -4}
     param : [query, key, value, attn_mask, dropout_p, is_causal, scale]
     data_type : query
     head_size : query, value
@@ -100,6 +101,7 @@
              softmax_scale]
   kernel :
     lower : lowering.attention.flash
+    batch_axes : {query : -4, key : -4, value : -4}
     param : [query, key, value, dropout, causal, softmax_scale]
     head_size : query, value
     growing : {key : 1, value : 1}
@@ -145,6 +147,7 @@
     param : [qkv, dropout, return_softmax, fixed_seed_offset, rng_name, training]
   kernel :
     lower : lowering.attention.qkvpacked
+    batch_axes : {qkv : -5}
     param : [qkv, dropout, causal]
     head_size : qkv
     math_only : softmax
@@ -183,6 +186,7 @@
              dropout, return_softmax, fixed_seed_offset, rng_name, training]
   kernel :
     lower : lowering.attention.unpadded
+    batch_axes : {query : -2, key : -2, value : -2}
     param : [query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale,
              dropout, causal]
     head_size : query, value
@@ -284,6 +288,7 @@
              causal_diagonal]
   kernel :
     lower : lowering.attention.memory_efficient
+    batch_axes : {query : -4, key : -4, value : -4, attn_bias : -4}
     param : [query, key, value, attn_bias, p, causal, scale, q_bounds, k_bounds, k_lengths,
              causal_diagonal]
     head_size : query, value
@@ -326,6 +331,7 @@
     param : [query, key, value, seq_lens, kv_seq_lens, mask, scale, pre_cache_length]
   kernel :
     lower : lowering.attention.variable_length
+    batch_axes : {query : -4, key : -4, value : -4, mask : -4, seq_lens : -1, kv_seq_lens : -1}
     head_size : query, value
     func : *attention
   backward : variable_length_memory_efficient_attention_grad
@@ -383,6 +389,7 @@
   infer_meta : {func : attention.attention}
   kernel :
     lower : lowering.attention.variant
+    batch_axes : {query : -4, key : -4, value : -4, mask : -4, kv_lens : -1, q_offset : -1}
     head_size : query, value
     growing : {key : 1, value : 1, mask : 3}
     func : *attention
@@ -445,6 +452,7 @@
   output : Tensor(out), Tensor(lse)
   infer_meta : {func : attention.merge}
   kernel :
+    batch_axes : {out_a : -4, lse_a : -3, out_b : -4, lse_b : -3}
     func :
       - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.merge_launch.forward}
       - {device : [cpu, cuda], run : math.merge.forward}
@@ -525,6 +533,7 @@
   infer_meta : {func : attention.flashmask}
   kernel :
     lower : lowering.attention.flashmask
+    batch_axes : {query : -4, key : -4, value : -4, startend_row_indices : -4, block_mask : -4}
     head_size : query, value
     func : *attention
   backward : flashmask_attention_grad
@@ -570,6 +579,8 @@
   infer_meta : {func : sparse.attention}
   kernel :
     lower : lowering.sparse.lower
+    batch_axes : {query : -4, key : -4, value : -4, sparse_csr_offset : -3,
+                  sparse_csr_columns : -3, key_padding_mask : -2}
     func :
       - {device : cpu, backend : [flash, mem_efficient], run : cpu.sparse.launch.forward}
       - {device : cuda, backend : [flash, mem_efficient], run : cuda.sparse.launch.forward}
@@ -647,6 +658,7 @@
   infer_meta : {func : fused.bias_dropout_residual_layer_norm}
   kernel :
     lower : lowering.fused.bias_dropout_residual_layer_norm
+    batch_axes : {x : -2, residual : -2}
     func :
       - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.step_launch.forward}
       - {device : cuda, backend : [flash, mem_efficient], run : cuda.rowwise.step.forward}
@@ -698,6 +710,7 @@
   infer_meta : {func : fused.feedforward}
   kernel :
     lower : lowering.fused.feedforward
+    batch_axes : {x : -2}
     func :
       - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.block_launch.forward}
       - {device : cuda, backend : [flash, mem_efficient], run : cuda.rowwise.block.forward}
@@ -768,6 +781,7 @@
   infer_meta : {func : fused.multi_head_attention}
   kernel :
     lower : lowering.fused.multi_head_attention
+    batch_axes : {x : -3, cache_kv : -4, attn_mask : -4}
     head_size : qkv
     calls_ops : true
     func :

@@ -128,6 +128,7 @@ class Op:
     head_size: tuple[str, ...] = ()
     math_only: str | None = None
     growing: tuple[tuple[str, int], ...] = ()
+    batch_axes: tuple[tuple[str, int], ...] = ()
     backward: Backward | None = None
     variant: Variant | None = None
     unpack: Unpack | None = None

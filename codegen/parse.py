@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from . import shorthand
+from .batch_axes import parse_batch_axes
 from .functions import Located, locate
 from .growing import parse_growing
 from .model import (
@@ -268,7 +269,7 @@ def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
     tensors = [arg.name for arg in args if arg.type in TENSOR_TYPES]
     required = [arg.name for arg in args if arg.type in _DATA_TYPES and not arg.optional]
     single = [output.name for output in outputs if not output.size]
-    selectors = ("lower", "data_type", "head_size", "math_only", "growing")
+    selectors = ("lower", "data_type", "head_size", "math_only", "growing", "batch_axes")
     kernel = fields["kernel"].fields((*_KERNEL_KEYS, *selectors), required=("func",))
     hook_args = parse_args(fields["hook_args"]) if "hook_args" in fields else ()
     has_variant = "score" in fields or "keep" in fields
@@ -285,6 +286,8 @@ def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
         unpack=unpack,
         returns_list="returns_list" in fields and fields["returns_list"].typed(bool),
     )
+    if "batch_axes" in kernel:
+        op = replace(op, batch_axes=parse_batch_axes(kernel["batch_axes"], op))
     return replace(op, growing=parse_growing(kernel["growing"], op)) if "growing" in kernel else op
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from .batch_axes import variant_batch_axes
 from .growing import ATTENTION_AXES, obstacle
 from .model import Arg, Backward, Function, Kernels, Op, Output, Variant
 from .source import Node
@@ -72,6 +73,7 @@ def expand(name: str, args: tuple[Arg, ...], variant: Variant, fields: Mapping[s
         data_type="query",
         head_size=("query", "value"),
         growing=() if obstacle(variant, growing) else tuple(growing.items()),
+        batch_axes=variant_batch_axes(variant, names),
         backward=backward,
         variant=variant,
     )

@@ -103,6 +103,7 @@ class Op:
     head_size: tuple[str, ...] = ()  # the tensors whose last axis `max_head_size` limits
     math_only: str | None = None  # an output that only the math backend gives
     growing: tuple[tuple[str, int], ...] = ()  # the tensors, and their axes, along a cache's keys
+    batch_axes: tuple[tuple[str, int], ...] = ()  # from the end; see `interop.batching`
     backward: Backward | None = None
     variant: Variant | None = None
     unpack: Unpack | None = None

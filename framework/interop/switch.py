@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 from framework.base.registry import resolve
 from framework.interop.import_hook import when_imported
 from framework.runtime.adapter import Result
+from framework.runtime.selection import PRECISIONS, precision_name, under
 
 # By the library's module. A host is imported only once its library is.
 HOSTS: dict[str, str] = {}
@@ -35,9 +36,13 @@ def _counts() -> _Counts:
 
 
 def take(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-    """Count a call as taken, and run it at the precision of the newest switch."""
+    """Count a call as taken, and run it at a lower precision if the newest switch allows one."""
     global _taken
     _taken += 1
+    for newest in _handles[-1:]:  # another thread may undo it meanwhile
+        if newest.precision != PRECISIONS[0]:
+            with under(level=newest.precision):
+                return function(*args, **kwargs)
     return function(*args, **kwargs)
 
 
@@ -97,7 +102,7 @@ def accelerate(*, precision: str = "highest") -> Switch:
     The libraries may be imported before or after. `precision` is as in `framework.precision`, for
     the calls that are taken. The result has `undo()`, `taken` and `left`, and is a context manager.
     """
-    switch = Switch(precision)
+    switch = Switch(precision_name(precision))
     with _lock, ExitStack() as on_error:
         _handles.append(switch)
         on_error.callback(switch.undo)

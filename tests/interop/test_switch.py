@@ -8,6 +8,7 @@ import pytest
 
 import framework
 from framework.interop import switch
+from framework.runtime.selection import in_force
 
 events = []
 
@@ -80,3 +81,17 @@ def test_a_host_that_fails_leaves_the_switch_off():
     with pytest.raises(RuntimeError, match="extension point"):
         framework.accelerate()
     assert events == ["on", "off"]
+
+
+def test_the_newest_switch_s_precision_applies_only_to_taken_calls():
+    def level():
+        return in_force.get().precision
+
+    with framework.accelerate(precision="high"):
+        assert (switch.take(level), level()) == ("high", "highest")
+        with framework.accelerate():
+            assert switch.take(level) == "highest"
+            with framework.precision("high"):
+                assert switch.take(level) == "high"
+    with pytest.raises(ValueError, match="precision must be one of"):
+        framework.accelerate(precision="low")
