@@ -51,7 +51,7 @@ def cpu_limits() -> dict[str, float]:
 
     for dtype in (FLOAT32, BFLOAT16, FLOAT64):
         factors = cpu.vector_bytes // (
-            4 if dtype == BFLOAT16 and not cpu.has("avx512bf16") else dtype.itemsize
+            4 if dtype == BFLOAT16 and not cpu.instructions.multiplies_pairs else dtype.itemsize
         )
         tasks = 16 * threads
         found[dtype.name] = (

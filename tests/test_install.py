@@ -178,4 +178,4 @@ def test_the_oldest_versions_that_the_package_allows(source, tmp_path, monkeypat
 def test_packages_whose_private_parts_we_use_have_upper_bounds():
     lines = [*PROJECT["dependencies"], *chain(*PROJECT["optional-dependencies"].values())]
     unbounded = {Requirement(line).name for line in lines if "<" not in line}
-    assert unbounded == {"ml_dtypes", "pyyaml"}
+    assert unbounded == {"ml_dtypes", "platformdirs", "pyyaml"}

@@ -17,6 +17,18 @@ data_pointer = (
 )
 
 
+def _check_data_pointer() -> None:
+    whole = np.empty(16, np.uint8)
+    if any(data_pointer(id(x) >> 3) != x.ctypes.data for x in (whole, whole[3:], whole[::-1])):
+        raise ImportError(
+            f"framework cannot find an array's data in NumPy {np.__version__} on this Python: "
+            "its address is not the array's first field"
+        )
+
+
+_check_data_pointer()
+
+
 def aligned_bytes(size: int, zeroed: bool = False) -> tuple[Tensor, int]:
     """A buffer that starts on a cache line, and its address."""
     buffer = (np.zeros if zeroed else np.empty)(size + CACHE_LINE, np.uint8)

@@ -1,13 +1,16 @@
 """Compiled kernels on disk, in the user's cache folder, so that an install may be read-only."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import secrets
-import stat
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import IO
+
+from framework.base.system import SYSTEM, Folder
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
@@ -15,26 +18,19 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 def directory() -> Path:
     if chosen := os.environ.get("FRAMEWORK_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "framework")
+    return SYSTEM.cache_folder("framework")
 
 
-def _is_trusted(descriptor: int) -> bool:
-    """Whether only this user and root can write it. What is loaded from the cache gets run."""
-    status = os.fstat(descriptor)
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
-def _open_folder() -> int | None:
-    """A descriptor, so that the folder that was checked is the one that is used."""
+def _open_folder(stack: contextlib.ExitStack) -> Folder | None:
+    """None unless it is private, since what is loaded from the cache gets run."""
     path = directory()
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        place, descriptor = folder = stack.enter_context(SYSTEM.opened(path))
+        if SYSTEM.is_private(os.stat(place, dir_fd=descriptor)):
+            return folder
     except OSError:
         return None
-    if _is_trusted(folder):
-        return folder
-    os.close(folder)
     warnings.warn(
         f"other users can write to {path}, so kernels are compiled afresh and not kept there; "
         "set FRAMEWORK_CACHE_DIR to a folder that only you can write to",
@@ -48,27 +44,31 @@ def _sealed(name: str, code: bytes) -> bytes:
     return hashlib.sha256(name.encode() + code).digest() + code
 
 
-def _read(folder: int, name: str) -> bytes | None:
-    with (
-        contextlib.suppress(OSError),
-        open(os.open(name, os.O_RDONLY, dir_fd=folder), "rb") as file,
-    ):
-        stored = file.read()
-        if _is_trusted(file.fileno()) and stored == _sealed(name, stored[_DIGEST_SIZE:]):
+def _open(folder: Folder, name: str, mode: str) -> IO[bytes]:
+    place, descriptor = folder
+    return open(
+        place / name, mode, opener=functools.partial(os.open, mode=0o644, dir_fd=descriptor)
+    )
+
+
+def _read(folder: Folder, name: str) -> bytes | None:
+    with contextlib.suppress(OSError), _open(folder, name, "rb") as file:
+        stored, is_private = file.read(), SYSTEM.is_private(os.fstat(file.fileno()))
+        if is_private and stored == _sealed(name, stored[_DIGEST_SIZE:]):
             return stored[_DIGEST_SIZE:]
     return None
 
 
-def _write(folder: int, name: str, code: bytes) -> None:
-    draft, flags = f"{name}.{secrets.token_hex(8)}", os.O_WRONLY | os.O_CREAT | os.O_EXCL
+def _write(folder: Folder, name: str, code: bytes) -> None:
+    (place, descriptor), draft = folder, f"{name}.{secrets.token_hex(8)}"
     with contextlib.suppress(OSError):
-        descriptor = os.open(draft, flags, 0o644, dir_fd=folder)
+        file = _open(folder, draft, "xb")
         try:
-            with open(descriptor, "wb") as file:
+            with file:
                 file.write(_sealed(name, code))
-            os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+            os.replace(place / draft, place / name, src_dir_fd=descriptor, dst_dir_fd=descriptor)
         except BaseException:
-            os.unlink(draft, dir_fd=folder)
+            os.unlink(place / draft, dir_fd=descriptor)
             raise
 
 
@@ -78,12 +78,10 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     A damaged entry is built again. A folder that cannot be written, or that others can write, only
     costs the rebuild.
     """
-    if (folder := _open_folder()) is None:
-        return build()
-    try:
+    with contextlib.ExitStack() as stack:
+        if (folder := _open_folder(stack)) is None:
+            return build()
         name = hashlib.sha256(key.encode()).hexdigest()
         if (code := _read(folder, name)) is None:
             _write(folder, name, code := build())
         return code
-    finally:
-        os.close(folder)

@@ -2,12 +2,12 @@
 
 import itertools
 import operator
-import os
 import secrets
 
 from framework.base.devices import Device
 from framework.base.dtypes import Tensor
 from framework.base.registry import resolve
+from framework.base.system import SYSTEM
 
 
 def seed(value: int) -> None:
@@ -40,5 +40,4 @@ def _after_fork() -> None:
 
 
 _stream, _seeded = (secrets.randbits(63), itertools.count()), False
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+SYSTEM.at_fork(after_in_child=_after_fork)

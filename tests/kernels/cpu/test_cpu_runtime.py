@@ -135,11 +135,17 @@ def test_code_for_one_processor_is_never_loaded_on_another(monkeypatch):
         raise LookupError
 
     monkeypatch.setattr(compiler, "cached", note_the_key)
-    for cpu in (("znver4", "+avx2"), ("znver4", "+avx2,+avx512f"), ("haswell", "+avx2")):
+    linux, windows = "x86_64-unknown-linux-gnu", "x86_64-pc-windows-msvc-elf"
+    for cpu in (
+        ("znver4", "+avx2", linux),
+        ("znver4", "+avx2,+avx512f", linux),
+        ("haswell", "+avx2", linux),
+        ("haswell", "+avx2", windows),
+    ):
         monkeypatch.setattr(compiler, "processor", lambda cpu=cpu: compiler.Processor(*cpu))
         with pytest.raises(LookupError):
             compiler.kernel("some:task", None, compiler.Build())
-    assert len(set(keys)) == 3
+    assert len(set(keys)) == 4
 
 
 @pytest.mark.skipif(not compiler.processor().has("avx2"), reason="needs AVX2")

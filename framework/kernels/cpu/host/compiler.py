@@ -16,22 +16,24 @@ from typing import Any, NamedTuple
 from framework.base.dtypes import FLOAT32, DType, is_bfloat16
 from framework.base.hooks import Hook
 from framework.base.shelter import sheltered
+from framework.base.system import SYSTEM
 from framework.kernels.cache import cached
+from framework.kernels.cpu.host import loader
 from framework.kernels.cpu.host.instruction_sets import InstructionSet, best_for
 
-ENTRY = "kernel"
 _CPU = "framework.kernels.cpu"
 # What kernels read outside that package, and the files inside it that no kernel reads.
 _SHARED_SOURCES = (
     *("kernels/dropout.py", "kernels/summaries.py", "base/addresses.py", "base/dtypes.py"),
     *("kernels/lowering/normal.py", "kernels/lowering/step.py"),
 )
-_HOST_ONLY = ("launch.py", "job.py", "schedule.py")
+_HOST_ONLY = ("launch.py", "job.py", "schedule.py", "loader.py")
 
 
 class Processor(NamedTuple):
     name: str
     features: str
+    triple: str  # the architecture, the system and the object format
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -64,13 +66,20 @@ def _llvm() -> Any:
 
 
 def _host() -> Processor:
-    return Processor(_llvm().get_host_cpu_name(), _llvm().get_host_cpu_features().flatten())
+    llvm = _llvm()
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features().flatten()
+    if triple.startswith(("aarch64", "arm64")):
+        # LLVM lists no features on macOS, and infers SVE from a core's name even where it is off.
+        pairs = "+bf16" if SYSTEM.has_arm_bfloat16() else ""
+        features = ",".join(filter(None, (features, "+neon,-sve", pairs)))
+    return Processor(llvm.get_host_cpu_name(), features, triple + SYSTEM.triple_suffix)
 
 
 # Plainer processors to build for. Each is named for the one feature that the host must have.
 _PLAINER = {
-    "avx2": Processor("haswell", "+sse2,+avx,+avx2,+fma,+f16c"),
-    "sse2": Processor("x86-64", "+sse2"),
+    "avx2": ("haswell", "+sse2,+avx,+avx2,+fma,+f16c"),
+    "avx": ("sandybridge", "+sse2,+avx"),
+    "sse2": ("x86-64", "+sse2"),
 }
 
 
@@ -80,10 +89,10 @@ def processor() -> Processor:
     host = sheltered(_host)
     choice = os.environ.get("FRAMEWORK_CPU", "native")
     if choice in _PLAINER and host.has(choice):
-        return _PLAINER[choice]
+        return Processor(*_PLAINER[choice], host.triple)
     if choice != "native":
         raise ValueError(
-            f"FRAMEWORK_CPU must be native, or avx2 or sse2 if the CPU has it; got {choice!r}"
+            f"FRAMEWORK_CPU must be native, or avx2, avx or sse2 if the CPU has it; got {choice!r}"
         )
     return host
 
@@ -92,10 +101,10 @@ def target_machine() -> Any:
     llvm = _llvm()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    name, features = processor()
+    name, features, triple = processor()
+    target = llvm.Target.from_triple(triple)
     # Not the small code model: in a crowded address space, code and constants land far apart.
-    return target.create_target_machine(name, features, opt=3, codemodel="large")
+    return target.create_target_machine(name, features, opt=3, codemodel="large", jit=True)
 
 
 @functools.cache
@@ -117,32 +126,19 @@ def _compile(path: str, job: type | None, build: Build) -> bytes:
 
 
 def _cached(path: str, job: type | None, build: Build) -> bytes:
-    llvm = _llvm()
-    key = repr((path, build, processor(), llvm.llvm_version_info, llvm.get_process_triple()))
+    key = repr((path, build, processor(), _llvm().llvm_version_info))
     return cached(key + _sources_digest(), lambda: _compile(f"{_CPU}.{path}", job, build))
 
 
 def compile_and_load(path: str, job: type | None, build: Build) -> int:
     """`kernel` for a function outside this package, whose changes the cache would not see."""
-    return _load(_compile(path, job, build))
-
-
-def _load(code: bytes) -> int:
-    llvm = _llvm()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    entry = engine.get_function_address(ENTRY)
-    engine.detach()  # never freed: a worker may still be in this code while the process exits
-    return entry
+    return loader.load(_compile(path, job, build), target_machine())
 
 
 _entries: dict[tuple[str, Build], int] = {}
 _lock = threading.RLock()
 # A child forked in mid-compile would inherit LLVM's and Numba's locks held by no one.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+SYSTEM.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @atexit.register
@@ -155,7 +151,7 @@ def _finish_compiling() -> None:
 def _entry(path: str, job: type | None, build: Build) -> int:
     with _lock:
         if (path, build) not in _entries:
-            _entries[path, build] = _load(_cached(path, job, build))
+            _entries[path, build] = loader.load(_cached(path, job, build), target_machine())
         return _entries[path, build]
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 class InstructionSet(NamedTuple):
     name: str
+    family: str  # whose instructions `simd/families.py` emits
     needs: tuple[str, ...]  # features, as LLVM names them
     vector_bytes: int
     # A register tile's sums and their operands fill the registers.
@@ -18,11 +19,11 @@ class InstructionSet(NamedTuple):
     masks_loads: bool = False  # a load can stop short of a whole vector
     converts_float16: bool = True
     multiplies_pairs: bool = False  # of bfloat16
-    is_x86: bool = True  # has MXCSR and PAUSE
 
 
 _AVX512 = InstructionSet(
     "AVX-512",
+    "x86",
     ("avx512dq", "avx512bw"),
     vector_bytes=64,
     wide_vectors=4,
@@ -32,17 +33,22 @@ _AVX512 = InstructionSet(
     steps_per_prefetch=1,
     masks_loads=True,
 )
+_NEON = InstructionSet(
+    "NEON", "arm", ("neon",), vector_bytes=16, wide_vectors=4, narrow_vectors=4, dot_keys=4
+)
 
-# The best comes first. The last is plain LLVM vectors, which become NEON on Arm.
+# The best comes first. The last is plain LLVM vectors.
 INSTRUCTION_SETS = (
     _AVX512._replace(
         name="AVX-512 BF16", needs=(*_AVX512.needs, "avx512bf16"), multiplies_pairs=True
     ),
     _AVX512,
-    InstructionSet("AVX with F16C", ("avx", "f16c"), vector_bytes=32),
-    InstructionSet("AVX", ("avx",), vector_bytes=32, converts_float16=False),
-    InstructionSet("SSE2", ("sse2",), vector_bytes=16, converts_float16=False),
-    InstructionSet("generic", (), vector_bytes=16, is_x86=False),
+    InstructionSet("AVX with F16C", "x86", ("avx", "f16c"), vector_bytes=32),
+    InstructionSet("AVX", "x86", ("avx",), vector_bytes=32, converts_float16=False),
+    InstructionSet("SSE2", "x86", ("sse2",), vector_bytes=16, converts_float16=False),
+    _NEON._replace(name="NEON BF16", needs=("neon", "bf16"), multiplies_pairs=True),
+    _NEON,
+    InstructionSet("generic", "other", (), vector_bytes=16, converts_float16=False),
 )
 
 

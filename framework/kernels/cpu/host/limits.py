@@ -5,6 +5,7 @@ import operator
 import os
 from pathlib import Path
 
+from framework.base.system import SYSTEM
 from framework.kernels.cpu.host import openmp
 
 MAX_THREADS = 1024
@@ -34,9 +35,7 @@ def container_limit(root: Path = Path("/")) -> float:
 
 def allowed_cores() -> set[int]:
     """The cores that this process may run on."""
-    if not hasattr(os, "sched_getaffinity"):
-        return set(range(os.cpu_count() or 1))
-    return openmp.unbound(os.sched_getaffinity(0))
+    return openmp.unbound(SYSTEM.cores())
 
 
 def _default() -> int:

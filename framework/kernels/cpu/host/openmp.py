@@ -3,18 +3,16 @@
 import ctypes
 import os
 import re
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
+from framework.base.system import SYSTEM
 from framework.kernels.cpu.host.records import LATE
 from framework.kernels.cpu.host.workspace import Block
 
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-_RUNTIME_FILE = re.compile(r"/.*/lib[gi]?omp[^/\n]*\.so[.\d]*$", re.MULTILINE)
-_FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
+_RUNTIME_FILE = re.compile(r"/.*/lib[gi]?omp[^/]*\.so[.\d]*$")
 _LEAST_STALL = 1e-3  # seconds: more than waking a thread takes, and less than a time slice
 _REST_PER_STALL, _LONGEST_REST = 32, 2.0  # a multiple of the stall; seconds
 
@@ -26,22 +24,14 @@ class OpenMpTeam(NamedTuple):
     threads: int
 
 
-def _was_forked() -> bool:
-    """Whether this process is a fork, which may have happened before this module was imported."""
-    status = Path("/proc/self/stat")
-    if sys.platform != "linux" or not status.exists():
-        return False
-    return bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
-
-
 def _rest_until(moment: float) -> None:
     global _resting_until
     _resting_until = moment
 
 
 # A team's threads do not survive a fork, and its runtime would wait for them for ever.
-_resting_until = float("inf") if _was_forked() else 0.0
-os.register_at_fork(after_in_child=lambda: _rest_until(float("inf")))
+_resting_until = float("inf") if SYSTEM.was_forked() else 0.0
+SYSTEM.at_fork(after_in_child=lambda: _rest_until(float("inf")))
 
 
 def run(team: OpenMpTeam, entry: int, job: Block, threads: int) -> bool:
@@ -72,6 +62,6 @@ def unbound(cores: set[int]) -> set[int]:
     """The process's cores, given a thread's. A runtime may have bound that to one of its places."""
     if not any(name in os.environ for name in _BINDING_VARIABLES):
         return cores
-    files = set(_RUNTIME_FILE.findall(os.fsdecode(Path("/proc/self/maps").read_bytes())))
+    files = filter(_RUNTIME_FILE.match, SYSTEM.loaded_files())
     places = [place for file in files for place in _places(ctypes.CDLL(file, os.RTLD_NOLOAD))]
     return cores.union(*places) if cores in places else cores

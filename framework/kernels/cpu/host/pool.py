@@ -9,7 +9,6 @@ import ctypes
 import functools
 import os
 import struct
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from framework.base.shelter import sheltered, takes_signals
+from framework.base.system import SYSTEM, address_of
 from framework.kernels.cpu.host import compiler, limits, openmp, workspace
 from framework.kernels.cpu.host.openmp import OpenMpTeam
 from framework.kernels.cpu.host.records import (
@@ -26,10 +26,12 @@ from framework.kernels.cpu.host.records import (
 from framework.kernels.cpu.host.workspace import Block
 
 # The board's cells, as workers.py uses them. Each worker adds a pair (asleep, lock).
-SEATS, FINISHED, FUNCTION, ARGUMENT, HELPERS, ACQUIRE, RELEASE, WORKERS, FIRST_WORKER = range(9)
+SEATS, FINISHED, FUNCTION, ARGUMENT, HELPERS, ACQUIRE, RELEASE, YIELD, WORKERS = range(9)
+FIRST_WORKER = WORKERS + 1
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_current_cpu = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
+_current_cpu = SYSTEM.current_core
+_yield = SYSTEM.yield_function()
 _callable = functools.cache(_Entry)
 
 
@@ -51,8 +53,9 @@ class _Workers:
     def _grow(self, count: int) -> None:
         serve, self.lead = _native("serve"), _native("lead")
         api = ctypes.pythonapi
-        for cell, name in ((ACQUIRE, "PyThread_acquire_lock"), (RELEASE, "PyThread_release_lock")):
-            self.cells[cell] = ctypes.cast(api[name], ctypes.c_void_p).value or 0
+        self.cells[ACQUIRE] = address_of(api.PyThread_acquire_lock)
+        self.cells[RELEASE] = address_of(api.PyThread_release_lock)
+        self.cells[YIELD] = _yield
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", api))
         with self._growing:  # an interrupted call may have left this running
             while len(self.threads) < count:
@@ -96,7 +99,7 @@ def _after_fork() -> None:
     _workers = _Workers()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+SYSTEM.at_fork(after_in_child=_after_fork)
 
 
 def _alone(entry: int, argument: int, threads: int) -> None:
@@ -106,7 +109,7 @@ def _alone(entry: int, argument: int, threads: int) -> None:
 def _interruptibly(run: Callable[..., None], entry: int, job: Block, threads: int) -> None:
     """Wait for `run` in Python, where signals are handled, and cancel the job if one raises."""
     cells, wait_while = job[0].data.cast("q"), _native("wait_while")
-    is_running, is_wanted = (ctypes.c_int64 * 1)(), True
+    is_running, is_wanted = (ctypes.c_int64 * 2)(0, _yield), True
 
     def lead() -> None:
         is_running[0] = 1

@@ -2,7 +2,6 @@
 
 from llvmlite import ir
 
-from framework.kernels.cpu.host.compiler import processor
 from framework.kernels.cpu.host.pool import (
     ACQUIRE,
     ARGUMENT,
@@ -13,9 +12,11 @@ from framework.kernels.cpu.host.pool import (
     RELEASE,
     SEATS,
     WORKERS,
+    YIELD,
 )
 from framework.kernels.cpu.host.records import Ints
-from framework.kernels.cpu.simd.language import I32, I64, Builder, Value, call, native, primitive
+from framework.kernels.cpu.simd.families import FAMILY
+from framework.kernels.cpu.simd.language import I64, Builder, Value, native, primitive
 from framework.kernels.cpu.simd.memory import atomic_add
 
 _SPINS = 4000  # about 0.1 ms: bridges back-to-back calls without holding a core for long
@@ -35,13 +36,7 @@ def _invoke(builder: Builder, function: Value, *args: Value) -> None:
     builder.call(builder.inttoptr(function, kind.as_pointer()), args)
 
 
-@primitive
-def _pause(builder: Builder) -> None:
-    if processor().instructions.is_x86:
-        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
-
-
-_yield = primitive(lambda builder: call(builder, "sched_yield", I32))
+_pause = primitive(FAMILY.pause)
 
 
 @native
@@ -84,11 +79,11 @@ def lead(board: Ints) -> None:
         if waited < _SPINS:
             _pause()
         else:
-            _yield()
+            _invoke(board[YIELD])
 
 
 @native
-def wait_while(cell: Ints) -> None:
-    """A wait that no signal can end."""
-    while _read(cell):
-        _yield()
+def wait_while(cells: Ints) -> None:
+    """A wait on the first cell that no signal can end. The second has the function that yields."""
+    while _read(cells):
+        _invoke(cells[1])

@@ -12,35 +12,13 @@ from numba.core import cgutils, config, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from framework.kernels.cpu.host.compiler import ENTRY, Build, target_machine
+from framework.kernels.cpu.host.compiler import Build, target_machine
+from framework.kernels.cpu.host.loader import ENTRY
 from framework.kernels.cpu.host.records import JOB_OFFSET, Launch
 from framework.kernels.cpu.simd import build
-from framework.kernels.cpu.simd.language import (
-    I8,
-    I32,
-    I64,
-    Builder,
-    Translation,
-    call,
-    translate,
-)
+from framework.kernels.cpu.simd.families import FAMILY
+from framework.kernels.cpu.simd.language import I8, I64, Builder, Translation, translate
 from framework.kernels.cpu.simd.structs import Struct
-
-_FLUSH_TO_ZERO = 0x8040  # MXCSR's FTZ and DAZ bits
-
-
-@contextmanager
-def _denormals_flushed(builder: Builder) -> Iterator[None]:
-    """Sharply peaked scores give tiny weights, which x86 would otherwise multiply slowly."""
-    if not build.INSTRUCTIONS.is_x86:
-        yield
-        return
-    saved, changed = builder.alloca(I32), builder.alloca(I32)
-    call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), saved)
-    builder.store(builder.or_(builder.load(saved), I32(_FLUSH_TO_ZERO)), changed)
-    call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), changed)
-    yield
-    call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), saved)
 
 
 def _claim_tasks(builder: Builder, launch: Any, run: Any) -> None:
@@ -49,7 +27,7 @@ def _claim_tasks(builder: Builder, launch: Any, run: Any) -> None:
     def cell(name: str) -> Any:
         return builder.gep(launch, [I64(Launch._fields.index(name))])
 
-    with _denormals_flushed(builder):
+    with FAMILY.subnormals_flushed(builder):
         seat = builder.sub(
             builder.atomic_rmw("sub", cell("free_seats"), I64(1), "monotonic"), I64(1)
         )
@@ -133,13 +111,15 @@ def optimised_module(path: str, job: type | None, chosen: Build) -> Any:
     entry, library = _entry(function, job)
     module = llvm.parse_assembly(str(entry))
     _link(module, library, set())
+    machine = target_machine()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name != ENTRY:
             symbol.linkage = llvm.Linkage.internal
     # The kernels are vectorised and unrolled by hand.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-    passes = llvm.create_pass_builder(target_machine(), options)
+    passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     return module
 

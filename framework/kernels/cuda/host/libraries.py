@@ -3,13 +3,14 @@
 import ctypes
 import functools
 import importlib
-import sys
 from typing import Any
+
+from framework.base.system import SYSTEM
 
 
 @functools.cache
 def driver() -> Any:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return ctypes.CDLL(SYSTEM.cuda_driver)
 
 
 @functools.cache

@@ -1,0 +1,90 @@
+"""The instructions that plain LLVM cannot spell, for each family of processors.
+
+`FAMILY` is that of the processor being built for. An instruction that only some of a family have
+also needs a column in `host/instruction_sets.py`, which says where it may be used.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from llvmlite import ir
+
+from framework.kernels.cpu.simd import build
+from framework.kernels.cpu.simd.language import I32, I64, Builder, Value, call
+from framework.kernels.cpu.simd.vectors import shuffle
+
+_VOID = ir.VoidType()
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOATS = ir.VectorType(_BFloat(), build.INSTRUCTIONS.vector_bytes // 2)
+
+
+class Family:
+    """Any processor that LLVM knows."""
+
+    @contextmanager
+    def subnormals_flushed(self, builder: Builder) -> Iterator[None]:
+        """Sharply peaked scores give tiny weights, which many processors multiply slowly."""
+        yield
+
+    def pause(self, builder: Builder) -> None:
+        """One turn of a spinning wait."""
+
+    def dot_pairs(self, builder: Builder, a: Value, b: Value, total: Value) -> Value:
+        """Adds two products of bfloat16 to each lane. `a` and `b` are any full vectors' bits."""
+        raise NotImplementedError(f"{build.INSTRUCTIONS.name} does not multiply pairs")
+
+    def bfloats(self, builder: Builder, x: Value, y: Value) -> Value:
+        """One vector of `x`'s lanes and then `y`'s, rounded to bfloat16."""
+        return builder.fptrunc(shuffle(builder, x, y, range(_BFLOATS.count)), _BFLOATS)
+
+
+class X86(Family):
+    _FLUSH = 0x8040  # MXCSR's FTZ and DAZ bits
+
+    @contextmanager
+    def subnormals_flushed(self, builder: Builder) -> Iterator[None]:
+        saved, changed = builder.alloca(I32), builder.alloca(I32)
+        call(builder, "llvm.x86.sse.stmxcsr", _VOID, saved)
+        builder.store(builder.or_(builder.load(saved), I32(self._FLUSH)), changed)
+        call(builder, "llvm.x86.sse.ldmxcsr", _VOID, changed)
+        yield
+        call(builder, "llvm.x86.sse.ldmxcsr", _VOID, saved)
+
+    def pause(self, builder: Builder) -> None:
+        call(builder, "llvm.x86.sse2.pause", _VOID)
+
+    def dot_pairs(self, builder: Builder, a: Value, b: Value, total: Value) -> Value:
+        a, b = builder.bitcast(a, _BFLOATS), builder.bitcast(b, _BFLOATS)
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, a, b)
+
+    def bfloats(self, builder: Builder, x: Value, y: Value) -> Value:
+        return call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _BFLOATS, y, x)
+
+
+class Arm(Family):
+    _FLUSH = 1 << 24  # FPCR's FZ bit
+    _FULL_BARRIER = 15
+
+    @contextmanager
+    def subnormals_flushed(self, builder: Builder) -> Iterator[None]:
+        saved = call(builder, "llvm.aarch64.get.fpcr", I64)
+        call(builder, "llvm.aarch64.set.fpcr", _VOID, builder.or_(saved, I64(self._FLUSH)))
+        yield
+        call(builder, "llvm.aarch64.set.fpcr", _VOID, saved)
+
+    def pause(self, builder: Builder) -> None:
+        """YIELD takes no time on a core with one thread. ISB does, as x86's PAUSE does."""
+        call(builder, "llvm.aarch64.isb", _VOID, I32(self._FULL_BARRIER))
+
+    def dot_pairs(self, builder: Builder, a: Value, b: Value, total: Value) -> Value:
+        a, b = builder.bitcast(a, _BFLOATS), builder.bitcast(b, _BFLOATS)
+        return call(builder, "llvm.aarch64.neon.bfdot.v4f32.v8bf16", total.type, total, a, b)
+
+
+FAMILY = {"x86": X86, "arm": Arm, "other": Family}[build.INSTRUCTIONS.family]()
