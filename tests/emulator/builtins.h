@@ -33,13 +33,15 @@ struct alignas(16) float4 {
   inline float name##f(float x, float y) { return __builtin_##name##f(x, y); }     \
   inline double name(double x, double y) { return __builtin_##name(x, y); }
 UNARY(exp) UNARY(log) UNARY(sqrt) UNARY(tanh) UNARY(erf) UNARY(floor) UNARY(rint) UNARY(fabs)
-BINARY(fmax) BINARY(fmin)
+BINARY(fmax) BINARY(fmin) BINARY(pow)
 #undef UNARY
 #undef BINARY
 
 inline float rsqrt(float x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return 1 / sqrt(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline double cospi(double x) { return __builtin_cos(x * 3.141592653589793); }
+inline double sinpi(double x) { return __builtin_sin(x * 3.141592653589793); }
 inline double ldexp(double x, int exponent) { return __builtin_ldexp(x, exponent); }
 inline int ilogb(double x) { return __builtin_ilogb(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }

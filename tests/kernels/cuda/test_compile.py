@@ -63,6 +63,7 @@ OTHERS = [
 SMALL = [
     *(module.KERNEL.unit for module in (seed, paged, exact_sum)),
     typed_unit("merge.cu", BFLOAT16),
+    typed_unit("rotation.cu", BFLOAT16),
     typed_unit("query_records.cu", FLOAT16),
     masks.cells_unit(FLOAT64, FLOAT32),
     typed_unit("faint_cells.cu", FLOAT16),

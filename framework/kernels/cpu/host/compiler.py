@@ -25,7 +25,7 @@ _CPU = "framework.kernels.cpu"
 # What kernels read outside that package, and the files inside it that no kernel reads.
 _SHARED_SOURCES = (
     *("kernels/dropout.py", "kernels/summaries.py", "base/addresses.py", "base/dtypes.py"),
-    *("kernels/lowering/normal.py", "kernels/lowering/step.py"),
+    *("kernels/lowering/normal.py", "kernels/lowering/rotation.py", "kernels/lowering/step.py"),
 )
 _HOST_ONLY = ("launch.py", "job.py", "schedule.py", "loader.py")
 

@@ -1,4 +1,4 @@
-"""exp, log and tanh on vectors, as polynomials fitted to the accumulator's precision."""
+"""exp, log, tanh, cos and sin on vectors, as polynomials fitted to the accumulator's precision."""
 
 import functools
 import math
@@ -31,6 +31,7 @@ from framework.kernels.cpu.simd.vectors import (
     real,
     where,
 )
+from framework.kernels.lowering.rotation import TURN, TURN_REST
 
 LOG2_E, LN_2, SQRT_2 = math.log2(math.e), math.log(2), math.sqrt(2)
 _SMALL = 0.35  # below this, tanh by way of exp would lose digits
@@ -64,6 +65,15 @@ _atanh_ratio = _one_plus_x_times(
 )
 _tanh_ratio = _one_plus_x_times(
     lambda x: (np.tanh(np.sqrt(x)) / np.sqrt(x) - 1) / x, _SMALL**2, {2: 4, 4: 4, 8: 7}
+)
+# cos(r) and sin(r) / r, likewise.
+_cos_of_root, _sin_ratio = (
+    _one_plus_x_times(
+        lambda x, odd=odd: -sum((-x) ** n / math.factorial(2 * n + 2 + odd) for n in range(20)),  # type: ignore[misc]
+        math.pi**2,
+        {2: 6, 4: 6, 8: 11},
+    )
+    for odd in (0, 1)
 )
 
 
@@ -127,3 +137,11 @@ def tanh(x: Vec) -> Vec:
     size = absolute(x)
     large = copysign(1 - 2 / (exp(size + size) + 1), x)
     return where(size < _SMALL, x * _tanh_ratio(x * x), large)
+
+
+@inline
+def cos_and_sin(angle: Vec) -> tuple[Vec, Vec]:
+    """Reals, of a vector of doubles. Whole turns come off first, so large angles lose nothing."""
+    turns = floor(angle * (1 / math.tau) + 0.5)
+    rest = real(angle - turns * TURN - turns * TURN_REST)
+    return _cos_of_root(rest * rest), rest * _sin_ratio(rest * rest)
