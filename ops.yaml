@@ -379,10 +379,12 @@
           float scale = None, Window window = None, float softcap = None,
           Tensor alibi_slopes = None, Tensor sinks = None, IntArray kv_lens = None,
           IntArray q_offset = None, IntArray block_table = None, float dropout_p = 0.0,
-          bool return_lse = false)
+          bool return_lse = false, IntArray cu_seqlens_q = None, IntArray cu_seqlens_k = None,
+          FloatArray k_scale = None, FloatArray v_scale = None)
   output : Tensor(out), Tensor(lse), Tensor(softmax_state), Tensor(seed_offset)
   intermediate : softmax_state, seed_offset
   returned_when : {lse : return_lse}
+  zeroed_when : {out : cu_seqlens_q, lse : cu_seqlens_q}
   score :
     - softcap * tanh(score * (1 / softcap))
     - score - alibi_slopes[h] * abs(i - j)
@@ -391,7 +393,7 @@
     lower : lowering.attention.variant
     batch_axes : {query : -4, key : -4, value : -4, mask : -4, kv_lens : -1, q_offset : -1}
     head_size : query, value
-    growing : {key : 1, value : 1, mask : 3}
+    growing : {key : 1, value : 1, mask : 3, k_scale : 1, v_scale : 1}
     func : *attention
   backward : attention_grad
   doc : |
@@ -399,7 +401,10 @@
 
     Query `i` sits at position `p = i + q_offset`. A score is scaled, capped, biased, then hidden.
 
-    - `mask`: as in `scaled_dot_product_attention`.
+    - `key`, `value`: in the query's dtype, or float16, bfloat16, int8 or `float8_e4m3fn`. With an
+      8-bit one there are no gradients.
+    - `mask`: as in `scaled_dot_product_attention`. Along packed queries, and along packed or paged
+      keys, it counts from each sequence's start, and need only span the longest.
     - `causal`: keeps `j <= p`.
     - `window`: `(left, right)` keeps `p - left <= j <= p + right`. None leaves a side open.
     - `softcap`: `c` gives `c * tanh(score / c)`.
@@ -412,6 +417,11 @@
       `[pages, page size, key heads, head size]`, `kv_lens` is required, and there are no gradients.
       Entries past a length, or wholly behind every query's window, are not read.
     - `return_lse`: return `(out, lse)`, with the natural log-sum-exp as `[batch, heads, length]`.
+    - `cu_seqlens_q`: `[batch + 1]` prefix sums. Query and result are then `[tokens, heads,
+      head size]`, and `lse` is `[heads, tokens]`. Rows in no sequence come out zero.
+    - `cu_seqlens_k`: the same for key and value, in place of `kv_lens`.
+    - `k_scale`, `v_scale`: a number, or float32 that broadcasts to `key.shape[:-1]`. An element's
+      value is what is stored times its scale. int8 needs them.
   samples :
     - {query : [2, 70, 4, 16], key : [2, 140, 2, 16], value : [2, 140, 2, 16], window : [20, 3],
        sinks : [4], return_lse : true, kv_lens : [140, 51]}
@@ -442,6 +452,7 @@
            Tensor(alibi_slopes_grad), Tensor(sinks_grad)
   optional : mask_grad, alibi_slopes_grad, sinks_grad
   zeroed : key_grad, value_grad
+  zeroed_when : {query_grad : cu_seqlens_q}
   infer_meta :
     func : gradient.unless_paged
     param : [block_table, query, key, value, mask, alibi_slopes, sinks]
@@ -482,9 +493,11 @@
 
 - op : write_kv_cache
   args : (Tensor key_cache, Tensor value_cache, Tensor key, Tensor value, IntArray block_table,
-          IntArray kv_lens, IntArray new_lens = None)
+          IntArray kv_lens, IntArray new_lens = None, *, IntArray cu_seqlens_q = None,
+          FloatArray k_scale = None, FloatArray v_scale = None)
   output : Tensor(key_cache_out), Tensor(value_cache_out)
   inplace : (key_cache -> key_cache_out), (value_cache -> value_cache_out)
+  may_write : k_scale, v_scale
   infer_meta : {func : attention.write_cache}
   kernel :
     lower : lowering.cache.write
@@ -500,8 +513,13 @@
     - `kv_lens`: `[batch]`, the lengths once the tokens are written, as `attention` takes them.
       Rows that would come before position 0 are left padding, and are skipped.
     - `new_lens`: `[batch]`; write only this many of the last rows.
+    - `cu_seqlens_q`: `[batch + 1]` prefix sums, for `key` and `value` as `[tokens, key heads,
+      head size]`.
+    - `k_scale`, `v_scale`: what rows are divided by. An array with the cache's own `shape[:-1]` is
+      an output, and gets each new row's scale. Any other is given, and is above 0 and finite.
 
-    `key` and `value` may overlap the caches, and are read as they were. Returns the two caches.
+    Rows are rounded to the nearest value of the cache's dtype, and saturate. `key` and `value` may
+    overlap the caches, and are read as they were. Returns the two caches.
   samples :
     - {key_cache : [6, 5, 2, 12], value_cache : [6, 5, 2, 7], key : [2, 8, 2, 12],
        value : [2, 8, 2, 7], block_table : [[5, 0, 3], [2, -1, -1]], kv_lens : [13, 4]}

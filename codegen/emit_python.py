@@ -11,6 +11,7 @@ FORMAT = 2  # `framework.generated` refuses any other than its own
 _WIDTH, _RECORD_WIDTH = 100, 160  # people read the functions, and seldom the records
 _ANNOTATIONS = {
     "IntArray": "Tensor",
+    "FloatArray": "Tensor",
     "Tensor[]": "list[Tensor] | tuple[Tensor, ...]",
     "int[]": "list[int] | tuple[int, ...]",
     "float[]": "list[float] | tuple[float, ...]",

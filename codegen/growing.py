@@ -5,7 +5,7 @@ from collections.abc import Collection
 from .model import Op, Variant
 from .source import Node
 
-ATTENTION_AXES = {"key": 1, "value": 1, "mask": 3}
+ATTENTION_AXES = {"key": 1, "value": 1, "mask": 3, "k_scale": 1, "v_scale": 1}
 # The built-in lowerings that hand these on untouched, and how many follow the query in `param`.
 _BY_POSITION = {"sdpa": 3, "flash": 2}
 _ATTENTION = "framework.kernels.lowering.attention:"
@@ -34,7 +34,7 @@ def _allowed(op: Op) -> dict[str, int] | None:
 
 
 def parse_growing(node: Node, op: Op) -> tuple[tuple[str, int], ...]:
-    fields = node.fields([arg.name for arg in op.args if arg.type == "Tensor"])
+    fields = node.fields([arg.name for arg in op.args if arg.type in ("Tensor", "FloatArray")])
     axes = {name: axis.typed(int) for name, axis in fields.items()}
     for name, axis in axes.items():
         if axis not in range(4):

@@ -7,7 +7,7 @@ printed as that twin's constructor call. Importing the twins would need the gene
 from dataclasses import dataclass, field
 from typing import Any
 
-TENSOR_TYPES, TENSOR_LIST = ("Tensor", "IntArray"), "Tensor[]"
+TENSOR_TYPES, TENSOR_LIST = ("Tensor", "IntArray", "FloatArray"), "Tensor[]"
 # Metadata for fields that shape the generated function but are not part of the registry.
 API_ONLY = {"api_only": True}
 
@@ -27,7 +27,7 @@ class Output:
     name: str
     intermediate: bool = False
     optional: bool = False
-    zeroed: bool = False
+    zeroed: bool | str = False
     when: str | None = None
     inplace: str | None = None
     size: tuple[int | str, ...] = ()
@@ -129,6 +129,7 @@ class Op:
     math_only: str | None = None
     growing: tuple[tuple[str, int], ...] = ()
     batch_axes: tuple[tuple[str, int], ...] = ()
+    may_write: tuple[str, ...] = ()
     backward: Backward | None = None
     variant: Variant | None = None
     unpack: Unpack | None = None

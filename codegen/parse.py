@@ -28,10 +28,10 @@ from .variant import compile_variant
 
 Fields = Mapping[str, Node]
 
-_COMMON_KEYS = ("args", "output", "infer_meta", "kernel", "optional", "zeroed")
+_COMMON_KEYS = ("args", "output", "infer_meta", "kernel", "optional", "zeroed", "zeroed_when")
 _OP_KEYS = (
     *("op", *_COMMON_KEYS, "intermediate", "inplace", "returned_when", "returns_list", "backward"),
-    *("unpack", "score", "keep", "hook_args", "doc", "samples"),
+    *("may_write", "unpack", "score", "keep", "hook_args", "doc", "samples"),
 )
 _BACKWARD_KEYS = ("backward_op", "forward", *_COMMON_KEYS)
 _KERNEL_KEYS = ("func", "param", "calls_ops")
@@ -131,6 +131,14 @@ def _inplace(node: Node, tensors: Collection[str], outputs: Collection[str]) -> 
     return pairs
 
 
+def _conditions(
+    fields: Fields, key: str, outputs: Collection[str], args: Collection[str]
+) -> dict[str, str]:
+    """For some of the outputs, an argument's name."""
+    nodes = fields[key].fields(outputs) if key in fields else {}
+    return {name: node.name(args, "argument") for name, node in nodes.items()}
+
+
 def _outputs(fields: Fields, args: tuple[Arg, ...]) -> tuple[Output, ...]:
     names = parse_outputs(fields["output"])
     arg_names = [arg.name for arg in args]
@@ -141,8 +149,8 @@ def _outputs(fields: Fields, args: tuple[Arg, ...]) -> tuple[Output, ...]:
     if len(set(intermediate)) == len(names):
         raise fields["intermediate"].error("every output is intermediate, so nothing is returned")
     zeroed = _names(fields, "zeroed", names, "output")
-    conditions = fields["returned_when"].fields(names) if "returned_when" in fields else {}
-    when = {name: node.name(arg_names, "argument") for name, node in conditions.items()}
+    zeroed_when = _conditions(fields, "zeroed_when", names, arg_names)
+    when = _conditions(fields, "returned_when", names, arg_names)
     tensors = {arg.name: arg.type for arg in args if arg.type in _DATA_TYPES}
     inplace = _inplace(fields["inplace"], tensors, names) if "inplace" in fields else {}
     for name, source in inplace.items():
@@ -157,7 +165,7 @@ def _outputs(fields: Fields, args: tuple[Arg, ...]) -> tuple[Output, ...]:
         Output(
             name,
             name in intermediate,
-            zeroed=name in zeroed,
+            zeroed=name in zeroed or zeroed_when.get(name, False),
             when=when.get(name),
             inplace=inplace.get(name),
             size=() if size is None else parse_size(fields["output"], size, args),
@@ -231,6 +239,7 @@ def _backward(entry: Node, op: Op) -> Backward:
             )
     optional = _names(fields, "optional", [*names, *outputs], "name")
     zeroed = (*_names(fields, "zeroed", outputs, "output"), *optional)
+    zeroed_when = _conditions(fields, "zeroed_when", outputs, [arg.name for arg in op.args])
     kernel_fields = fields["kernel"].fields((*_KERNEL_KEYS, "data_type"), ("func",))
     kernels = _kernels(kernel_fields, names, outputs, is_lowered)
     covered = {(d, b) for k in _choices(kernels) for d in k.devices for b in k.backends}
@@ -241,7 +250,14 @@ def _backward(entry: Node, op: Op) -> Backward:
     return Backward(
         fields["backward_op"].text(),
         tuple(names),
-        tuple(Output(name, optional=name in optional, zeroed=name in zeroed) for name in outputs),
+        tuple(
+            Output(
+                name,
+                optional=name in optional,
+                zeroed=name in zeroed or zeroed_when.get(name, False),
+            )
+            for name in outputs
+        ),
         _infer_meta(
             fields["infer_meta"], forward_names, [n.removesuffix("_grad") for n in outputs]
         ),
@@ -268,6 +284,7 @@ def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
     names, output_names = [arg.name for arg in args], [output.name for output in outputs]
     tensors = [arg.name for arg in args if arg.type in TENSOR_TYPES]
     required = [arg.name for arg in args if arg.type in _DATA_TYPES and not arg.optional]
+    factors = [arg.name for arg in args if arg.type == "FloatArray"]
     single = [output.name for output in outputs if not output.size]
     selectors = ("lower", "data_type", "head_size", "math_only", "growing", "batch_axes")
     kernel = fields["kernel"].fields((*_KERNEL_KEYS, *selectors), required=("func",))
@@ -282,6 +299,7 @@ def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
         data_type=(_names(kernel, "data_type", required, "tensor") or names)[0],
         head_size=_names(kernel, "head_size", tensors + single, "tensor"),
         math_only=kernel["math_only"].name(single, "output") if "math_only" in kernel else None,
+        may_write=_names(fields, "may_write", factors, "FloatArray"),
         variant=compile_variant(fields, args + hook_args) if has_variant else None,
         unpack=unpack,
         returns_list="returns_list" in fields and fields["returns_list"].typed(bool),

@@ -12,6 +12,8 @@ KEYS = ("op", "args", "optional", "score", "keep", "doc", "samples")
 _STANDARD = {
     **dict.fromkeys(("query", "key", "value", "mask", "sinks"), "Tensor"),
     **dict.fromkeys(("kv_lens", "q_offset", "block_table"), "IntArray"),
+    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), "IntArray"),
+    **dict.fromkeys(("k_scale", "v_scale"), "FloatArray"),
     "causal": "bool",
     "return_lse": "bool",
     "scale": "float",
@@ -42,9 +44,11 @@ def expand(name: str, args: tuple[Arg, ...], variant: Variant, fields: Mapping[s
             raise node.error(f"no expression uses the argument {arg.name!r}")
 
     names = tuple(arg.name for arg in args if arg.name not in ("name", "backend"))
+    if_packed = "cu_seqlens_q" in names and "cu_seqlens_q"
+    has_key_lengths = "kv_lens" in names or "cu_seqlens_k" in names
     outputs = (
-        Output("out"),
-        *([Output("lse", when="return_lse")] if "return_lse" in names else []),
+        Output("out", zeroed=if_packed),
+        *([Output("lse", zeroed=if_packed, when="return_lse")] if "return_lse" in names else []),
         Output("softmax_state", intermediate=True),
         Output("seed_offset", intermediate=True),
     )
@@ -54,12 +58,13 @@ def expand(name: str, args: tuple[Arg, ...], variant: Variant, fields: Mapping[s
         f"{name}_grad",
         (*names, *(o.name for o in outputs), *(f"{o.name}_grad" for o in outputs[:-2])),
         (
-            *(Output(f"{n}_grad", zeroed="kv_lens" in names and n != "query") for n in names[:3]),
+            Output("query_grad", zeroed=if_packed),
+            *(Output(f"{n}_grad", zeroed=has_key_lengths) for n in names[1:3]),
             *(Output(f"{n}_grad", optional=True, zeroed=True) for n in extras),
         ),
         Function("framework.infermeta.gradient:unless_paged", ("block_table", *names[:3], *extras))
         if "block_table" in names
-        else Function("framework.infermeta.gradient:like_inputs", (*names[:3], *extras)),
+        else Function("framework.infermeta.gradient:unless_quantised", (*names[:3], *extras)),
         Kernels("attention", ()),
         optional=("lse_grad",) if "return_lse" in names else (),
     )

@@ -12,6 +12,7 @@ from .source import Node, unknown
 # Each spelling that a spec may use, and the type that the registry knows it as.
 TYPES = {
     **{name: name for name in ("Tensor", "IntArray", "bool", "int", "float", "str", "Window")},
+    "FloatArray": "FloatArray",
     "Tensor[]": "Tensor[]",
     "int64_t": "int",
     "double": "float",

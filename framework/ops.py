@@ -320,15 +320,17 @@ def variable_length_memory_efficient_attention(
 
 @_g.declares(_op_attention := _g.Op(name='attention',
     args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'Tensor? mask', 'bool causal', 'float? scale', 'Window? window', 'float? softcap', 'Tensor? alibi_slopes',
-        'Tensor? sinks', 'IntArray? kv_lens', 'IntArray? q_offset', 'IntArray? block_table', 'float dropout_p', 'bool return_lse'),
-    outputs=(_g.Output('out'), _g.Output('lse', when='return_lse'), _g.Output('softmax_state', intermediate=True), _g.Output('seed_offset', intermediate=True)),
-    infer_meta=_g.Function('framework.infermeta.attention:attention', ('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse')),
-    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse'), lower='framework.kernels.lowering.attention:variant', lower_builds=True),
-    data_type='query', head_size=('query', 'value'), growing=(('key', 1), ('value', 1), ('mask', 3)),
+        'Tensor? sinks', 'IntArray? kv_lens', 'IntArray? q_offset', 'IntArray? block_table', 'float dropout_p', 'bool return_lse', 'IntArray? cu_seqlens_q',
+        'IntArray? cu_seqlens_k', 'FloatArray? k_scale', 'FloatArray? v_scale'),
+    outputs=(_g.Output('out', zeroed='cu_seqlens_q'), _g.Output('lse', zeroed='cu_seqlens_q', when='return_lse'), _g.Output('softmax_state', intermediate=True),
+        _g.Output('seed_offset', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.attention:attention', ('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse', 'cu_seqlens_q', 'cu_seqlens_k', 'k_scale', 'v_scale')),
+    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse', 'cu_seqlens_q', 'cu_seqlens_k', 'k_scale', 'v_scale'), lower='framework.kernels.lowering.attention:variant', lower_builds=True),
+    data_type='query', head_size=('query', 'value'), growing=(('key', 1), ('value', 1), ('mask', 3), ('k_scale', 1), ('v_scale', 1)),
     batch_axes=(('query', -4), ('key', -4), ('value', -4), ('mask', -4), ('kv_lens', -1), ('q_offset', -1)),
     backward=_g.Backward(name='attention_grad',
-        args=('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse', 'out', 'lse', 'softmax_state', 'seed_offset', 'out_grad', 'lse_grad'),
-        outputs=(_g.Output('query_grad'), _g.Output('key_grad', zeroed=True), _g.Output('value_grad', zeroed=True),
+        args=('query', 'key', 'value', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'dropout_p', 'return_lse', 'cu_seqlens_q', 'cu_seqlens_k', 'k_scale', 'v_scale', 'out', 'lse', 'softmax_state', 'seed_offset', 'out_grad', 'lse_grad'),
+        outputs=(_g.Output('query_grad', zeroed='cu_seqlens_q'), _g.Output('key_grad', zeroed=True), _g.Output('value_grad', zeroed=True),
             _g.Output('mask_grad', optional=True, zeroed=True), _g.Output('alibi_slopes_grad', optional=True, zeroed=True),
             _g.Output('sinks_grad', optional=True, zeroed=True)),
         infer_meta=_g.Function('framework.infermeta.gradient:unless_paged', ('block_table', 'query', 'key', 'value', 'mask', 'alibi_slopes', 'sinks')),
@@ -363,12 +365,17 @@ def attention(
     softcap: float | None = None, alibi_slopes: Tensor | None = None, sinks: Tensor | None = None,
     kv_lens: Tensor | None = None, q_offset: Tensor | None = None,
     block_table: Tensor | None = None, dropout_p: float = 0.0, return_lse: bool = False,
+    cu_seqlens_q: Tensor | None = None, cu_seqlens_k: Tensor | None = None,
+    k_scale: Tensor | None = None, v_scale: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, ...]:
     """Attention for current models and for serving, on `[batch, length, heads, head size]`.
 
     Query `i` sits at position `p = i + q_offset`. A score is scaled, capped, biased, then hidden.
 
-    - `mask`: as in `scaled_dot_product_attention`.
+    - `key`, `value`: in the query's dtype, or float16, bfloat16, int8 or `float8_e4m3fn`. With an
+      8-bit one there are no gradients.
+    - `mask`: as in `scaled_dot_product_attention`. Along packed queries, and along packed or paged
+      keys, it counts from each sequence's start, and need only span the longest.
     - `causal`: keeps `j <= p`.
     - `window`: `(left, right)` keeps `p - left <= j <= p + right`. None leaves a side open.
     - `softcap`: `c` gives `c * tanh(score / c)`.
@@ -381,8 +388,13 @@ def attention(
       `[pages, page size, key heads, head size]`, `kv_lens` is required, and there are no gradients.
       Entries past a length, or wholly behind every query's window, are not read.
     - `return_lse`: return `(out, lse)`, with the natural log-sum-exp as `[batch, heads, length]`.
+    - `cu_seqlens_q`: `[batch + 1]` prefix sums. Query and result are then `[tokens, heads,
+      head size]`, and `lse` is `[heads, tokens]`. Rows in no sequence come out zero.
+    - `cu_seqlens_k`: the same for key and value, in place of `kv_lens`.
+    - `k_scale`, `v_scale`: a number, or float32 that broadcasts to `key.shape[:-1]`. An element's
+      value is what is stored times its scale. int8 needs them.
     """
-    return _call(_op_attention, [query, key, value, mask, causal, scale, window, softcap, alibi_slopes, sinks, kv_lens, q_offset, block_table, dropout_p, return_lse])
+    return _call(_op_attention, [query, key, value, mask, causal, scale, window, softcap, alibi_slopes, sinks, kv_lens, q_offset, block_table, dropout_p, return_lse, cu_seqlens_q, cu_seqlens_k, k_scale, v_scale])
 
 
 @_g.declares(_op_merge_attention := _g.Op(name='merge_attention', args=_g.args('Tensor out_a', 'Tensor lse_a', 'Tensor out_b', 'Tensor lse_b'), outputs=(_g.Output('out'), _g.Output('lse')),
@@ -407,18 +419,20 @@ def merge_attention(
 
 
 @_g.declares(_op_write_kv_cache := _g.Op(name='write_kv_cache',
-    args=_g.args('Tensor key_cache', 'Tensor value_cache', 'Tensor key', 'Tensor value', 'IntArray block_table', 'IntArray kv_lens', 'IntArray? new_lens'),
+    args=_g.args('Tensor key_cache', 'Tensor value_cache', 'Tensor key', 'Tensor value', 'IntArray block_table', 'IntArray kv_lens', 'IntArray? new_lens',
+        'IntArray? cu_seqlens_q', 'FloatArray? k_scale', 'FloatArray? v_scale'),
     outputs=(_g.Output('key_cache_out', inplace='key_cache'), _g.Output('value_cache_out', inplace='value_cache')),
-    infer_meta=_g.Function('framework.infermeta.attention:write_cache', ('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens')),
-    kernels=_g.Kernels(_forward_write_kv_cache, ('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens'), lower='framework.kernels.lowering.cache:write', lower_builds=True),
-    data_type='key_cache',
+    infer_meta=_g.Function('framework.infermeta.attention:write_cache', ('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens', 'cu_seqlens_q', 'k_scale', 'v_scale')),
+    kernels=_g.Kernels(_forward_write_kv_cache, ('key_cache', 'value_cache', 'key', 'value', 'block_table', 'kv_lens', 'new_lens', 'cu_seqlens_q', 'k_scale', 'v_scale'), lower='framework.kernels.lowering.cache:write', lower_builds=True),
+    data_type='key_cache', may_write=('k_scale', 'v_scale'),
     samples=({'key_cache': [6, 5, 2, 12], 'value_cache': [6, 5, 2, 7], 'key': [2, 8, 2, 12], 'value': [2, 8, 2, 7], 'block_table': [[5, 0, 3], [2, -1, -1]], 'kv_lens': [13, 4]},
         {'key_cache': [4, 4, 1, 8], 'value_cache': [4, 4, 1, 8], 'key': [2, 3, 1, 8], 'value': [2, 3, 1, 8], 'block_table': [[3, 0], [2, 1]], 'kv_lens': [6, 8], 'new_lens': [1, 3]},
         {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 0, 1, 8], 'value': [1, 0, 1, 8], 'block_table': [[1]], 'kv_lens': [2]},
         {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 2, 1, 8], 'value': [1, 2, 1, 8], 'block_table': [[0, 2]], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'page number'})))
 def write_kv_cache(
     key_cache: Tensor, value_cache: Tensor, key: Tensor, value: Tensor, block_table: Tensor,
-    kv_lens: Tensor, new_lens: Tensor | None = None,
+    kv_lens: Tensor, new_lens: Tensor | None = None, *, cu_seqlens_q: Tensor | None = None,
+    k_scale: Tensor | None = None, v_scale: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Write each sequence's newest keys and values into a paged cache, in place.
 
@@ -427,10 +441,15 @@ def write_kv_cache(
     - `kv_lens`: `[batch]`, the lengths once the tokens are written, as `attention` takes them.
       Rows that would come before position 0 are left padding, and are skipped.
     - `new_lens`: `[batch]`; write only this many of the last rows.
+    - `cu_seqlens_q`: `[batch + 1]` prefix sums, for `key` and `value` as `[tokens, key heads,
+      head size]`.
+    - `k_scale`, `v_scale`: what rows are divided by. An array with the cache's own `shape[:-1]` is
+      an output, and gets each new row's scale. Any other is given, and is above 0 and finite.
 
-    `key` and `value` may overlap the caches, and are read as they were. Returns the two caches.
+    Rows are rounded to the nearest value of the cache's dtype, and saturate. `key` and `value` may
+    overlap the caches, and are read as they were. Returns the two caches.
     """
-    return _call(_op_write_kv_cache, [key_cache, value_cache, key, value, block_table, kv_lens, new_lens])
+    return _call(_op_write_kv_cache, [key_cache, value_cache, key, value, block_table, kv_lens, new_lens, cu_seqlens_q, k_scale, v_scale])
 
 
 @_g.declares(_op_flashmask_attention := _g.Op(name='flashmask_attention',

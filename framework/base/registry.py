@@ -3,7 +3,7 @@
 import functools
 import operator
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +12,8 @@ from framework.base.hooks import Variant
 from framework.base.shelter import sheltered
 
 ApiFunction = TypeVar("ApiFunction", bound=Callable[..., Any])
-TENSOR_TYPES, TENSOR_LIST = ("Tensor", "IntArray"), "Tensor[]"
+HOST_TYPES = ("IntArray", "FloatArray")  # these may be numbers or lists, and may stay on the host
+TENSOR_TYPES, TENSOR_LIST = ("Tensor", *HOST_TYPES), "Tensor[]"
 # An output of this name is the call's random state. Dispatch fills it before the kernel runs,
 # from the argument of the second name if the op has one and it is given.
 SEED_OUTPUT, FIXED_SEED_ARG = "seed_offset", "fixed_seed_offset"
@@ -36,10 +37,13 @@ class Output(NamedTuple):
     name: str
     intermediate: bool = False  # allocated only for backward, and not returned
     optional: bool = False  # a gradient that is None unless it is wanted
-    zeroed: bool = False
+    zeroed: bool | str = False  # or only if this argument is given
     when: str | None = None  # returned only if this argument is neither False nor None
     inplace: str | None = None  # the argument that it is
     size: tuple[int | str, ...] = ()  # a list's length: a sum of numbers and arguments
+
+    def is_zeroed(self, args: Mapping[str, Any]) -> bool:
+        return self.zeroed if isinstance(self.zeroed, bool) else args[self.zeroed] is not None
 
 
 class Function(NamedTuple):
@@ -90,6 +94,7 @@ class Positions(NamedTuple):
     data: tuple[int, ...]
     indices: tuple[int, ...]
     written: tuple[int, ...]
+    factors: tuple[int, ...]  # the `FloatArray`s
 
 
 @dataclass(eq=False)
@@ -104,6 +109,7 @@ class Op:
     math_only: str | None = None  # an output that only the math backend gives
     growing: tuple[tuple[str, int], ...] = ()  # the tensors, and their axes, along a cache's keys
     batch_axes: tuple[tuple[str, int], ...] = ()  # from the end; see `interop.batching`
+    may_write: tuple[str, ...] = ()  # the `FloatArray`s that some calls fill
     backward: Backward | None = None
     variant: Variant | None = None
     unpack: Unpack | None = None
@@ -132,14 +138,14 @@ class Op:
         self.public_outputs = tuple(n for n, out in enumerate(self.outputs) if not out.intermediate)
         self.lead = self.position[self.data_type]
         indices = tuple(p for p in self.tensor_positions if self.args[p].type == "IntArray")
-        data = tuple(
-            dict.fromkeys(p for p in (self.lead, *self.tensor_positions) if p not in indices)
-        )
+        factors = tuple(p for p in self.tensor_positions if self.args[p].type == "FloatArray")
+        others = (p for p in self.tensor_positions if p not in indices + factors)
+        data = tuple(dict.fromkeys((self.lead, *others)))
         written = tuple(self.position[output.inplace] for output in self.outputs if output.inplace)
-        self.forward_positions = Positions(data, indices, written)
+        self.forward_positions = Positions(data, indices, written, factors)
         # Backward's values are the arguments, the outputs, and then the outputs' gradients.
         results = range(len(self.args), len(self.args) + 2 * len(self.outputs))
-        self.backward_positions = Positions((*data, *results), indices, ())
+        self.backward_positions = Positions((*data, *results), indices, (), factors)
 
     @functools.cached_property
     def _listing(self) -> Callable[..., list[Any]]:

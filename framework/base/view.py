@@ -156,6 +156,20 @@ class View:
                 shift += chosen * stride
         return self._taken(operator.itemgetter(tuple(parts)), kept, shift)
 
+    def broadcast_to(self, *shape: int) -> "View":
+        """With a zero stride along every axis that is new or has one element. It may grow."""
+        new = len(shape) - self.ndim
+        own = zip(self.shape, self.strides, self.shape_words, self.stride_words, strict=True)
+        axes = [(1, 0, 1, 0)] * new + [*own]
+        axes = [(n, 0, n, 0) if axis[0] == 1 else axis for n, axis in zip(shape, axes, strict=True)]
+        return replace(
+            self,
+            shape=shape,
+            strides=tuple(axis[1] for axis in axes),
+            growing=self.growing and tuple(axis[2:] for axis in axes),
+            path=(*self.path, lambda array: device_of(array).xp.broadcast_to(array, shape)),
+        )
+
     def with_dtype(self, dtype: DType) -> "View":
         """The same bits, as another dtype of the same size."""
         assert dtype.itemsize == self.itemsize

@@ -6,9 +6,10 @@ from framework.base.dtypes import ACCUMULATOR, BOOL
 from framework.base.hooks import HookTensor, Variant
 from framework.base.numbers import ceil_div
 from framework.infermeta import checks
-from framework.infermeta.heads import BSHD, POOL, Heads, attention_heads
+from framework.infermeta.heads import BSHD, PACKED, POOL, Heads, attention_heads
 from framework.infermeta.meta_tensor import MetaTensor, Size
 from framework.infermeta.paddle import dropout_state
+from framework.infermeta.serving import rows_of, served_heads, storage, table_capacity
 
 Named = dict[str, MetaTensor | None]
 FLASHMASK_BLOCK = 128
@@ -17,20 +18,6 @@ FLASHMASK_BLOCK = 128
 def _window(name: str, window: tuple[int | None, int | None] | None) -> None:
     if window is not None and any(side is not None and side < 0 for side in window):
         raise ValueError(f"{name}'s sides must be 0 or more, or None for open; got {window}")
-
-
-def _table_capacity(
-    block_table: MetaTensor, kv_lens: MetaTensor | None, batch: Size, pool: MetaTensor
-) -> Size:
-    """The most keys that a sequence can hold."""
-    if kv_lens is None:
-        raise ValueError("block_table needs kv_lens")
-    checks.integers(block_table=block_table)
-    checks.shape("block_table", block_table, (batch, None), "[batch, pages per sequence]")
-    pages, page_size = block_table.shape[1], pool.shape[1]
-    capacity = None if pages is None or page_size is None else pages * page_size
-    checks.length("block_table's pages times the page size", capacity)
-    return capacity
 
 
 def _hook_tensor(spec: HookTensor, tensor: MetaTensor, extents: dict[str, Size]) -> None:
@@ -62,31 +49,43 @@ def _outputs(heads: Heads, seed_offset: MetaTensor | None) -> Named:
     }
 
 
+def _packed(outputs: Named) -> Named:
+    """Those outputs for a batch of one, whose axis only the internal state keeps."""
+    public = {name: x for name in ("out", "lse") if (x := outputs[name])}
+    return outputs | {name: MetaTensor(x.shape[1:], x.dtype) for name, x in public.items()}
+
+
 def variant(hooks: Variant, /, **args: Any) -> Named:
     """`attention`, and ops that take some of its arguments along with their own."""
-    table, kv_lens, q_offset = (args.get(name) for name in ("block_table", "kv_lens", "q_offset"))
-    heads = attention_heads(args["query"], args["key"], args["value"], paged=table is not None)
-    if table is not None:
-        heads = heads._replace(key_length=_table_capacity(table, kv_lens, heads.batch, args["key"]))
+    heads, kv_lens, q_offset = served_heads(args), args.get("kv_lens"), args.get("q_offset")
+    packs_queries, packs_keys, is_paged = (
+        args.get(name) is not None for name in ("cu_seqlens_q", "cu_seqlens_k", "block_table")
+    )
     checks.integers(kv_lens=kv_lens, q_offset=q_offset)
     checks.shape("kv_lens", kv_lens, (heads.batch,), "[batch]")
     if q_offset is not None and q_offset.ndim:
         checks.shape("q_offset", q_offset, (heads.batch,), "an integer or [batch]")
-    checks.mask("mask", args.get("mask"), heads.scores)
+    # A mask need only span the longest sequence, which the lowering checks.
+    rows = None if packs_queries else heads.query_length
+    columns = None if packs_keys or is_paged else heads.key_length
+    checks.mask("mask", args.get("mask"), (heads.batch, heads.heads, rows, columns))
     checks.floats(sinks=args.get("sinks"))
     checks.shape("sinks", args.get("sinks"), (heads.heads,), "[heads]")
     checks.finite("scale", args.get("scale"))
     _window("window", args.get("window"))
 
     hook = hooks.select(args)
-    key_length = heads.key_length if kv_lens is None else None
+    key_length = heads.key_length if kv_lens is None and not packs_keys else None
     extents = {"b": heads.batch, "h": heads.heads, "j": key_length}
     extents["i"] = key_length if q_offset is None else None
     for spec in hook.tensors if hook else ():
         _hook_tensor(spec, args[spec.name], extents)
         if 0 in args[spec.name].shape and all(heads.scores):
             raise ValueError(f"{spec.name} is empty, with shape {args[spec.name].shape}")
-    return _outputs(heads, dropout_state("dropout_p", args.get("dropout_p") or 0.0, True))
+    seed = dropout_state("dropout_p", args.get("dropout_p") or 0.0, True)
+    return (
+        _packed(_outputs(heads._replace(batch=1), seed)) if packs_queries else _outputs(heads, seed)
+    )
 
 
 def attention(hooks: Variant, /, **args: Any) -> Named:
@@ -160,14 +159,23 @@ def write_cache(
     block_table: MetaTensor,
     kv_lens: MetaTensor,
     new_lens: MetaTensor | None,
+    cu_seqlens_q: MetaTensor | None = None,
+    k_scale: MetaTensor | None = None,
+    v_scale: MetaTensor | None = None,
 ) -> tuple[MetaTensor, MetaTensor]:
-    checks.one_float_dtype(key_cache=key_cache, value_cache=value_cache, key=key, value=value)
+    dtype = checks.one_float_dtype(key=key, value=value)
     checks.rank("key_cache", key_cache, POOL)
     checks.shape("value_cache", value_cache, (*key_cache.shape[:3], None), POOL)
-    checks.shape("key", key, (None, None, *key_cache.shape[2:]), BSHD)
-    checks.shape("value", value, (*key.shape[:2], *value_cache.shape[2:]), BSHD)
-    _table_capacity(block_table, kv_lens, key.shape[0], key_cache)
+    storage("key_cache", key_cache, "k_scale", k_scale, key=dtype)
+    storage("value_cache", value_cache, "v_scale", v_scale, value=dtype)
+    batch = rows_of("key", key, "cu_seqlens_q", cu_seqlens_q)[0]
+    layout, rows = BSHD if cu_seqlens_q is None else PACKED, key.shape[:-2]
+    checks.shape("key", key, (*rows, *key_cache.shape[2:]), layout)
+    checks.shape("value", value, (*rows, *value_cache.shape[2:]), layout)
+    table_capacity(block_table, kv_lens, batch, key_cache)
+    if cu_seqlens_q is not None and new_lens is not None:
+        raise ValueError("cu_seqlens_q gives the numbers of new tokens; leave out new_lens")
     checks.integers(kv_lens=kv_lens, new_lens=new_lens)
-    checks.shape("kv_lens", kv_lens, key.shape[:1], "[batch]")
-    checks.shape("new_lens", new_lens, key.shape[:1], "[batch]")
+    checks.shape("kv_lens", kv_lens, (batch,), "[batch]")
+    checks.shape("new_lens", new_lens, (batch,), "[batch]")
     return key_cache, value_cache

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from framework.base.dtypes import is_float
+from framework.base.dtypes import is_eight_bit, is_float
 from framework.infermeta.meta_tensor import MetaTensor
 
 
@@ -14,6 +14,14 @@ def like_inputs(*inputs: Any) -> tuple[Any, ...]:
     )
 
 
+def unless_quantised(*inputs: MetaTensor | None) -> tuple[MetaTensor | None, ...]:
+    """The inputs begin with query, key and value."""
+    for name, stored in zip(("key", "value"), inputs[1:], strict=False):
+        if stored is not None and is_eight_bit(stored.dtype):
+            raise ValueError(f"a call whose {name} is {stored.dtype} has no gradients; pass floats")
+    return like_inputs(*inputs)
+
+
 def unless_paged(
     block_table: MetaTensor | None, *inputs: MetaTensor | None
 ) -> tuple[MetaTensor | None, ...]:
@@ -21,4 +29,4 @@ def unless_paged(
         raise ValueError(
             "a call with block_table has no gradients; pass contiguous keys and values"
         )
-    return like_inputs(*inputs)
+    return unless_quantised(*inputs)

@@ -6,9 +6,11 @@ from framework.base.dtypes import ACCUMULATOR, DType
 from framework.infermeta import checks
 from framework.infermeta.meta_tensor import MetaTensor, Size
 
+Shape = tuple[Size, ...]
 BSHD = "[batch, length, heads, head size]"
 BHSD = "[batch, heads, length, head size]"
 SHD = "[length, heads, head size]"
+PACKED = "[tokens, heads, head size]"
 POOL = "[pages, page size, heads, head size]"
 
 
@@ -38,20 +40,25 @@ class Heads(NamedTuple):
         return MetaTensor((*self.scores[:3], 2), ACCUMULATOR[self.dtype])
 
 
-def _as_bshd(tensor: MetaTensor, layout: str) -> tuple[Size, ...]:
+def _as_bshd(tensor: MetaTensor, layout: str) -> Shape:
     if layout == BHSD:
         return tuple(tensor.shape[axis] for axis in (0, 2, 1, 3))
     return (1, *tensor.shape) if layout == SHD else tensor.shape
 
 
 def attention_heads(
-    query: MetaTensor, key: MetaTensor, value: MetaTensor, layout: str = BSHD, paged: bool = False
+    query: MetaTensor, key: MetaTensor, value: MetaTensor, layout: str = BSHD
 ) -> Heads:
     checks.rank("query", query, layout)
-    checks.rank("key", key, POOL if paged else layout)
-    checks.rank("value", value, POOL if paged else layout)
-    dtype = checks.one_float_dtype(query=query, key=key, value=value)
+    checks.rank("key", key, layout)
+    checks.rank("value", value, layout)
+    checks.one_float_dtype(query=query, key=key, value=value)
     q, k, v = (_as_bshd(tensor, layout) for tensor in (query, key, value))
+    return tied_heads(q, k, v, query.dtype)
+
+
+def tied_heads(q: Shape, k: Shape, v: Shape, dtype: DType, paged: bool = False) -> Heads:
+    """From shapes as `[batch, length, heads, head size]`, or a pool's."""
     if paged:
         batch = q[0]
         checks.agree("number of pages", key=k[0], value=v[0])

@@ -44,7 +44,7 @@ def autocast(
     lead = metas[op.lead].dtype
     if lead not in FLOATS or lead == FLOAT64:
         return list(args)
-    written = op.forward_positions.written
+    written, factors = op.forward_positions.written, op.forward_positions.factors
     if op.lead in written:
         dtype = lead
     dtypes = {p: metas[p].dtype for p in op.tensor_positions if isinstance(metas[p], MetaTensor)}
@@ -55,7 +55,9 @@ def autocast(
         candidates = [
             position
             for position, given in dtypes.items()
-            if given in FLOATS and given not in (dtype, FLOAT64) and position not in written
+            if given in FLOATS
+            and given not in (dtype, FLOAT64)
+            and position not in written + factors
         ]
         tied = _tied[key] = _must_match(op, metas, candidates, dtype)
     return [cast(x, dtype) if position in tied else x for position, x in enumerate(args)]

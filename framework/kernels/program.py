@@ -74,6 +74,7 @@ class Program(NamedTuple):
     device: Device
     given_slots: int  # the inputs' addresses, and then a growing cache's length and strides
     apart: tuple[tuple[int, int, range], ...]  # two inputs, and the distances at which they overlap
+    filled: tuple[int, ...]  # the inputs, among those in an op's `may_write`, that it writes
     checks: tuple[Call, ...]  # of host inputs, before anything is allocated
     outputs: tuple[Allocation, ...]  # they take the slots after the given ones
     numbers: tuple[View, ...]  # host integers, whose values take the slots after those
@@ -106,7 +107,8 @@ def _store_result(function: Callable[..., Tensor], target: Tensor, *args: Any) -
 
 
 def _upload(device: Device, target: Tensor, source: Tensor) -> None:
-    target[...] = device.xp.asarray(source)
+    # A number goes as a kernel's argument, which a CUDA graph can hold.
+    target[...] = device.xp.asarray(source) if source.ndim else source.item()
 
 
 class Builder(ABC):
@@ -117,6 +119,7 @@ class Builder(ABC):
         self.precision = precision
         self.device, self.threads, self._given_slots = device, threads, given_slots
         self._apart: list[tuple[int, int, range]] = []
+        self._filled: list[int] = []
         self._checks: dict[Call, None] = {}
         self._outputs: list[Allocation] = []
         self._numbers: list[View] = []
@@ -201,6 +204,11 @@ class Builder(ABC):
             distances = range(target_low - high + 1, target_high - low)
             self._apart.append((source.address.index, target.address.index, distances))
 
+    def will_fill(self, target: View) -> None:
+        """For an argument that is an output in some calls only."""
+        if target.memory.is_input:
+            self._filled.append(target.address.index)
+
     def note(self, text: str) -> None:
         """A choice and its reason, for `explain`."""
         self._notes.append(text)
@@ -257,6 +265,7 @@ class Builder(ABC):
             device=self.device,
             given_slots=self._given_slots,
             apart=tuple(self._apart),
+            filled=tuple(self._filled),
             checks=tuple(self._checks),
             outputs=tuple(self._outputs),
             numbers=tuple(self._numbers),

@@ -12,7 +12,7 @@ from framework.base.devices import CPU, Device, device_of, is_native
 from framework.base.dtypes import INT64, Tensor
 from framework.base.libraries import ADAPTERS, DLPACK_ADAPTER_FOR
 from framework.base.numbers import coarse_ceiling
-from framework.base.registry import Op, Positions, resolve
+from framework.base.registry import HOST_TYPES, Op, Positions, resolve
 from framework.base.view import ALIGNMENT, Memory, Slot, View
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.kernels.cpu.host.limits import get_num_threads
@@ -127,7 +127,7 @@ class Adapter:
                 except TypeError as error:
                     raise TypeError(f"{arg.name} {error}") from None
             other = adapter_of(value)
-            is_index = arg.type == "IntArray" and isinstance(value, np.ndarray)
+            is_index = arg.type in HOST_TYPES and isinstance(value, np.ndarray)
             if other.tensor_type is not self.tensor_type and not is_index:
                 kind = "a NumPy array" if isinstance(value, np.ndarray) else "a CuPy array"
                 call = f"{op.data_type} is {self.kind}"
@@ -186,10 +186,21 @@ class Adapter:
         key[position] = array.shape, array.strides, array.dtype, None, _bounds(array)
         return data_pointer(id(array) >> 3)
 
+    def describe_factors(self, op: Op, values: list[Any], position: int, key: list[Any]) -> int:
+        """Likewise for a `FloatArray`. A number becomes an array, so that no key holds it."""
+        if not isinstance(value := values[position], self.tensor_type):
+            value = values[position] = self.admit(op, position, value, self.to_array)
+        return self.owner(value).describe_data(op, values, (position,), key)[0]
+
+    def owner(self, tensor: Tensor) -> "Adapter":
+        """NumPy's arrays may stand among any library's tensors."""
+        return ARRAYS if type(tensor) is np.ndarray else self
+
     def request(self, op: Op, values: list[Any], positions: Positions, key: list[Any]) -> Request:
         """For values that have been described in `key`."""
         views = list(values)
-        inputs = tuple(p for p in (*positions.data, *positions.indices) if values[p] is not None)
+        in_order = *positions.data, *positions.indices, *positions.factors
+        inputs = tuple(p for p in in_order if values[p] is not None)
         for slot, position in enumerate(inputs):
             array = self.admit(op, position, values[position], self.to_array)
             views[position] = _view_of(array, op.value_arg(position).name, slot, *key[position][4:])

@@ -9,13 +9,17 @@ from typing import Any
 import numpy as np
 
 from framework.base.devices import is_native
-from framework.base.dtypes import INT64, Tensor
+from framework.base.dtypes import FLOAT32, INT64, Tensor
 from framework.base.hooks import BadInputError
 from framework.base.registry import Arg, Op
 from framework.base.view import View
 from framework.runtime.selection import backend_name
 
 _LISTED = (list, int, tuple, range, np.integer)
+_EXPECTED = {
+    "IntArray": "an integer array or list",
+    "FloatArray": "a float32 array, a number or a list of numbers",
+}
 
 
 @contextmanager
@@ -37,6 +41,10 @@ def _describe(value: object) -> str:
     return f"{type(value).__name__} {value!r:.60}"
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating) and type(value) is not bool
+
+
 def admit_tensor(arg: Arg, value: Any) -> Tensor:
     """`value` as a plain NumPy or CuPy array, without a copy."""
     if arg.type == "IntArray" and isinstance(value, _LISTED):
@@ -45,14 +53,19 @@ def admit_tensor(arg: Arg, value: Any) -> Tensor:
         except ValueError:
             raise ValueError(f"{arg.name} has rows of different lengths; pad them") from None
         return array if array.size else array.astype(INT64)
+    if arg.type == "FloatArray" and all(
+        map(_is_number, value if isinstance(value, list | tuple) else [value])
+    ):
+        return np.array(value, FLOAT32)
     if type(value) is View:
         return value
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{arg.name} is a masked array; pass its data, and the mask as an argument")
     if is_native(value):
         return np.asarray(value) if isinstance(value, np.ndarray) else value
-    expected = "an integer array or list" if arg.type == "IntArray" else "an array"
-    raise TypeError(f"{arg.name} must be {expected}, got {_describe(value)}")
+    raise TypeError(
+        f"{arg.name} must be {_EXPECTED.get(arg.type, 'an array')}, got {_describe(value)}"
+    )
 
 
 def _boolean(value: Any) -> bool:

@@ -51,7 +51,7 @@ def keep_as_checked(op: Op, plan: Plan, args: list[Any], copied: Any = list) -> 
     """Make `args` safe from later edits to their attributes, and to indices of a `copied` type."""
     for position, arg in op.attributes:
         args[position] = plan.metas[arg.name]
-    for position in op.forward_positions.indices:
+    for position in (*op.forward_positions.indices, *op.forward_positions.factors):
         if (value := args[position]) is not None and isinstance(value, copied):
             args[position] = admit_tensor(op.args[position], value).copy()
 

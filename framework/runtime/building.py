@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from framework.base.devices import CPU, Device
 from framework.base.dtypes import is_float
 from framework.base.hooks import NO_GRADIENT, BadInputError
-from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT, Kernel, Op, lookup, resolve
+from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT, Kernel, Op, Output, lookup, resolve
 from framework.base.view import View
+from framework.infermeta.meta_tensor import MetaTensor
 from framework.kernels.cuda.host.graphs import is_capturing
 from framework.kernels.program import Allocation, Builder
 from framework.runtime.frame import Routine
@@ -127,6 +128,10 @@ def _checked(op: Op, plan: Plan, values: Sequence[Any]) -> dict[str, Any]:
     return named | {arg.name: plan.metas[arg.name] for _, arg in op.attributes}
 
 
+def _gradient_room(plan: Plan, output: Output, meta: MetaTensor) -> Allocation:
+    return Allocation(meta.shape, meta.dtype, output.is_zeroed(plan.metas) or not plan.has_work)
+
+
 class OpBuilder(Builder):
     """A builder in which one op's kernel may add the steps of another op."""
 
@@ -194,7 +199,7 @@ class OpBuilder(Builder):
             given, values[output.name] = values.get(output.name), None
             meta = metas.get(output.name.removesuffix("_grad"))
             if meta is not None and (given is not None or not output.optional):
-                room = Allocation(meta.shape, meta.dtype, output.zeroed or not plan.has_work)
+                room = _gradient_room(plan, output, meta)
                 values[output.name] = self._room(op, output.name, given, room)
         if plan.has_work:
             _add_backward(self, op, plan, values)
@@ -212,7 +217,7 @@ def _refuse_in_capture(device: Device, name: str) -> None:
 
 def _builder(request: Request, op: Op, plan: Plan) -> OpBuilder:
     program = OpBuilder(plan.device, request.threads, request.given_slots, plan.policy.precision)
-    for position in op.forward_positions.indices if plan.device is not CPU else ():
+    for position in op.tensor_positions if plan.device is not CPU else ():
         view = request.values[position]
         if view is not None and view.device is CPU and view.ndim and view.size:
             program.check(functools.partial(_refuse_in_capture, plan.device, op.names[position]))
@@ -307,9 +312,7 @@ def backward_routine(
     for output in backward.outputs:
         name, values[output.name] = output.name.removesuffix("_grad"), None
         if name in metas and (list_of(name) in touched or not output.optional):
-            room = Allocation(
-                metas[name].shape, metas[name].dtype, output.zeroed or not plan.has_work
-            )
+            room = _gradient_room(plan, output, metas[name])
             values[output.name] = program.output(output.name, room)
     sides = request.values[len(args) : count], request.values[count:]
     for output, recipe, saved, grad in zip(op.outputs, plan.recipes, *sides, strict=True):

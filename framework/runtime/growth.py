@@ -41,7 +41,7 @@ class Growth(NamedTuple):
         for number, (position, axis) in enumerate(self.tensors):
             view: View = values[position]
             before, after = view.shape[:axis], view.shape[axis + 1 :]
-            strides = (Slot(first + 1 + 4 * number + n) for n in range(4))
+            strides = (Slot(first + 1 + 4 * number + n) for n in range(view.ndim))
             values[position] = replace(
                 view,
                 shape=(*before, coarse_ceiling(self.words[0]), *after),
@@ -68,6 +68,12 @@ def growth_of(op: Op, key: list[Any]) -> Growth | None:
         if (layout := key[position]) is None:
             continue
         shape, strides, dtype, place = layout
+        if position in op.forward_positions.factors:  # one for each row: it lacks the last axis
+            if len(shape) < 3 - axis or shape[axis - 3] == 1:
+                continue
+            if len(shape) != 3 or shape[axis] != length or (cache[3] and not place):
+                return None
+            shape, strides = (*shape, 1), (*strides, 0)
         if len(shape) == 4 and shape[axis] == length:
             first, second, third, last = strides
             if place and axis % 4 != 3:  # rows that grow are never read in aligned chunks

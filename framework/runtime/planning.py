@@ -5,7 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from framework.base.devices import CPU, Device
-from framework.base.registry import SEED_OUTPUT, TENSOR_TYPES, Backward, Op, Output, resolve
+from framework.base.registry import (
+    HOST_TYPES,
+    SEED_OUTPUT,
+    TENSOR_TYPES,
+    Backward,
+    Op,
+    Output,
+    resolve,
+)
 from framework.base.view import home_of
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.kernels.program import Allocation
@@ -77,7 +85,7 @@ def common_device(op: Op, args: Sequence[Any]) -> Device:
             continue
         device = home_of(admit_tensor(arg, value))
         first = first or (arg.name, device)
-        if device != first[1] and not (arg.type == "IntArray" and device is CPU):
+        if device != first[1] and not (arg.type in HOST_TYPES and device is CPU):
             raise TypeError(
                 f"{op.name}: {arg.name} is on {device} but {first[0]} is on {first[1]}; "
                 "expected one device"
@@ -122,7 +130,7 @@ def make_plan(op: Op, args: Sequence[Any], policy: Policy, for_backward: bool) -
         ):
             recipes.append(None)
             continue
-        fresh = Allocation(meta.shape, meta.dtype, output.zeroed)
+        fresh = Allocation(meta.shape, meta.dtype, output.is_zeroed(metas))
         recipes.append(op.position[output.inplace] if output.inplace else fresh)
         has_work |= index in returned and not is_seed and math.prod(meta.shape) > 0
     made = tuple(index for index, recipe in enumerate(recipes) if recipe is not None)

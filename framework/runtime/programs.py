@@ -106,6 +106,9 @@ def describe(
     for position in positions.indices:
         if values[position] is not None:
             words.append(adapter.describe_indices(op, values, position, key))
+    for position in positions.factors:
+        if values[position] is not None:
+            words.append(adapter.describe_factors(op, values, position, key))
     if (lead := key[op.lead]) is not None and lead[3]:
         key.append(switches.current())
     return key, words
@@ -168,6 +171,9 @@ def run(
             position = routine.inputs[source]
             values[position] = adapter.copy(values[position])
             return run(adapter, values, positions, context)
+    for slot in program.filled:
+        tensor = values[position := routine.inputs[slot]]
+        adapter.owner(tensor).mark_written(op, position, tensor)
     try:
         frame = idle.pop()
     except IndexError:  # the first call, or each frame is in use

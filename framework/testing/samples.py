@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from framework.base.dtypes import BOOL, DType, Tensor
-from framework.base.registry import TENSOR_LIST, TENSOR_TYPES, Arg, Op
+from framework.base.dtypes import BOOL, DType, Tensor, as_dtype
+from framework.base.registry import HOST_TYPES, TENSOR_LIST, TENSOR_TYPES, Arg, Op
 
 _RECIPE_KEYS = ("shape", "values", "dtype", "scale", "hidden", "high", "sorted")
+_DEFAULT_DTYPES = {"IntArray": np.int32, "FloatArray": np.float32}
 
 
 def _tensor(arg: Arg, recipe: Any, dtype: DType, rng: np.random.Generator) -> Tensor:
     if not isinstance(recipe, Mapping):
-        recipe = {"values" if arg.type == "IntArray" else "shape": recipe}
+        recipe = {"values" if arg.type in HOST_TYPES else "shape": recipe}
     if not set(recipe) <= set(_RECIPE_KEYS) or not {"shape", "values"} & set(recipe):
         raise ValueError(
             f"the sample for {arg.name} needs shape or values, and takes {_RECIPE_KEYS}"
         )
-    dtype = np.dtype(recipe.get("dtype", np.int32 if arg.type == "IntArray" else dtype))
+    dtype = as_dtype(recipe.get("dtype", _DEFAULT_DTYPES.get(arg.type, dtype)))
     if "values" in recipe:
         return np.array(recipe["values"], dtype)
     shape = tuple(recipe["shape"])
@@ -39,7 +40,7 @@ def build(op: Op, sample: Mapping[str, Any], dtype: DType, seed: int = 0) -> dic
         if arg.name not in sample:
             continue
         value = sample[arg.name]
-        if arg.type in TENSOR_TYPES and value is not None and not isinstance(value, int):
+        if arg.type in TENSOR_TYPES and value is not None and not isinstance(value, int | float):
             value = _tensor(arg, value, dtype, rng)
         elif arg.type == TENSOR_LIST and isinstance(value, list):
             if not all(isinstance(each, list | Mapping | None) for each in value):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT, Op
+from framework.base.registry import FIXED_SEED_ARG, HOST_TYPES, SEED_OUTPUT, Op
 from framework.interop.tape import NO_SECOND_DERIVATIVE, refuse_inplace, tensor_positions
 from framework.interop.torch import schema, shapes, transforms
 from framework.interop.torch.library import TORCH, refuse_lazy
@@ -45,7 +45,7 @@ def _check_devices(op: Op, args: Sequence[Any]) -> None:
     home = args[op.lead].device
     for position in tensor_positions(TORCH, op, args):
         arg, device = op.args[position], args[position].device
-        if device != home and not (arg.type == "IntArray" and device.type == "cpu"):
+        if device != home and not (arg.type in HOST_TYPES and device.type == "cpu"):
             raise TypeError(
                 f"{op.name}: {arg.name} is on {device} but {op.data_type} is on {home}; "
                 "expected one device"
@@ -63,7 +63,7 @@ class CustomOp:
         self._register(op)
 
     def _register(self, op: Op) -> None:
-        written = [output.inplace for output in op.outputs if output.inplace]
+        written = [*(output.inplace for output in op.outputs if output.inplace), *op.may_write]
         name, parameters = _unused_name(op), schema.parameters(op, op.args)
         results = ", ".join(["Tensor"] * (len(self.allocated) + 1))
         self.forward = torch.library.custom_op(

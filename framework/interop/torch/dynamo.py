@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from framework.base.registry import OPS, Op, resolve
+from framework.base.registry import HOST_TYPES, OPS, Op, resolve
 from framework.interop.torch import custom_ops
 from framework.runtime.selection import SDPBackend, backend_name
 
@@ -36,7 +36,7 @@ def call(op: Op, args: list[Any]) -> Any:
         if isinstance(args[position], range):
             args[position] = list(args[position])
         elif isinstance(args[position], np.ndarray):
-            if op.args[position].type != "IntArray":
+            if op.args[position].type not in HOST_TYPES:
                 raise TypeError(f"{op.name}: {op.args[position].name} must be a PyTorch tensor")
             args[position] = torch.as_tensor(args[position])
     return _node(f"{op.function.__module__}.{op.name}", *args)

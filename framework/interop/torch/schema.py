@@ -12,6 +12,7 @@ from framework.runtime.arguments import admit_attribute, admit_tensor, naming
 
 _TYPES = {
     "IntArray": "Tensor",
+    "FloatArray": "Tensor",
     "Tensor[]": "bool",  # whether it is given; its tensors go in another list
     "int": "SymInt",
     "int[]": "SymInt[]",
@@ -22,6 +23,7 @@ _OPEN_SIDE = 2**62 + 1  # a list of integers has no None, and no argument can be
 
 def parameters(op: Op, args: Iterable[Arg]) -> str:
     written = [output.inplace for output in op.outputs if output.inplace and not output.size]
+    written += op.may_write
     return ", ".join(
         _TYPES.get(arg.type, arg.type)
         + (f"(a{written.index(arg.name)}!)" if arg.name in written else "")

@@ -17,6 +17,7 @@ from framework.kernels.dropout import Dropout
 from framework.kernels.lowering import indices
 from framework.kernels.lowering.indices import check_range, on_host, packed_rows, padded_rows
 from framework.kernels.lowering.problem import Problem, Rows
+from framework.kernels.lowering.storage import row_scales
 from framework.kernels.program import Builder
 
 _OPEN = 4 * MAX_LENGTH  # a window side this wide hides nothing
@@ -214,34 +215,74 @@ def _refuse_read_pages(
     table: np.ndarray,
     lengths: np.ndarray,
     offset: np.ndarray | None,
+    bounds: np.ndarray | None,
     queries: int,
     left: int | None,
     *pool: int,
 ) -> None:
     """Pages wholly behind the window of a sequence's first query are not read."""
     if not indices.has_only_pages(table, pool[0]):
-        start = lengths.astype(INT64) - queries if offset is None else offset.astype(INT64)
+        counts = queries if bounds is None else indices.steps_of(bounds)
+        start = lengths.astype(INT64) - counts if offset is None else offset.astype(INT64)
         indices.refuse_bad_pages(table, lengths, pool, 0 if left is None else start - left)
+
+
+def _with_batch_axes(args: dict[str, Any]) -> dict[str, Any]:
+    """Packed tensors as a batch of one."""
+    packed: tuple[str, ...] = (
+        ("query", "out", "lse") if args.get("cu_seqlens_q") is not None else ()
+    )
+    packed += ("key", "value") if args.get("cu_seqlens_k") is not None else ()
+    return args | {name: args[name][None] for name in packed if args.get(name) is not None}
+
+
+def _span(problem: Problem, axis: int, stored: int) -> tuple[int, str]:
+    """The most rows that a sequence may have along an axis of the scores, and why."""
+    if problem.mask is None or problem.mask.shape[axis] == 1:
+        return stored, indices.STORED
+    if (size := problem.mask.shape[axis]) < stored:
+        return size, f"the mask's {'rows' if axis == 2 else 'columns'}"
+    problem.mask = problem.mask[(slice(None),) * axis + (slice(stored or 1),)]
+    return stored, indices.STORED
+
+
+def _packed(program: Builder, problem: Problem, name: str, bounds: View, axis: int) -> Rows:
+    total = (problem.query if axis == 2 else problem.key).shape[1]
+    longest, meaning = _span(problem, axis, min(total, bounds.memory.steepest or total))
+    return packed_rows(program, name, bounds, total, longest, meaning=meaning)
+
+
+def _add_sequences(program: Builder, problem: Problem, args: dict[str, Any]) -> None:
+    if (bounds := args.get("cu_seqlens_q")) is not None:
+        problem.queries = _packed(program, problem, "cu_seqlens_q", bounds, 2)
+    lengths, table = args.get("kv_lens"), args.get("block_table")
+    if args.get("cu_seqlens_k") is not None:
+        problem.keys = _packed(program, problem, "cu_seqlens_k", args["cu_seqlens_k"], 3)
+    elif lengths is not None and table is None:
+        problem.keys = padded_rows(program, "kv_lens", lengths, problem.key.shape[1])
+    elif lengths is not None and table is not None:
+        span = _span(problem, 3, table.shape[1] * problem.key.shape[1])
+        problem.keys, problem.block_table = padded_rows(program, "kv_lens", lengths, *span), table
+        starts = (None, None) if problem.left is None else (args.get("q_offset"), bounds)
+        if on_host(table, lengths, *starts):
+            sizes = problem.query.shape[1], problem.left, *problem.key.shape[:2]
+            program.check(_refuse_read_pages, table, lengths, *starts, *sizes)
 
 
 def variant(program: Builder, hooks: Variant, args: dict[str, Any]) -> Problem:
     """`attention`, and ops that take some of its arguments along with their own."""
-    problem = _with_hook(program, args, args.get("scale"), args.get("dropout_p"))
+    batched = _with_batch_axes(args)
+    problem = _with_hook(program, batched, args.get("scale"), args.get("dropout_p"))
     problem.left, problem.right = _sides(args.get("window"), args.get("causal", False))
-    problem.sinks, problem.lse = _optional(args, "sinks"), args.get("lse")
+    problem.sinks, problem.lse = _optional(args, "sinks"), batched.get("lse")
+    problem.key_scale = row_scales(program, args.get("k_scale"), problem.key)
+    problem.value_scale = row_scales(program, args.get("v_scale"), problem.value)
     problem.offset = _offset(program, "q_offset", args.get("q_offset"))
-    if isinstance(problem.offset, View) and problem.offset.shape != problem.query.shape[:1]:
-        program.copy(each := program.empty(problem.query.shape[:1], INT64), problem.offset)
+    _add_sequences(program, problem, args)
+    if isinstance(problem.offset, View) and problem.offset.shape != problem.sizes[:1]:
+        program.copy(each := program.empty(problem.sizes[:1], INT64), problem.offset)
         problem.offset = each
     problem.hook = hooks.bind(**args)
-    if (lengths := args.get("kv_lens")) is not None:
-        table = problem.block_table = args.get("block_table")
-        pages = 1 if table is None else table.shape[1]
-        problem.keys = padded_rows(program, "kv_lens", lengths, pages * problem.key.shape[1])
-        offset = None if problem.left is None else args.get("q_offset")
-        if table is not None and on_host(table, lengths, offset):
-            sizes = problem.query.shape[1], problem.left, *problem.key.shape[:2]
-            program.check(_refuse_read_pages, table, lengths, offset, *sizes)
     return problem
 
 

@@ -9,6 +9,8 @@ from framework.base.view import View
 from framework.kernels.lowering.problem import Rows
 from framework.kernels.program import Builder
 
+STORED = "the rows that are stored"
+
 
 def on_host(*views: View | None) -> bool:
     """Kernels check values on a GPU themselves, with no sync."""
@@ -40,8 +42,10 @@ def check_range(
         program.check(refuse_outside, values, name, low, high, meaning)
 
 
-def padded_rows(program: Builder, name: str, lengths: View, longest: int) -> Rows:
-    check_range(program, name, lengths, 0, longest, "the rows that are stored")
+def padded_rows(
+    program: Builder, name: str, lengths: View, longest: int, meaning: str = STORED
+) -> Rows:
+    check_range(program, name, lengths, 0, longest, meaning)
     return Rows(lengths, longest)
 
 
@@ -54,21 +58,34 @@ def _multiples(bounds: Tensor, longest: int) -> Tensor:
     return device_of(bounds).xp.arange(bounds.shape[0] - 1) * longest
 
 
-def _refuse_bad_sums(bounds: np.ndarray, name: str, total: int, longest: int, padded: bool) -> None:
+def _refuse_bad_sums(
+    bounds: np.ndarray, name: str, total: int, longest: int, padded: bool, meaning: str
+) -> None:
     lengths = steps_of(bounds)
-    refuse_outside(lengths, f"each step of {name}", 0, longest, "the longest sequence")
+    refuse_outside(lengths, f"each step of {name}", 0, longest, meaning)
     starts = _multiples(bounds, longest) if padded else bounds[:-1].astype(INT64, copy=False)
     refuse_outside(starts, name, 0, 2**62)
     ends = f"the row where a sequence of {name} ends"
     refuse_outside(starts + lengths, ends, 0, total, "the tokens")
 
 
+def check_sums(program: Builder, name: str, bounds: View, total: int) -> None:
+    if on_host(bounds):
+        program.check(_refuse_bad_sums, bounds, name, total, total, False, STORED)
+
+
 def packed_rows(
-    program: Builder, name: str, bounds: View, total: int, longest: int, padded: bool = False
+    program: Builder,
+    name: str,
+    bounds: View,
+    total: int,
+    longest: int,
+    padded: bool = False,
+    meaning: str = "the longest sequence",
 ) -> Rows:
     """Sequences from prefix sums. If `padded`, each one starts at a multiple of `longest`."""
     if on_host(bounds):
-        program.check(_refuse_bad_sums, bounds, name, total, longest, padded)
+        program.check(_refuse_bad_sums, bounds, name, total, longest, padded, meaning)
     starts = bounds[:-1]
     lengths = program.derive(starts.shape, INT64, steps_of, bounds)
     if padded:
@@ -77,15 +94,19 @@ def packed_rows(
     return Rows(lengths, min(longest, total, longest if steepest is None else steepest), starts)
 
 
+def used_pages(table: np.ndarray, lengths: np.ndarray, page_size: int, firsts: Tensor) -> Tensor:
+    """The pages that hold positions `firsts` to `lengths - 1`."""
+    start = np.arange(table.shape[1]) * page_size
+    ends, firsts = lengths[:, None], np.reshape(firsts, (-1, 1))
+    return table[(start < ends) & (start + page_size > firsts) & (firsts < ends)]
+
+
 def refuse_bad_pages(
     table: np.ndarray, lengths: np.ndarray, pool: tuple[int, ...], firsts: Tensor = 0
 ) -> None:
-    """Among the pages that hold positions `firsts` to `lengths - 1`, in a pool of this shape."""
-    pages, page_size = pool[:2]
-    start = np.arange(table.shape[1]) * page_size
-    ends, firsts = lengths[:, None], np.reshape(firsts, (-1, 1))
-    used = (start < ends) & (start + page_size > firsts) & (firsts < ends)
-    refuse_outside(table[used], "a page number in block_table", 0, pages - 1, "the pool's pages")
+    """Among those pages, in a pool of this shape."""
+    used = used_pages(table, lengths, pool[1], firsts)
+    refuse_outside(used, "a page number in block_table", 0, pool[0] - 1, "the pool's pages")
 
 
 def has_only_pages(table: np.ndarray, pages: int) -> bool:

@@ -44,6 +44,9 @@ class Problem:
     Tensors are views with any strides. Query `i` of sequence `b` sits at position
     `p = i + offset[b]` and sees the keys `p - left <= j <= p + right` that the mask and the hook
     keep. Dropout and the mask are indexed by `i`, the hook by `p`.
+
+    Key and value each have the query's dtype, or float16, bfloat16, int8 or float8_e4m3fn.
+    Packed queries make `out`, `state` and `lse` packed too, in batch entry 0.
     """
 
     holds_tensors = True
@@ -68,6 +71,16 @@ class Problem:
     hook: BoundHook | None = None
     lse: Tensor | None = None  # [B, H, Sq], accumulator dtype
     weights: Tensor | None = None  # [B, H, Sq, Sk] after dropout; only `math` is asked for it
+    # float32, shaped like the key without its last axis, with zero strides where it repeats. An
+    # element's value is what is stored times its row's scale. It may grow with the key.
+    key_scale: Tensor | None = None
+    value_scale: Tensor | None = None
+
+    @property
+    def has_own_storage(self) -> bool:
+        """Whether keys or values are scaled, or are not in the query's dtype."""
+        is_scaled = self.key_scale is not None or self.value_scale is not None
+        return is_scaled or not self.query.dtype == self.key.dtype == self.value.dtype
 
     @property
     def sizes(self) -> tuple[int, int, int]:

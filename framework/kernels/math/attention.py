@@ -51,7 +51,9 @@ class _Scores:
                 self.used = self.used & mask[:, 0, 0]
 
         self.q = queries.gather(problem.query, real)
-        self.k = keys.gather(problem.key, real, self.used)
+        self.k = keys.scaled(
+            keys.gather(problem.key, real, self.used), problem.key_scale, self.used
+        )
         score = self.raw_score = self.by_group(self.q, self.k.swapaxes(2, 3)) * problem.scale
         self.hook = None
         if problem.hook is not None and score.size:
@@ -88,7 +90,8 @@ class _Softmax(_Scores):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         xp, real, shape = self.xp, self.real, self.score.shape
-        self.v = self.keys.gather(problem.value, real, self.used)
+        stored = self.keys.gather(problem.value, real, self.used)
+        self.v = self.keys.scaled(stored, problem.value_scale, self.used)
         sink = xp.full((*shape[:3], 1), -np.inf, real)
         if problem.sinks is not None:
             sink[...] = problem.sinks.astype(real).reshape(-1, 1, 1)
@@ -162,7 +165,8 @@ def _backward(problem: Problem, grads: Problem) -> None:
     weights_grad = softmax.by_group(out_grad, softmax.v.swapaxes(2, 3)) * softmax.gain
     delta = _sum(softmax.weights * weights_grad, 3)
     if grads.lse is not None:
-        delta = delta - softmax.xp.where(softmax.total == 0, 0, grads.lse[..., None])
+        lse_grad = queries.gather(grads.lse.transpose(0, 2, 1)[..., None], softmax.real)
+        delta = delta - softmax.xp.where(softmax.total == 0, 0, lse_grad)
     score_grad = softmax.weights * (weights_grad - delta)
 
     if grads.mask is not None:
@@ -177,5 +181,7 @@ def _backward(problem: Problem, grads: Problem) -> None:
     score_grad = score_grad * problem.scale
 
     queries.scatter(softmax.by_group(score_grad, softmax.k), grads.query, spoiled)
-    keys.scatter(softmax.over_group(score_grad, softmax.q), grads.key, spoiled)
-    keys.scatter(softmax.over_group(softmax.weights * softmax.gain, out_grad), grads.value, spoiled)
+    key_grad = softmax.over_group(score_grad, softmax.q)
+    value_grad = softmax.over_group(softmax.weights * softmax.gain, out_grad)
+    keys.scatter(keys.scaled(key_grad, problem.key_scale, softmax.used), grads.key, spoiled)
+    keys.scatter(keys.scaled(value_grad, problem.value_scale, softmax.used), grads.value, spoiled)

@@ -53,6 +53,10 @@ class Sequences:
             dense = tensor[:, self.part] if self.address is None else tensor[self.address]
         return self.xp.where(used[:, :, None, None], dense.astype(dtype), 0).transpose(0, 2, 1, 3)
 
+    def scaled(self, dense: Tensor, scale: Tensor | None, used: Tensor) -> Tensor:
+        """What `gather` gave, times each row's scale."""
+        return dense if scale is None else dense * self.gather(scale[..., None], dense.dtype, used)
+
     def scatter(self, dense: Tensor, tensor: Tensor, spoiled: Tensor) -> None:
         """Undo `gather`, with NaN in the `spoiled` sequences."""
         xp = self.xp

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from framework.kernels.cuda.rowwise import paged
+from framework.kernels.lowering.cache import CacheWrite, Store
 from framework.runtime.adapter import run_on_arrays
 from tests.emulator import no_host_sync
 
@@ -15,7 +16,8 @@ def written(cuda, dtype, size, table, kv_lens, new_lens):
     caches = [cuda.to_device(np.zeros((7, 3, 2, n), dtype)) for n in (size, 8)]
     lengths = [None if x is None else cuda.to_device(np.array(x)) for x in (kv_lens, new_lens)]
     with no_host_sync():
-        run_on_arrays(paged.write, *caches, *map(cuda.to_device, fresh), table, *lengths)
+        stores = map(Store, caches, map(cuda.to_device, fresh))
+        run_on_arrays(paged.write, CacheWrite(*stores, table, *lengths))
     keys, values = map(cuda.to_host, caches)
     found = keys[:, :, :1, :1]
     assert (keys == found).all()

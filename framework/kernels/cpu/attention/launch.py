@@ -20,6 +20,7 @@ from framework.kernels.cpu.attention.records import TILE_BYTES, Gradients, Tilin
 from framework.kernels.cpu.host.launch import thread_count
 from framework.kernels.guards import guarded
 from framework.kernels.lowering.problem import Problem
+from framework.kernels.lowering.storage import backward_in_one_dtype
 from framework.kernels.math.attention import refuse_bad_indices
 from framework.kernels.program import Builder
 from framework.kernels.shared_gradients import adding_both_uses, needs_exact_deltas
@@ -118,6 +119,9 @@ def _with_exact_deltas(program: Builder, problem: Problem, grads: Problem) -> Pr
 
 
 def backward(program: Builder, problem: Problem, grads: Problem) -> None:
+    if problem.has_own_storage:
+        backward_in_one_dtype(program, problem, grads, forward, backward)
+        return
     problem = guarded(problem)
     if needs_exact_deltas(problem, grads):
         grads = _with_exact_deltas(program, problem, grads)

@@ -6,6 +6,7 @@ from framework.kernels.cuda.attention.portable import exact_deltas
 from framework.kernels.cuda.host import switches
 from framework.kernels.guards import guarded
 from framework.kernels.lowering.problem import Problem
+from framework.kernels.lowering.storage import backward_in_one_dtype
 from framework.kernels.program import Builder
 from framework.kernels.shared_gradients import adding_both_uses, needs_exact_deltas
 
@@ -15,6 +16,9 @@ FLOAT_CAPABILITIES = {FLOAT32: (80, 90), FLOAT64: (90,)}
 
 
 def _backward(program: Builder, problem: Problem, grads: Problem, tensor_cores: bool) -> None:
+    if problem.has_own_storage:
+        backward_in_one_dtype(program, problem, grads, tiled_forward, tiled_backward)
+        return
     problem = guarded(problem)
     if needs_exact_deltas(problem, grads):
         grads = exact_deltas.corrected(program, problem, grads, tensor_cores)

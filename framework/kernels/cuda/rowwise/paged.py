@@ -12,6 +12,7 @@ from framework.kernels.cuda.host.arguments import (
 from framework.kernels.cuda.host.launch import launch_kernel
 from framework.kernels.cuda.host.runtime import Kernel, Unit
 from framework.kernels.cuda.host.structs import I64, Int, Struct
+from framework.kernels.lowering.cache import CacheWrite
 from framework.kernels.program import Builder
 
 KERNEL = Kernel(Unit("paged.cu"), "write_pages", 128)
@@ -47,20 +48,12 @@ def _transfer(cache: View, fresh: View) -> Transfer:
     )
 
 
-def write(
-    program: Builder,
-    key_cache: View,
-    value_cache: View,
-    key: View,
-    value: View,
-    block_table: View,
-    kv_lens: View,
-    new_lens: View | None,
-) -> None:
+def write(program: Builder, lowered: CacheWrite) -> None:
     """Put token `s` of `S` at position `kv_lens[b] - S + s`, for the last `new_lens[b]` tokens.
 
     A token whose page or length is out of range is left out.
     """
+    (key_cache, key, *_), (value_cache, value, *_), block_table, kv_lens, new_lens, _ = lowered
     batch, tokens, heads, _ = key.shape
     arguments = PagedWriteParams(
         keys=_transfer(key_cache, key),
