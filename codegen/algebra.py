@@ -30,6 +30,8 @@ _REACH: dict[str, Callable[[list[int]], int]] = {
 }
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _INFIX |= {"less": "<", "less_equal": "<=", "equal": "=="}
+_SIGMOID = "(real(1) / (real(1) + exp(real(0) - {})))"  # one term, so that its slope stays finite
+_ALWAYS_STEPS = ("at", "among", "floordiv", "mod")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,6 +44,11 @@ class Expr:
     def integer(self) -> int | None:
         """The value of an integer literal."""
         return int(self.name) if self.name.lstrip("-").isdigit() else None
+
+    @property
+    def indices(self) -> tuple["Expr", ...]:
+        """Those with which a term reads a tensor. `among` has none for the last axis."""
+        return {"at": self.args[1:], "among": self.args[1:-1]}.get(self.name, ())
 
 
 _made: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
@@ -76,16 +83,19 @@ def _wrapping(plain: str, wrapping: str) -> Callable[..., Expr]:
 
 real, trunc, floor, floordiv, mod = _primitives("real trunc floor floordiv mod")
 at, extent, lowest, highest = _primitives("at extent lowest highest")
+among, some_among, all_among = _primitives("among some_among all_among")
 less, less_equal, equal, negate = _primitives("less less_equal equal negate")
 both, either, where = _primitives("both either where")
 add, sub, mul, div = _primitives("add sub mul div")
 exp, log, sqrt, tanh = _primitives("exp log sqrt tanh")
+log2, sin, cos, sigmoid = _primitives("log2 sin cos sigmoid")
 absolute, minimum, maximum = _primitives("absolute minimum maximum")
 plus, minus, times = map(_wrapping, ("add", "sub", "mul"), ("plus", "minus", "times"))
 TRUE, FALSE, SCORE, GRAD, INFINITY = map(atom, ("true", "false", "score", "grad", "infinity()"))
 # Offsets can put a query's position far from any length.
-POSITIONS = {name: atom(name, 2**61 if name == "i" else 2**40) for name in "bhij"}
+POSITIONS = {name: atom(name, 2**61 if name == "i" else 2**40) for name in "bhijr"}
 _ZERO, _ONE, _TWO, _MINUS_ONE = (real(number(value)) for value in (0, 1, 2, -1))
+_LN_2 = real(number(math.log(2)))
 
 
 def _joined(join: Callable[..., Expr], parts: Iterable[Expr], idle: Expr, decisive: Expr) -> Expr:
@@ -159,6 +169,10 @@ _SLOPES: dict[str, Callable[..., Expr]] = {
     "div": lambda f, x, y, dx, dy: product(_difference(dx, product(f, dy)), div(_ONE, y)),
     "exp": lambda f, x, dx: product(f, dx),
     "log": lambda _, x, dx: div(dx, x),
+    "log2": lambda _, x, dx: div(dx, mul(_LN_2, x)),
+    "sin": lambda _, x, dx: product(cos(x), dx),
+    "cos": lambda _, x, dx: product(product(_MINUS_ONE, sin(x)), dx),
+    "sigmoid": lambda f, x, dx: product(mul(f, sub(_ONE, f)), dx),
     "sqrt": lambda f, x, dx: div(dx, mul(_TWO, f)),
     "tanh": lambda f, x, dx: product(sub(_ONE, mul(f, f)), dx),
     "absolute": lambda _, x, dx: choose(less(x, _ZERO), product(_MINUS_ONE, dx), dx),
@@ -193,9 +207,11 @@ def to_program(*results: Expr) -> Program:
         parts, depth = [text for text, _ in operands], 1 + max(depth for _, depth in operands)
         if expr.name in _INFIX:
             text = f"({f' {_INFIX[expr.name]} '.join(parts)})"
+        elif expr.name == "sigmoid":
+            text, depth = _SIGMOID.format(*parts), depth + 2
         else:
             text = f"{expr.name}({', '.join(parts)})"
-        if uses[expr] == 1 and depth < _MOST_NESTED and expr.name not in ("at", "floordiv", "mod"):
+        if uses[expr] == 1 and depth < _MOST_NESTED and expr.name not in _ALWAYS_STEPS:
             return text, depth
         steps.append((f"t{len(steps)}", text))
         return steps[-1][0], 0

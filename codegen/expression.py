@@ -10,12 +10,14 @@ from typing import NamedTuple
 from . import algebra as fn
 from .algebra import MAX_INTEGER, POSITIONS, Expr
 from .model import Arg
+from .signature import identifier
 from .source import Node, SpecError, unknown
 
 MAX_LENGTH = 1000
 MAX_TERMS = 1000  # after powers, chained comparisons and earlier steps are written out
 MAX_DEPTH = 24
-RESERVED = (*POSITIONS, "score", "inf")
+MAX_NAMES = 32
+RESERVED = (*"bhij", "score", "inf")  # an argument or a named value may hide `r`
 
 _ARITHMETIC = {  # on reals, on integers, and on literals
     ast.Add: (fn.add, fn.plus, operator.add),
@@ -25,8 +27,12 @@ _ARITHMETIC = {  # on reals, on integers, and on literals
 _REAL_FUNCTIONS = {
     "exp": fn.exp,
     "log": fn.log,
+    "log2": fn.log2,
     "sqrt": fn.sqrt,
     "tanh": fn.tanh,
+    "sigmoid": fn.sigmoid,
+    "sin": fn.sin,
+    "cos": fn.cos,
     "floor": fn.floor,
 }
 _ARITY = dict.fromkeys([*_REAL_FUNCTIONS, "abs", "int", "float"], 1) | {
@@ -42,15 +48,30 @@ class Term(NamedTuple):
     size: int = 1
 
 
+class Scope(NamedTuple):
+    """What an entry's expressions may name."""
+
+    args: Mapping[str, Arg]
+    # Each value of `let`, in terms of the raw score, with the names that it uses. None until read.
+    values: Mapping[str, tuple[Term, set[str]] | None]
+
+
+RAW_SCORE = Term(fn.SCORE, "real")
+
+
 def argument_symbol(name: str) -> Expr:
     return fn.atom(f"arg_{name}")
+
+
+def _listed(index: ast.expr) -> list[ast.expr]:
+    return index.elts if isinstance(index, ast.Tuple) else [index]
 
 
 class Reader:
     """Turns one expression into a typed term, and notes the arguments that it uses."""
 
-    def __init__(self, node: Node, args: Mapping[str, Arg], score: Term) -> None:
-        self.node, self.args, self.score = node, args, score
+    def __init__(self, node: Node, scope: Scope, score: Term = RAW_SCORE) -> None:
+        self.node, (self.args, self.values), self.score = node, scope, score
         self.used: set[str] = set()
         self.depth = 0
 
@@ -97,9 +118,16 @@ class Reader:
         return self.number(term)
 
     def condition(self, term: Term) -> Term:
-        if term.type != "bool":
+        if term.type == "bool":
+            return term
+        if term.expr.name != "at":
             raise self.fail("expected a condition, found a number; compare it, as in `x != 0`")
-        return term
+        if term.type == "real":
+            raise self.fail(
+                "expected a condition, found a Tensor's element; declare a table of bools as a "
+                "BoolArray, or compare the element, as in `x != 0`"
+            )
+        return self.compare(ast.NotEq(), term, self.constant(0))
 
     def alike(self, x: Term, y: Term) -> tuple[Term, Term]:
         convert = self.real if "real" in (x.type, y.type) else self.number
@@ -128,7 +156,7 @@ class Reader:
             case ast.Name(name):
                 return self.variable(name)
             case ast.Subscript(ast.Name(name), index):
-                return self.element(name, index.elts if isinstance(index, ast.Tuple) else [index])
+                return self.element(name, _listed(index))
             case ast.UnaryOp(ast.USub(), operand):
                 return self.binary(ast.Sub(), self.constant(0), self.term(operand))
             case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
@@ -137,6 +165,13 @@ class Reader:
                 return self.binary(op, self.term(left), self.term(right))
             case ast.BoolOp(op, values):
                 return self.connect(isinstance(op, ast.And), [self.term(v) for v in values])
+            case ast.Compare(left, [ast.In() | ast.NotIn() as op], [row]):
+                found = self.among(self.term(left), row)
+                return found if isinstance(op, ast.In) else self.apply(fn.negate, "bool", found)
+            case ast.Compare(_, ops) if {*map(type, ops)} & {ast.In, ast.NotIn}:
+                raise self.fail(
+                    "`in` cannot be part of a chain of comparisons; join them with `and`"
+                )
             case ast.Compare(left, ops, rest):
                 sides = [self.term(side) for side in (left, *rest)]
                 return self.connect(True, list(map(self.compare, ops, sides, sides[1:])))
@@ -147,8 +182,10 @@ class Reader:
         raise self.fail(f"`{ast.unparse(node)[:40]}` is not allowed")
 
     def argument(self, name: str, *types: str) -> Arg:
+        if name in self.values:
+            raise self.fail(f"{name!r} is a named value; only tensors are indexed")
         if name not in self.args:
-            raise self.fail(unknown("name", name, [*RESERVED, *self.args]))
+            raise self.fail(unknown("name", name, [*RESERVED, "r", *self.args, *self.values]))
         arg = self.args[name]
         if arg.type not in types:
             raise self.fail(f"{name!r} is of type {arg.type}; only tensors are indexed, and always")
@@ -159,13 +196,43 @@ class Reader:
         if name == "score":
             self.used.add(name)
             return self.score
-        if name in POSITIONS:
+        if name in self.values:
+            return self.named_value(name)
+        if name in POSITIONS and name not in self.args:
             return Term(POSITIONS[name], "int")
         if name in ("inf", "true", "false"):
             return self.constant(math.inf if name == "inf" else name == "true")
         arg = self.argument(name, "float", "int", "bool")
         term = Term(argument_symbol(name), "real" if arg.type == "float" else "int")
         return self.compare(ast.NotEq(), term, self.constant(0)) if arg.type == "bool" else term
+
+    def named_value(self, name: str) -> Term:
+        if (value := self.values[name]) is None:
+            raise self.fail(
+                f"{name!r} is used before `let` defines it; define it on an earlier line"
+            )
+        term, used = value
+        size = term.size + self.score.size * ("score" in used)
+        size = 1 if name in self.used else size  # it is computed once
+        self.used |= {name, *used}
+        return Term(fn.substitute(term.expr, {fn.SCORE: self.score.expr}), term.type, size)
+
+    def among(self, value: Term, row: ast.expr) -> Term:
+        match row:
+            case ast.Name(name):
+                indices = []
+            case ast.Subscript(ast.Name(name), index) if 1 <= len(_listed(index)) <= 3:
+                indices = [self.integer(self.term(each), "an index") for each in _listed(index)]
+            case _:
+                raise self.fail(
+                    "`in` searches the last axis of an IntArray, with up to 3 indices for its "
+                    "other axes, as in `j // 64 in chosen[b, h, r]`"
+                )
+        if name in self.args and self.args[name].type != "IntArray":
+            raise self.fail(f"`in` searches an IntArray, but {name!r} is a {self.args[name].type}")
+        tensor = Term(argument_symbol(self.argument(name, "IntArray").name), "int")
+        value = self.integer(value, "the left side of `in`")
+        return self.apply(fn.among, "bool", tensor, *indices, value)
 
     def element(self, name: str, indices: list[ast.expr]) -> Term:
         kind = "real" if self.argument(name, "Tensor", "IntArray").type == "Tensor" else "int"
@@ -195,7 +262,7 @@ class Reader:
                 return self.apply(fn.equal, "bool", x, y)
             case ast.NotEq():
                 return self.apply(fn.negate, "bool", self.apply(fn.equal, "bool", x, y))
-        raise self.fail("`is` and `in` are not allowed")
+        raise self.fail("`is` is not allowed")
 
     def binary(self, op: ast.operator, x: Term, y: Term) -> Term:
         match op:
@@ -245,3 +312,18 @@ class Reader:
             case "float":
                 return self.real(x)
         return self.apply(_REAL_FUNCTIONS[name], "real", self.real(x))
+
+
+def read_scope(args: Mapping[str, Arg], let: Node | None) -> Scope:
+    """A value of `let` may use those before it."""
+    nodes = {} if let is None else let.fields()
+    values: dict[str, tuple[Term, set[str]] | None] = dict.fromkeys(nodes)
+    scope = Scope(args, values)
+    for count, (name, node) in enumerate(nodes.items()):
+        if count == MAX_NAMES:
+            raise node.error(f"`let` may name {MAX_NAMES} values at most")
+        if identifier(node, name) in (*RESERVED, "true", "false", *args):
+            raise node.error(f"{name!r} is already an argument or a variable; rename the value")
+        reader = Reader(node, scope)
+        values[name] = reader.read(), reader.used
+    return scope

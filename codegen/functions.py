@@ -11,9 +11,9 @@ from .earlier_names import current_name
 from .signature import identifier
 from .source import Node, unknown
 
-_HERE = Path(__file__).resolve().parent
+_ABOVE = Path(__file__).resolve().parents[1]
 # In a checkout this package sits beside `framework`; in a wheel, inside it.
-FRAMEWORK = _HERE.parent if "." in (__package__ or "") else _HERE.parent / "framework"
+FRAMEWORK = _ABOVE / "framework" if (_ABOVE / "framework").is_dir() else _ABOVE
 
 
 @functools.cache

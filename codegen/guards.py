@@ -59,7 +59,7 @@ def always_evaluated(root: Expr) -> set[Expr]:
 def _faults(tensors: Sequence[Expr], *roots: Expr) -> dict[Expr, Fault]:
     def rule(expr: Expr, *inner: Fault) -> Fault:
         found = list(map(Fault.only_if, inner, _conditions(expr)))
-        for axis, index in enumerate(expr.args[1:] if expr.name == "at" else ()):
+        for axis, index in enumerate(expr.indices):
             if index not in _BROADCASTING:
                 place = fn.number(tensors.index(expr.args[0])), fn.number(axis)
                 size = fn.extent(expr.args[0], place[1])
@@ -97,10 +97,10 @@ def guard(
     fault = _first(*(faults[root] for root in roots))
     if fault.occurs is fn.FALSE:
         return None
-    is_safe = bounds(fn.opposite(fault.occurs), reals, "bhij", {*tensors, *reals, fn.SCORE})[1]
+    is_safe = bounds(fn.opposite(fault.occurs), reals, "bhijr", {*tensors, *reals, fn.SCORE})[1]
     spoiled = fn.where(fault.occurs, fn.sub(fn.INFINITY, fn.INFINITY), score)
     programs = fn.to_program(is_safe), fn.to_program(*fault), fn.to_program(spoiled)
     if keep is None:
         return Guard(*programs, None, None)
     keep = _may_hold(keep, faults)
-    return Guard(*programs, fn.to_program(keep), fn.to_program(*bounds(keep, reals, "hij")))
+    return Guard(*programs, fn.to_program(keep), fn.to_program(*bounds(keep, reals, "hijr")))

@@ -6,7 +6,7 @@ on which an integer may wrap around.
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from . import algebra as fn
@@ -22,7 +22,10 @@ class Interval(NamedTuple):
 Ends = tuple[Expr, Expr]
 _ZERO, _ONE = fn.number(0), fn.number(1)
 _NEAR_WRAPPING = fn.real(fn.number(9e18))  # short of 2**63 by far more than float32's rounding
-_ALWAYS_REAL = ("real", "div", "exp", "log", "sqrt", "tanh", "floor")
+_ALWAYS_REAL = (
+    *("real", "div", "exp", "log", "log2", "sqrt", "floor"),
+    *("tanh", "sigmoid", "sin", "cos"),
+)
 
 
 def _hull(*values: Expr) -> Ends:
@@ -65,6 +68,15 @@ def _equal(x: Interval, y: Interval) -> Ends:
     return surely, fn.both(fn.less_equal(x.low, y.high), fn.less_equal(y.low, x.high))
 
 
+def _corners(sides: Iterable[Interval]) -> list[Expr]:
+    return [end for side in sides for end in side[:2]]
+
+
+def _among(tensor: Interval, *rows_and_value: Interval) -> Ends:
+    box = _corners(rows_and_value)
+    return fn.all_among(tensor.low, *box), fn.some_among(tensor.low, *box)
+
+
 def _absolute(x: Interval) -> Ends:
     return fn.maximum(fn.maximum(x.low, fn.minus(_ZERO, x.high)), _ZERO), _magnitude(x)
 
@@ -93,6 +105,7 @@ _CONDITION_RULES: dict[str, Callable[..., Ends]] = {
     "less": lambda x, y: (fn.less(x.high, y.low), fn.less(x.low, y.high)),
     "less_equal": lambda x, y: (fn.less_equal(x.high, y.low), fn.less_equal(x.low, y.high)),
     "equal": _equal,
+    "among": _among,
     "negate": lambda x: (fn.opposite(x.high), fn.opposite(x.low)),
     "both": _rising(fn.all_of),
     "either": _rising(fn.any_of),
@@ -158,7 +171,7 @@ def bounds(
             return Interval(*ends, fn.any_of(wraps, _may_wrap(expr, known)))
         if expr.args[0] in unknown:
             return Interval(fn.number(-ANY_INTEGER), fn.number(ANY_INTEGER - 1))
-        box = [end for side in known[1:] for end in side[:2]]
+        box = _corners(known[1:])
         return Interval(fn.lowest(expr.args[0], *box), fn.highest(expr.args[0], *box), wraps)
 
     result = fn.fold(interval, condition)[condition]

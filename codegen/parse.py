@@ -31,7 +31,7 @@ Fields = Mapping[str, Node]
 _COMMON_KEYS = ("args", "output", "infer_meta", "kernel", "optional", "zeroed", "zeroed_when")
 _OP_KEYS = (
     *("op", *_COMMON_KEYS, "intermediate", "inplace", "returned_when", "returns_list", "backward"),
-    *("may_write", "unpack", "score", "keep", "hook_args", "doc", "samples"),
+    *("may_write", "unpack", "let", "score", "keep", "hook_args", "doc", "samples"),
 )
 _BACKWARD_KEYS = ("backward_op", "forward", *_COMMON_KEYS)
 _KERNEL_KEYS = ("func", "param", "calls_ops")
@@ -312,7 +312,10 @@ def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
 def _op(entry: Node, backwards: dict[str, Node]) -> Op:
     fields = entry.fields(_OP_KEYS, required=("op", "args"))
     name, args = identifier(fields["op"], fields["op"].text()), _args(fields)
-    if "kernel" not in fields and ("score" in fields or "keep" in fields):
+    has_variant = "score" in fields or "keep" in fields
+    if "let" in fields and not has_variant:
+        raise fields["let"].error("`let` names values for `score` or `keep`, but there is neither")
+    if "kernel" not in fields and has_variant:
         op = shorthand.expand(
             name, args, compile_variant(fields, args), entry.fields(shorthand.KEYS)
         )
@@ -332,9 +335,13 @@ def _op(entry: Node, backwards: dict[str, Node]) -> Op:
 
 
 def parse(path: Path) -> tuple[Op, ...]:
+    return parse_entries(read(path))
+
+
+def parse_entries(root: Node) -> tuple[Op, ...]:
     forwards: dict[str, Node] = {}
     backwards: dict[str, Node] = {}
-    for entry in read(path).items():
+    for entry in root.items():
         fields = entry.fields(dict.fromkeys((*_OP_KEYS, *_BACKWARD_KEYS)))
         key = "backward_op" if "backward_op" in fields else "op"
         name = entry.fields(required=(key,))[key].text()

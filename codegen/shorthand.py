@@ -7,7 +7,7 @@ from .growing import ATTENTION_AXES, obstacle
 from .model import Arg, Backward, Function, Kernels, Op, Output, Variant
 from .source import Node
 
-KEYS = ("op", "args", "optional", "score", "keep", "doc", "samples")
+KEYS = ("op", "args", "optional", "let", "score", "keep", "doc", "samples")
 # Arguments that mean what they mean to `attention`, and their types there.
 _STANDARD = {
     **dict.fromkeys(("query", "key", "value", "mask", "sinks"), "Tensor"),

@@ -14,6 +14,7 @@ TYPES = {
     **{name: name for name in ("Tensor", "IntArray", "bool", "int", "float", "str", "Window")},
     "FloatArray": "FloatArray",
     "Tensor[]": "Tensor[]",
+    "BoolArray": "IntArray",
     "int64_t": "int",
     "double": "float",
     "Scalar": "float",

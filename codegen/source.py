@@ -13,7 +13,7 @@ MAX_DEPTH = 24
 MAX_NODES = 100_000  # with aliases expanded
 
 
-class SpecError(Exception):
+class SpecError(ValueError):
     """A fault in a spec. Its text reads `file:line: cause`."""
 
 
@@ -149,6 +149,11 @@ def read(path: Path) -> Node:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise SpecError(f"{path}: cannot read the spec: {error.strerror}") from None
+    return load(data, path)
+
+
+def load(data: bytes, path: Path) -> Node:
+    """`path` names the spec in errors, and its folder is searched for functions."""
     if len(data) > MAX_BYTES:
         raise SpecError(f"{path}:1: the spec is larger than {MAX_BYTES // 1024} KiB; split it")
     try:

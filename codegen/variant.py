@@ -7,7 +7,7 @@ from typing import Any
 
 from . import algebra as fn
 from .algebra import POSITIONS, Expr
-from .expression import RESERVED, Reader, Term, argument_symbol
+from .expression import RAW_SCORE, RESERVED, Reader, Scope, argument_symbol, read_scope
 from .guards import always_evaluated, guard
 from .intervals import bounds
 from .model import TENSOR_TYPES, Arg, Hook, HookTensor, Program, Variant
@@ -16,12 +16,11 @@ from .source import Node
 MAX_STEPS = 8
 MAX_OPTIONAL_GROUPS = 4  # each doubles the number of hooks
 MAX_TENSORS = MAX_SCALARS = 8
-_RAW_SCORE = Term(fn.SCORE, "real")
 
 
 def _reads(*exprs: Expr) -> list[Expr]:
     """Every tensor read, in a fixed order."""
-    return [expr for expr in fn.terms(*exprs) if expr.name == "at"]
+    return [expr for expr in fn.terms(*exprs) if expr.name in ("at", "among")]
 
 
 def _tensor(
@@ -34,9 +33,12 @@ def _tensor(
         "".join(
             name
             for name, position in POSITIONS.items()
-            if any(r.args[axis] is position and (name in "bh" or r in certain) for r in reads)
+            if any(
+                read.indices[axis : axis + 1] == (position,) and (name in "bh" or read in certain)
+                for read in reads
+            )
         )
-        for axis in range(1, len(reads[0].args))
+        for axis in range(len(reads[0].args) - 1)
     )
     return HookTensor(arg.name, arg.type == "Tensor", axes, is_searched)
 
@@ -60,7 +62,7 @@ def _programs(
     scoring: tuple[Any, ...] = (None, None, ())
     if score is not fn.SCORE:
         scoring = (fn.to_program(score), *_score_grad(score, real_tensors))
-    covers = () if keep is None else bounds(keep, reals, "hij")
+    covers = () if keep is None else bounds(keep, reals, "hijr")
     keeping = (None, None) if keep is None else (fn.to_program(keep), fn.to_program(*covers))
     searched = {
         expr.args[0]
@@ -75,10 +77,10 @@ def _programs(
     return specs, *scoring, *keeping, guard(score, keep, slots, reals)
 
 
-def _hook(steps: Sequence[tuple[bool, Node]], args: Mapping[str, Arg]) -> Hook:
-    score, keep, used = _RAW_SCORE, None, set()
+def _hook(steps: Sequence[tuple[bool, Node]], scope: Scope) -> Hook:
+    score, keep, used = RAW_SCORE, None, set()
     for is_keep, node in steps:
-        reader = Reader(node, args, score)
+        reader = Reader(node, scope, score)
         term = reader.read()
         used |= reader.used
         if not is_keep:
@@ -90,7 +92,7 @@ def _hook(steps: Sequence[tuple[bool, Node]], args: Mapping[str, Arg]) -> Hook:
             keep = reader.connect(True, [term] if keep is None else [keep, term])
 
     def named(*types: str) -> list[Arg]:
-        return [arg for arg in args.values() if arg.name in used and arg.type in types]
+        return [arg for arg in scope.args.values() if arg.name in used and arg.type in types]
 
     # A step that leaves out `score` drops what the steps before it read.
     read = {expr.args[0] for expr in _reads(score.expr, (keep or score).expr)}
@@ -127,9 +129,9 @@ def compile_variant(fields: Mapping[str, Node], arguments: Sequence[Arg]) -> Var
         if name in args:
             raise fields["args"].error(f"{name!r} is a variable of the expressions; rename it")
 
-    needs = []
+    scope, needs = read_scope(args, fields.get("let")), []
     for _, node in steps:
-        reader = Reader(node, args, _RAW_SCORE)
+        reader = Reader(node, scope)
         reader.read()
         needs.append(frozenset(n for n in reader.used if n in args and args[n].optional))
     groups = [group for group in dict.fromkeys(needs) if group]
@@ -144,5 +146,5 @@ def compile_variant(fields: Mapping[str, Node], arguments: Sequence[Arg]) -> Var
     for given in sorted(cases, key=lambda names: (-len(names), names)):
         active = [step for step, need in zip(steps, needs, strict=True) if need <= set(given)]
         if active:
-            hooks.append((given, _hook(active, args)))
+            hooks.append((given, _hook(active, scope)))
     return Variant(tuple(hooks))

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from framework import attn_bias as attn_bias
+from framework.definitions import define as define
 from framework.infermeta.meta_tensor import MetaTensor as MetaTensor
 from framework.interop.import_hook import when_imported as _when_imported
 from framework.interop.saved_programs import register_with_torch as _register_with_torch

@@ -11,7 +11,7 @@ from tests.support import ROOT, python
 
 # From the top. A module may import from its own line and those below.
 LAYERS = (
-    ("", "__main__"),
+    ("", "__main__", "definitions"),
     ("testing", "distributed", "interop", "nn"),
     ("ops", "generated", "attn_bias", "patterns", "dtypes"),
     ("runtime",),
@@ -152,7 +152,7 @@ SHOWN = {
         variable_length_memory_efficient_attention write_kv_cache flashmask_attention
         sparse_attention fused_bias_dropout_residual_layer_norm fused_feedforward
         fused_multi_head_attention MetaTensor SDPBackend sdp_kernel sdpa_kernel explain infer_meta
-        precision
+        precision define
         vjp seed get_num_threads set_num_threads register_with_transformers attn_bias nn patterns
         testing""",
     "framework.attn_bias": """

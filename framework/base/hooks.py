@@ -3,18 +3,23 @@
 A `Program` is straight-line code whose expressions are valid in both Python and C++. A backend
 supplies the names that they use:
 
-- `score` and `grad` (real); `b`, `h`, `i`, `j` (integers; `i` is the query's position);
-- `h_lo`, `h_hi`, `i_lo`, `i_hi`, `j_lo`, `j_hi`: a tile's inclusive ranges, in `bounds` only;
+- `score` and `grad` (real); `b`, `h`, `i`, `j`, `r` (integers; `i` is the query's position, and
+  `r` its row in its sequence);
+- `h_lo`, `h_hi`, and the same for `i`, `j` and `r`: a tile's inclusive ranges, in `bounds` only;
 - `real0`, `real1`, ... and `int0`, ...: scalars; `tensor0`, ...: contiguous, non-empty tensors;
 - infix `+ - * /` (a divisor is always real) and comparisons; `true` and `false`;
 - `plus`, `minus` and `times`, which wrap around, wherever integers might overflow;
 - `real(x)`, `trunc(x)` (a real rounded toward zero, saturating at +-2**62, and NaN to 0),
-  `infinity()`, `exp`, `log`, `sqrt`, `tanh`, `floor`, `absolute`, `minimum`, `maximum`;
+  `infinity()`, `exp`, `log`, `log2` (exact for a power of two), `sqrt`, `tanh`, `sin`, `cos`,
+  `floor`, `absolute`, `minimum`, `maximum`;
 - `floordiv` and `mod` on integers, which round as Python does and give 0 for a divisor of 0;
 - `where(c, x, y)`, `both`, `either`, `negate`;
 - `at(tensor, *indices)`, with each index clamped into its axis, and `extent(tensor, axis)`;
 - `lowest(tensor, lo0, hi0, lo1, hi1, ...)` and `highest`, over a box of an integer tensor
-  whose inclusive corners are clamped likewise. They may search a larger box.
+  whose inclusive corners are clamped likewise. They may search a larger box;
+- `among(tensor, *indices, value)`: whether a row along an integer tensor's last axis holds `value`;
+- `some_among(tensor, lo0, hi0, ..., least, largest)` and `all_among`: whether that is so for some,
+  or for all, of a box's rows and of the values from `least` to `largest`.
 
 Reals have the accumulator dtype and integers have 64 bits. The operands of one call or comparison
 have one type, except that an integer literal may stand for a real.
@@ -45,7 +50,7 @@ class Program(NamedTuple):
 class HookTensor(NamedTuple):
     name: str
     is_real: bool
-    axes: tuple[str, ...]  # per axis, the variables among "bhij" that index it as they are
+    axes: tuple[str, ...]  # per axis, the variables among "bhijr" that index it as they are
     is_searched: bool = False  # `bounds` goes along its last axis
 
 

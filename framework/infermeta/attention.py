@@ -77,6 +77,7 @@ def variant(hooks: Variant, /, **args: Any) -> Named:
     hook = hooks.select(args)
     key_length = heads.key_length if kv_lens is None and not packs_keys else None
     extents = {"b": heads.batch, "h": heads.heads, "j": key_length}
+    extents["r"] = heads.scores[2] if args["query"].ndim == 4 else None
     extents["i"] = key_length if q_offset is None else None
     for spec in hook.tensors if hook else ():
         _hook_tensor(spec, args[spec.name], extents)

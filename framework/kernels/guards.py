@@ -35,7 +35,7 @@ def _lengths(rows: Rows | None, longest: int) -> Ends:
 
 
 def _box(problem: Problem) -> tuple[Ends, ...]:
-    """The least and the largest `b`, `h`, `i` and `j`."""
+    """The least and the largest `b`, `h`, `i`, `j` and `r`."""
     batch, query_length, key_length = problem.sizes
     queries, keys = _lengths(problem.queries, query_length), _lengths(problem.keys, key_length)
     if isinstance(problem.key, View) and problem.key.growing:  # its length is only a bound
@@ -45,7 +45,8 @@ def _box(problem: Problem) -> tuple[Ends, ...]:
     else:
         least, most = _ends(problem.offset, _ANY_OFFSET)
         positions = least, most + queries[1] - 1
-    return (0, batch - 1), (0, problem.query.shape[2] - 1), positions, (0, keys[1] - 1)
+    heads = problem.query.shape[2]
+    return (0, batch - 1), (0, heads - 1), positions, (0, keys[1] - 1), (0, queries[1] - 1)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -55,7 +56,7 @@ def _is_safe(
     assert code.guard is not None
     hook = ArrayHook(BoundHook(dataclasses.replace(code, tensors=()), (), ints, ()), CPU, FLOAT64)
     names: dict[str, Tensor] = {f"tensor{n}": shape for n, shape in enumerate(shapes)}
-    for name, (low, high) in zip("bhij", box, strict=True):
+    for name, (low, high) in zip("bhijr", box, strict=True):
         names |= {f"{name}_lo": np.int64(low), f"{name}_hi": np.int64(high)}
     with np.errstate(all="ignore"):
         return bool(hook.run(code.guard.is_safe, extent=tuple.__getitem__, **names)[0])

@@ -11,6 +11,8 @@ from framework.infermeta.meta_tensor import MetaTensor
 from framework.runtime.planning import Plan, infer
 
 _LEAST_KEYS, _MOST_QUERIES = 8, 16  # other calls have few shapes, or outlast a build by far
+# A variant's other index arrays are only read by its expressions.
+_CHECKED_AGAINST_KEYS = ("kv_lens", "q_offset", "block_table", "cu_seqlens_q", "cu_seqlens_k")
 
 
 class Growth(NamedTuple):
@@ -60,7 +62,8 @@ def growth_of(op: Op, key: list[Any]) -> Growth | None:
     if len(shape := key[op.lead][0]) != 4 or shape[1] > _MOST_QUERIES:
         return None
     for position in op.forward_positions.indices:
-        if key[position] is not None and key[position][0]:
+        is_table = op.variant is not None and op.names[position] not in _CHECKED_AGAINST_KEYS
+        if key[position] is not None and key[position][0] and not is_table:
             return None
     key, words, tensors = key.copy(), [length], []
     for tensor in op.grows:

@@ -116,7 +116,8 @@ CONDITIONS = st.recursive(
         INTEGERS,
         st.sampled_from(["<", "<=", "==", "!=", ">"]),
         INTEGERS | st.just("2.5"),
-    ),
+    )
+    | st.builds(str.format, st.sampled_from(["{} in t", "{} not in t", "t[{}]"]), INTEGERS),
     lambda x: st.builds("({} {} {})".format, x, st.sampled_from(["and", "or", "and not"]), x),
     max_leaves=3,
 )
@@ -156,6 +157,10 @@ def test_tile_bounds_never_contradict_the_expression(tmp_path_factory, condition
             code.bounds,
             lowest=lambda *a: box(*a).min(),
             highest=lambda *a: box(*a).max(),
+            some_among=lambda t, low, high: ((low <= t) & (t <= high)).any(),
+            all_among=lambda t, low, high: (
+                len({x for x in t if low <= x <= high}) == int(high) - int(low) + 1
+            ),
             **corners,
         )
     assert some or not kept.any()

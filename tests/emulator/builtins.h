@@ -33,6 +33,7 @@ struct alignas(16) float4 {
   inline float name##f(float x, float y) { return __builtin_##name##f(x, y); }     \
   inline double name(double x, double y) { return __builtin_##name(x, y); }
 UNARY(exp) UNARY(log) UNARY(sqrt) UNARY(tanh) UNARY(erf) UNARY(floor) UNARY(rint) UNARY(fabs)
+UNARY(log2) UNARY(sin) UNARY(cos)
 BINARY(fmax) BINARY(fmin) BINARY(pow)
 #undef UNARY
 #undef BINARY

@@ -58,7 +58,8 @@ class _Scores:
         self.hook = None
         if problem.hook is not None and score.size:
             b, h = xp.arange(batch).reshape(-1, 1, 1, 1), xp.arange(heads).reshape(-1, 1, 1)
-            self.hook = ArrayHook(problem.hook, device, real, b=b, h=h, i=position, j=keys.row)
+            places = {"b": b, "h": h, "i": position, "j": keys.row, "r": queries.row.T}
+            self.hook = ArrayHook(problem.hook, device, real, **places)
             if self.hook.code.score is not None:
                 score = self.hook.run(self.hook.code.score, score=score)[0]
             if self.hook.code.keep is not None:

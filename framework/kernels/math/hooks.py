@@ -34,7 +34,8 @@ class ArrayHook:
             return xp.clip(xp.where(x == x, x, 0), -(2.0**62), 2.0**62).astype(INT64)
 
         self.names: dict[str, Any] = {
-            **{name: getattr(xp, name) for name in ("exp", "log", "sqrt", "tanh", "floor")},
+            **{name: getattr(xp, name) for name in ("exp", "log", "log2", "sqrt", "floor")},
+            **{name: getattr(xp, name) for name in ("tanh", "sin", "cos")},
             **{name: getattr(xp, name) for name in ("absolute", "minimum", "maximum")},
             **{f"real{n}": real.type(value) for n, value in enumerate(hook.reals)},
             **{f"int{n}": np.int64(value) for n, value in enumerate(hook.ints)},
@@ -56,7 +57,14 @@ class ArrayHook:
             "negate": xp.logical_not,
             "extent": lambda tensor, axis: tensor.shape[axis],
             "at": lambda tensor, *indices: tensor[self._clamped(tensor, indices)],
+            "among": self._among,
         }
+
+    def _among(self, tensor: Tensor, *indices_and_value: Tensor) -> Tensor:
+        *indices, value = indices_and_value
+        columns = (tensor[..., n] for n in range(tensor.shape[-1]))
+        matches = (column[self._clamped(column, tuple(indices))] == value for column in columns)
+        return functools.reduce(self.xp.logical_or, matches)
 
     def _clamped(self, tensor: Tensor, indices: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple(

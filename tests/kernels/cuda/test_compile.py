@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+import framework
 from framework.base import registry
 from framework.base.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS
 from framework.kernels.cuda.attention.portable import exact_deltas
@@ -15,11 +16,13 @@ from framework.kernels.cuda.attention.shared.variants import Variant
 from framework.kernels.cuda.host import seed
 from framework.kernels.cuda.host.runtime import Unit, compile_unit, typed_unit
 from framework.kernels.cuda.rowwise import paged
+from tests.codegen.test_tables_and_names import WAVES
 from tests.kernels.cuda.test_hooks import DOCUMENTS, EVERY_PRIMITIVE, RELATIVE_BIAS
 
 KERNELS = (FORWARD, QUERY_GRAD, KEY_VALUE_GRAD)
 SHARED_LIMITS = {"sm_75": 64 << 10, "sm_80": 163 << 10, "sm_86": 99 << 10, "sm_90a": 227 << 10}
 SOFTCAP_AND_ALIBI = registry.lookup("attention").variant.hooks[0][1]
+WAVES_AND_LISTS = framework.define(WAVES).mine.op.variant.hooks[0][1]
 
 
 def flash(kernel, dtype, width, **options):
@@ -53,6 +56,7 @@ FLOATS_ON_TENSOR_CORES = [
 ]
 OTHERS = [
     ("sm_90a", flash(FORWARD, FLOAT16, 96, hook=EVERY_PRIMITIVE, few_rows=16)),
+    ("sm_80", flash(FORWARD, FLOAT16, 64, hook=WAVES_AND_LISTS, few_rows=16)),
     ("sm_90a", flash(FORWARD, FLOAT16, 192, hook=DOCUMENTS, mask=FLOAT64)),
     ("sm_90a", tiled(QUERY_GRAD, FLOAT64, None, hook=RELATIVE_BIAS, hook_grads=True)),
     ("sm_80", flash(KEY_VALUE_GRAD, FLOAT16, 64, mask=FLOAT16, mask_grad=True)),

@@ -12,6 +12,7 @@ from framework.kernels.cpu.simd.structs import viewer
 from framework.kernels.cpu.simd.vectors import (
     alike,
     all_lanes,
+    any_lane,
     doubles,
     first_lane,
     int64s,
@@ -22,6 +23,7 @@ from framework.kernels.cpu.simd.vectors import (
     maximum,
     minimum,
     minus,
+    plus,
     real,
     reverse,
     splat,
@@ -33,6 +35,7 @@ from framework.kernels.summaries import MOST_SEARCHED, RUN
 
 operand_at = viewer(HookOperand)
 _LIMIT = 2.0**62
+Box = tuple[tuple[int, ...], tuple[int, ...]]  # the first and the last index of each of four axes
 
 
 @primitive
@@ -129,8 +132,9 @@ def scatter(work: Work, tensor: HookOperand, index: Vec, amount: Vec) -> None:
 
 
 @native
-def _extreme(tensor: HookOperand, low: tuple[int, ...], high: tuple[int, ...], flip: int) -> int:
+def _extreme(tensor: HookOperand, box: Box, flip: int) -> int:
     """The largest element of a box; with `flip` at -1, which inverts the order, the least."""
+    low, high = box
     first, last = _clamp(low[3], tensor.size3), _clamp(high[3], tensor.size3)
     cells, size, level = ints_at(tensor.data), tensor.size3, ints_at(tensor.summary)
     rows = tensor.size0 * tensor.size1 * tensor.size2
@@ -150,8 +154,67 @@ def _extreme(tensor: HookOperand, low: tuple[int, ...], high: tuple[int, ...], f
 
 
 @inline
-def extreme(flip: int, tensor: HookOperand, box: tuple[Vec, ...]) -> int:
+def lowest(tensor: HookOperand, box: Box) -> int:
+    return _extreme(tensor, box, -1)
+
+
+@inline
+def highest(tensor: HookOperand, box: Box) -> int:
+    return _extreme(tensor, box, 0)
+
+
+@inline
+def among(tensor: HookOperand, row: Vec, value: Vec) -> Vec:
+    found = splat(0) != 0
+    for n in range(tensor.size3):
+        found |= read(ints_at(tensor.data), row + n) == value
+    return found
+
+
+@native
+def _holds(cells: Ints, count: int, least: int, largest: int) -> bool:
+    """Whether some cell is from `least` to `largest`."""
+    for at in range(0, count - build.LANES + 1, build.LANES):
+        if any_lane((load(cells + at) >= least) & (load(cells + at) <= largest)):
+            return True
+    found = False
+    for at in range(count & -build.LANES, count):
+        found |= (cells[at] >= least) & (cells[at] <= largest)
+    return found
+
+
+@native
+def some_among(tensor: HookOperand, box: Box) -> bool:
+    """The last axis of `box` has the values that are looked for."""
+    low, high = box
+    count = (_clamp(high[2], tensor.size2) - _clamp(low[2], tensor.size2) + 1) * tensor.size3
+    for i0 in range(_clamp(low[0], tensor.size0), _clamp(high[0], tensor.size0) + 1):
+        for i1 in range(_clamp(low[1], tensor.size1), _clamp(high[1], tensor.size1) + 1):
+            rows = ints_at(tensor.data) + flat(tensor, i0, i1, low[2], 0)
+            if _holds(rows, max(count, 0), low[3], high[3]):
+                return True
+    return False
+
+
+@native
+def all_among(tensor: HookOperand, box: Box) -> bool:
+    low, high = box
+    spare = minus(high[3], low[3])
+    if spare < 0 or spare >= tensor.size3:
+        return False
+    for i0 in range(_clamp(low[0], tensor.size0), _clamp(high[0], tensor.size0) + 1):
+        for i1 in range(_clamp(low[1], tensor.size1), _clamp(high[1], tensor.size1) + 1):
+            for i2 in range(_clamp(low[2], tensor.size2), _clamp(high[2], tensor.size2) + 1):
+                row = ints_at(tensor.data) + flat(tensor, i0, i1, i2, 0)
+                for n in range(spare + 1):
+                    if not _holds(row, tensor.size3, plus(low[3], n), plus(low[3], n)):
+                        return False
+    return True
+
+
+@inline
+def corners(box: tuple[Vec, ...]) -> Box:
     """`box` is (lo0, hi0, lo1, hi1, ...). Its lanes, if it has any, are all alike."""
     low = first_lane(box[0]), first_lane(box[2]), first_lane(box[4]), first_lane(box[6])
     high = first_lane(box[1]), first_lane(box[3]), first_lane(box[5]), first_lane(box[7])
-    return _extreme(tensor, low, high, flip)
+    return low, high

@@ -20,9 +20,10 @@ _COLUMN = """
 def {name}(job, work, tile, lane):
 {operands}
     b, h = work.sequence, lane_heads(tile.first_head, load(tile.head + lane))
-    i = load(tile.row + lane) + work.offset
-{hoisted}
     index, scores, raw_scores, grads = work.index, work.scores, work.raw_scores, work.score_grads
+    r = load(tile.row + lane)
+    i, j = r + work.offset, index[work.key0]
+{hoisted}
     for n in range(work.key0, work.key1):
         j, cell = index[n], n * build.TILE + lane
 {body}
@@ -31,8 +32,8 @@ _BOUNDS = """
 @native
 def bounds(job, work, heads, rows, keys):
 {operands}
-    b, (h_lo, h_hi), (j_lo, j_hi) = work.sequence, heads, keys
-    i_lo, i_hi = rows[0] + work.offset, rows[1] + work.offset
+    b, (h_lo, h_hi), (r_lo, r_hi), (j_lo, j_hi) = work.sequence, heads, rows, keys
+    i_lo, i_hi = r_lo + work.offset, r_hi + work.offset
 {body}
 """
 
@@ -46,7 +47,7 @@ class _TensorReads(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         name = ast.unparse(node.func)
-        if name not in ("at", "extent", "lowest", "highest"):
+        if name not in ("at", "extent", "lowest", "highest", "among", "some_among", "all_among"):
             return node
         tensor, *indices = map(ast.unparse, node.args)
         spec = self.hook.tensors[int(tensor.removeprefix("tensor"))]
@@ -55,9 +56,11 @@ class _TensorReads(ast.NodeTransformer):
         elif name == "at":
             pointer = f"{'reals' if spec.is_real else 'ints'}_at({tensor}.data)"
             text = f"read({pointer}, {_flat(tensor, indices)})"
+        elif name == "among":
+            text = f"among({tensor}, {_flat(tensor, [*indices[:-1], '0'])}, {indices[-1]})"
         else:
             box = ", ".join(["0"] * (8 - len(indices)) + indices)
-            text = f"extreme({-1 if name == 'lowest' else 0}, {tensor}, ({box}))"
+            text = f"{name}({tensor}, corners(({box})))"
         return ast.parse(text, mode="eval").body
 
 
@@ -67,6 +70,39 @@ def _flat(tensor: str, indices: list[str]) -> str:
 
 def _indented(lines: list[str], levels: int) -> str:
     return textwrap.indent("\n".join(lines), "    " * levels)
+
+
+def _names(expression: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.Name)}
+
+
+def _placed(program: Program) -> tuple[list[str], list[str]]:
+    """The lines before the loop over keys, and those in it.
+
+    Neighbouring keys mostly look for the same value in the same rows, so `among` keeps its answer.
+    """
+    by_key, by_score = {"j"}, {"score", "grad"}
+    before, inside = [], []
+    for step, expression in program.steps:
+        line, names = f"{step} = {expression}", _names(expression)
+        if names & by_score:
+            by_score.add(step)
+            inside.append(line)
+            continue
+        before.append(line)  # LLVM drops those that only the loop needs
+        if not names & by_key:
+            continue
+        by_key.add(step)
+        match ast.parse(expression, mode="eval").body:
+            case ast.Call(ast.Name("among"), [_, *operands]):
+                texts = {f"{step}_for{n}": ast.unparse(x) for n, x in enumerate(operands)}
+                notes = [f"{name} = {text}" for name, text in texts.items()]
+                changed = " or ".join(f"any_lane({name} != {text})" for name, text in texts.items())
+                before += notes
+                inside.append(f"if {changed}: {'; '.join([line, *notes])}")
+            case _:
+                inside.append(line)
+    return before, inside
 
 
 def _source(hook: Hook) -> str:
@@ -86,14 +122,7 @@ def _source(hook: Hook) -> str:
     def column(name: str, program: Program | None, first: list[str], last: list[str]) -> str:
         if program is None:
             return f"@inline\ndef {name}(job, work, tile, lane):\n    pass\n"
-        varying = {"j", "score", "grad"}
-        hoisted: list[str] = []
-        steps: list[str] = []
-        for step, expression in program.steps:
-            names = {n.id for n in ast.walk(ast.parse(expression)) if isinstance(n, ast.Name)}
-            if names & varying:
-                varying.add(step)
-            (steps if step in varying else hoisted).append(spelt(f"{step} = {expression}"))
+        hoisted, steps = ([*map(spelt, lines)] for lines in _placed(program))
         body = _indented([*first, *steps, *map(spelt, last)], 2)
         return _COLUMN.format(
             name=name, operands=_indented(operands, 1), hoisted=_indented(hoisted, 1), body=body

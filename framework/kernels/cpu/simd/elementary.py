@@ -21,11 +21,14 @@ from framework.kernels.cpu.simd.language import (
 )
 from framework.kernels.cpu.simd.vectors import (
     absolute,
+    any_lane,
     bits_of,
     copysign,
+    doubles,
     floor,
     fma,
     from_bits,
+    intrinsic,
     maximum,
     minimum,
     real,
@@ -35,6 +38,7 @@ from framework.kernels.lowering.rotation import TURN, TURN_REST
 
 LOG2_E, LN_2, SQRT_2 = math.log2(math.e), math.log(2), math.sqrt(2)
 _SMALL = 0.35  # below this, tanh by way of exp would lose digits
+_MOST_REDUCED = 2.0**22  # up to this angle, taking off whole turns is exact enough
 
 
 def _one_plus_x_times(function: Callable[[Any], Any], end: float, degrees: dict[int, int]) -> Any:
@@ -119,7 +123,8 @@ def exp(x: Vec) -> Vec:
 
 
 @inline
-def log(x: Vec) -> Vec:
+def _logarithm(x: Vec, of_two: float, of_e: float) -> Vec:
+    """In the base in which 2 and e have these logarithms."""
     mantissa, bias = _float_format()
     bits = bits_of(x)
     fraction = from_bits((bits & ((1 << mantissa) - 1)) | (bias << mantissa))
@@ -127,9 +132,19 @@ def log(x: Vec) -> Vec:
     exponent = real(bits >> mantissa) - where(is_high, real(bias - 1), real(bias))
     fraction = where(is_high, fraction * 0.5, fraction)
     ratio = (fraction - 1) / (fraction + 1)
-    result = fma(exponent, LN_2, (ratio + ratio) * _atanh_ratio(ratio * ratio))
+    result = fma(exponent, of_two, ratio * (2 * of_e) * _atanh_ratio(ratio * ratio))
     result = where(x == math.inf, x, result)
     return where(x > 0, result, where(x == 0, real(-math.inf), real(math.nan)))
+
+
+@inline
+def log(x: Vec) -> Vec:
+    return _logarithm(x, LN_2, 1.0)
+
+
+@inline
+def log2(x: Vec) -> Vec:
+    return _logarithm(x, 1.0, LOG2_E)
 
 
 @inline
@@ -145,3 +160,17 @@ def cos_and_sin(angle: Vec) -> tuple[Vec, Vec]:
     turns = floor(angle * (1 / math.tau) + 0.5)
     rest = real(angle - turns * TURN - turns * TURN_REST)
     return _cos_of_root(rest * rest), rest * _sin_ratio(rest * rest)
+
+
+# LLVM calls the C library for each lane.
+_library_cos, _library_sin = primitive(intrinsic("cos")), primitive(intrinsic("sin"))
+
+
+@inline
+def cos(x: Vec) -> Vec:
+    return _library_cos(x) if any_lane(absolute(x) > _MOST_REDUCED) else cos_and_sin(doubles(x))[0]
+
+
+@inline
+def sin(x: Vec) -> Vec:
+    return _library_sin(x) if any_lane(absolute(x) > _MOST_REDUCED) else cos_and_sin(doubles(x))[1]

@@ -179,7 +179,7 @@ def minimum(builder: Builder, x: Value, y: Value) -> Value:
     return builder.select(_binary("fcmp_ordered", "icmp_signed", "<")(builder, x, y), x, y)
 
 
-def _intrinsic(name: str) -> Callable[..., Value]:
+def intrinsic(name: str) -> Callable[..., Value]:
     def emit(builder: Builder, *values: Value) -> Value:
         operands = alike(builder, *values)
         return call(builder, f"llvm.{name}.{suffix(operands[0].type)}", operands[0].type, *operands)
@@ -187,16 +187,16 @@ def _intrinsic(name: str) -> Callable[..., Value]:
     return emit
 
 
-fma = primitive(_intrinsic("fmuladd"))
-sqrt = primitive(_intrinsic("sqrt"))
-floor = primitive(_intrinsic("floor"))
-copysign = primitive(_intrinsic("copysign"))
+fma = primitive(intrinsic("fmuladd"))
+sqrt = primitive(intrinsic("sqrt"))
+floor = primitive(intrinsic("floor"))
+copysign = primitive(intrinsic("copysign"))
 
 
 @primitive
 def absolute(builder: Builder, x: Value) -> Value:
     if is_real(x):
-        return _intrinsic("fabs")(builder, x)
+        return intrinsic("fabs")(builder, x)
     return call(builder, f"llvm.abs.{suffix(x.type)}", x.type, x, I1(0))
 
 

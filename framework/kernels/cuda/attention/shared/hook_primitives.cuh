@@ -24,6 +24,9 @@ INLINE Real real(T x) { return Real(x); }
 INLINE Real infinity() { return infinite(); }
 INLINE Real exp(Real x) { return ::exp(x); }
 INLINE Real log(Real x) { return ::log(x); }
+INLINE Real log2(Real x) { return ::log2(x); }
+INLINE Real sin(Real x) { return ::sin(x); }
+INLINE Real cos(Real x) { return ::cos(x); }
 INLINE Real sqrt(Real x) { return ::sqrt(x); }
 INLINE Real tanh(Real x) { return ::tanh(x); }
 INLINE Real floor(Real x) { return ::floor(x); }
@@ -131,6 +134,49 @@ INLINE i64 lowest(const Tensor<i64, kRank>& tensor, Corner... corners) {
 template <int kRank, class... Corner>
 INLINE i64 highest(const Tensor<i64, kRank>& tensor, Corner... corners) {
   return extreme<true>(tensor, 0, corners...);
+}
+
+// Over the box's axes from the one that `lo` and `hi` bound, in one `row` of the earlier axes. The
+// last `lo` and `hi` are the values that are looked for.
+template <bool kAll, int kRank, class... Rest>
+INLINE bool holds(const Tensor<i64, kRank>& tensor, i64 row, i64 lo, i64 hi, Rest... rest) {
+  const i64 size = tensor.sizes[kRank - 1 - sizeof...(rest) / 2];
+  if constexpr (sizeof...(rest) > 0) {
+    NO_UNROLL for (i64 n = clamp<i64>(lo, 0, size - 1); n <= clamp<i64>(hi, 0, size - 1); ++n) {
+      if (holds<kAll>(tensor, row * size + n, rest...) != kAll) return !kAll;
+    }
+    return kAll;
+  } else if constexpr (kAll) {
+    NO_UNROLL for (; holds<false>(tensor, row, lo, lo); ++lo) {
+      if (lo >= hi) return true;
+    }
+    return false;
+  } else {
+    const i64* cells = tensor.data + row * size;
+    bool found = false;
+    NO_UNROLL for (i64 n = 0; n < size; ++n) found |= lo <= cells[n] && cells[n] <= hi;
+    return found;
+  }
+}
+
+template <int kRank, class... Corner>
+INLINE bool some_among(const Tensor<i64, kRank>& tensor, Corner... corners) {
+  return holds<false>(tensor, 0, corners...);
+}
+
+template <int kRank, class... Corner>
+INLINE bool all_among(const Tensor<i64, kRank>& tensor, Corner... corners) {
+  return holds<true>(tensor, 0, corners...);
+}
+
+template <int kRank, class... Operand>
+INLINE bool among(const Tensor<i64, kRank>& tensor, Operand... operands) {
+  const i64 given[] = {operands...};  // the indices, and then the value
+  i64 row = 0;
+  UNROLL for (int axis = 0; axis < kRank - 1; ++axis) {
+    row = row * tensor.sizes[axis] + clamp<i64>(given[axis], 0, tensor.sizes[axis] - 1);
+  }
+  return holds<false>(tensor, row, given[kRank - 1], given[kRank - 1]);
 }
 
 }  // namespace hook

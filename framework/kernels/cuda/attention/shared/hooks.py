@@ -14,8 +14,8 @@ from framework.kernels.program import Builder
 
 _MOST_SCORES_WITHOUT_SUMMARIES = 2**26  # in a head; making them takes a dozen launches
 _NO_HOOK = Hook((), (), (), None, None, (), None, None)
-_PAIR = "i64 b, i64 h, i64 i, i64 j"
-_BOX = "i64 b, i64 h_lo, i64 h_hi, i64 i_lo, i64 i_hi, i64 j_lo, i64 j_hi"
+_PAIR = "i64 b, i64 h, i64 i, i64 r, i64 j"
+_BOX = "i64 b, i64 h_lo, i64 h_hi, i64 i_lo, i64 i_hi, i64 r_lo, i64 r_hi, i64 j_lo, i64 j_hi"
 
 
 class Tensor(Struct):

@@ -61,8 +61,8 @@ INLINE void differentiate(Scores& scores, Scores& grads, const Visibility& visib
       auto scatter = [&](int number, i64 element, Real amount) VISIT {
         if (kHookGrads && counts) collector.add(1 + number, element, amount);
       };
-      const Real earlier = hook::score_grad(p.hook, b, query.head, visibility.position(query), key,
-                                            before_hook.at[r][c], grad, scatter);
+      const Real earlier = hook::score_grad(p.hook, b, query.head, visibility.position(query),
+                                            query.index, key, before_hook.at[r][c], grad, scatter);
       grad = grad != 0 ? earlier : 0;
     }
     scores.at[r][c] = weight * gain, grads.at[r][c] = grad;

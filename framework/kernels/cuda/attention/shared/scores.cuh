@@ -19,7 +19,8 @@ INLINE void apply_hook_and_mask(Scores& scores, const Visibility& visibility, co
     Scores::for_each([&](int r, int c) VISIT {
       const Query query = pairs.query(r, c);
       scores.at[r][c] = hook::rescore(visibility.p.hook, visibility.sequence.b, query.head,
-                                      visibility.position(query), pairs.key(r, c), scores.at[r][c]);
+                                      visibility.position(query), query.index, pairs.key(r, c),
+                                      scores.at[r][c]);
     });
   }
   if (is_full) return;

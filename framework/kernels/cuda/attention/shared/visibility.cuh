@@ -64,7 +64,7 @@ struct Visibility {
       if constexpr (!kSame<Mask, bool>) score = rounded_sum(score, added);
     }
     if constexpr (hook::kHides) {
-      visible &= hook::keeps(p.hook, sequence.b, query.head, position(query), key);
+      visible &= hook::keeps(p.hook, sequence.b, query.head, position(query), query.index, key);
     }
     if constexpr (kPaged) {
       if (page(p.paging.page_size.quotient(key)) < 0) score = not_a_number();
@@ -89,7 +89,7 @@ struct Visibility {
 
   INLINE Cover kept(const Box& box) const {
     return hook::bounds(p.hook, sequence.b, box.h_lo, box.h_hi, box.i_lo + offset,
-                        box.i_hi + offset, box.j_lo, box.j_hi);
+                        box.i_hi + offset, box.i_lo, box.i_hi, box.j_lo, box.j_hi);
   }
 
   // For a box that meets the window and lies within the lengths.
