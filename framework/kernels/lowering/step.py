@@ -7,7 +7,7 @@ from framework.base.dtypes import Tensor
 from framework.kernels.dropout import Dropout
 from framework.kernels.program import Builder
 
-IDENTITY, RELU, GELU = range(3)
+IDENTITY, RELU, GELU, SILU = range(4)
 MOST_BAND_ROWS = 1024  # that a kernel sums in float32; the bands' sums add up in float64
 
 
@@ -15,16 +15,21 @@ class Norm(NamedTuple):
     scale: Tensor | None  # [columns], any float dtype; None is 1
     shift: Tensor | None  # likewise; None is 0
     epsilon: float
+    centres: bool = True  # False is RMSNorm, which leaves the mean in
 
 
 class Step(NamedTuple):
     """`out = norm(residual + gain * dropout(activation(x + bias)))`, on `[rows, columns]`.
 
+    The activation is multiplied by `gated + gated_bias` if that is given, and the residual by
+    `residual_gain`.
+
     Tensors have any strides, but those that are written have contiguous rows. `out` may be `x`.
     Dropout's grid is `[1, 1, rows, columns]`, and only `gain` rescales what it keeps.
 
     Backward takes a second Step of gradients. It reads `out`, and writes `x` (which may be `out`)
-    and whichever of `bias`, `residual` and the norm's parameters are not None.
+    and whichever of `bias`, `residual` and the norm's parameters are not None. It takes no step
+    with a gate, SiLU, RMSNorm or a `residual_gain`.
     """
 
     x: Tensor
@@ -35,6 +40,9 @@ class Step(NamedTuple):
     gain: float = 1.0
     residual: Tensor | None = None
     norm: Norm | None = None
+    residual_gain: float = 1.0
+    gated: Tensor | None = None  # like `x`
+    gated_bias: Tensor | None = None  # in the dtype of `bias`
 
     @property
     def parameters(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

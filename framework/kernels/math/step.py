@@ -8,13 +8,15 @@ from framework.base.devices import device_of
 from framework.base.dtypes import ACCUMULATOR, Tensor
 from framework.kernels.dropout import kept
 from framework.kernels.lowering import normal
-from framework.kernels.lowering.step import GELU, RELU, Step
+from framework.kernels.lowering.step import GELU, RELU, SILU, Step
 
 
 def _activate(xp: Any, activation: int, x: Tensor) -> tuple[Tensor, Tensor]:
     """The activation's value and its slope."""
     if activation == RELU:
         return xp.where(x < 0, 0, x), x > 0
+    if activation == SILU:
+        return x / (1 + xp.exp(-x)), None
     if activation != GELU:
         return x, 1
     distance, bell = xp.minimum(abs(x), normal.FARTHEST), xp.exp(-0.5 * x * x)
@@ -40,11 +42,14 @@ class _Rows:
             for parameter, default in zip(step.parameters, (0, 1, 0), strict=True)
         )
         activated, self.slope = _activate(xp, step.activation, step.x.astype(real) + bias)
+        if step.gated is not None:
+            gated_bias = 0 if step.gated_bias is None else step.gated_bias.astype(real)
+            activated = activated * (step.gated.astype(real) + gated_bias)
         self.values = self.drop(activated)
         if step.residual is not None:
-            self.values = self.values + step.residual.astype(real)
+            self.values = self.values + step.residual.astype(real) * step.residual_gain
         if step.norm is not None:
-            centred = self.values - _mean(self.values)
+            centred = self.values - _mean(self.values) if step.norm.centres else self.values
             self.inverse_deviation = 1 / xp.sqrt(_mean(centred * centred) + step.norm.epsilon)
             self.values = centred * self.inverse_deviation
 

@@ -17,7 +17,7 @@ LAYOUTS = {
     "columns": lambda fences, x: fences.copy(x.T).T,
     "gapped": lambda fences, x: fences.copy(x.repeat(2, 1)[::-1])[::-1, 1::2],
 }
-sizes, layouts = st.integers(1, 150) | st.sampled_from([4, 16, 64]), st.sampled_from([*LAYOUTS])
+sizes, layouts = st.integers(1, 150) | st.sampled_from([1, 4, 7, 16, 64]), st.sampled_from([*LAYOUTS])
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -25,6 +25,10 @@ sizes, layouts = st.integers(1, 150) | st.sampled_from([4, 16, 64]), st.sampled_
 @given(st.tuples(sizes, sizes, sizes), layouts, layouts, st.booleans())
 @example((1100, 33, 70), "rows", "rows", False)
 @example((24, 2051, 130), "columns", "columns", True)
+@example((1, 1001, 700), "rows", "rows", False)
+@example((16, 523, 1301), "gapped", "rows", False)
+@example((3, 9001, 70), "rows", "rows", False)
+@example((13, 1001, 701), "rows", "columns", False)
 @example((52, 1100, 1100), "rows", "rows", False)
 def test_products_are_right_and_stay_in_bounds(dtype, shape, left, right, transposed):
     (rows, depth, columns), fences = shape, Fences()

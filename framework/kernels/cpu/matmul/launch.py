@@ -8,38 +8,18 @@ from framework.kernels.cpu.attention.schedule import lanes_per_tile
 from framework.kernels.cpu.host.compiler import Build
 from framework.kernels.cpu.host.launch import launch_kernel, thread_count
 from framework.kernels.cpu.host.records import size_of
+from framework.kernels.cpu.matmul import thin_launch
 from framework.kernels.cpu.rowwise.records import (
     MOST_LANES,
     PRODUCT_STRIP,
     ProductJob,
     ProductWork,
-    ThinJob,
-    ThinWork,
 )
 from framework.kernels.program import Builder
 
 _STREAM_COST = 16  # floating-point operations that take as long as reading one element
-_THIN_ROWS = 16  # up to this many, packing the weights would take longer than multiplying by them
 _MOST_BAND, _LEAST_BAND = 1032, 48  # rows, in whole register tiles
 _TASKS_PER_THREAD = 8
-
-
-def _in_vectors(matrix: View) -> bool:
-    return matrix.strides[1] == matrix.itemsize and matrix.shape[1] % MOST_LANES == 0
-
-
-def _thin(program: Builder, a: View, b: View, out: View, work: float) -> None:
-    (rows, depth), columns = a.shape, b.shape[1]
-    band = round_up(ceil_div(columns, thread_count(program, work)), 4 * MOST_LANES)
-    a_row = round_up(depth, MOST_LANES)
-    scratch_bytes = size_of(ThinWork, rows * max(a_row, band) * ACCUMULATOR[a.dtype].itemsize)
-    build, job = (
-        Build(a.dtype, flags=("narrow",)),
-        ThinJob(a=a, b=b, out=out, band=band, a_row=a_row),
-    )
-    launch_kernel(
-        program, "matmul.thin:task", build, job, ceil_div(columns, band), work, scratch_bytes
-    )
 
 
 def _in_panels(program: Builder, a: View, b: View, out: View, work: float) -> None:
@@ -72,8 +52,6 @@ def matmul(program: Builder, a: View, b: View, out: View) -> None:
     work = b.size * (_STREAM_COST + 2 * a.shape[0])
     if not (a.size and b.size):
         program.copy(out, 0)
-    elif a.shape[0] <= _THIN_ROWS and (_in_vectors(b) or _in_vectors(b.T)):
-        _thin(program, a, b, out, work)
-    else:
-        with program.scope():
-            _in_panels(program, a, b, out, work)
+        return
+    with program.scope():
+        (thin_launch.matmul if thin_launch.takes(a, b) else _in_panels)(program, a, b, out, work)

@@ -73,6 +73,10 @@ class StepJob(NamedTuple):
     threshold: int
     gain: float
     epsilon: float  # negative for no norm
+    centres: int
+    residual_gain: float
+    gated: Array
+    gated_bias: Array
     band: int  # the rows of one task
     x_grad: Array = ABSENT
     residual_grad: Array = ABSENT
@@ -94,26 +98,11 @@ class BandSumJob(NamedTuple):
 class StepWork:
     matrix_bytes: int
     bias: Matrix
+    gated_bias: Matrix
     scale: Matrix
     shift: Matrix
     values: Matrix
     slopes: Matrix
-
-
-class ThinJob(NamedTuple):
-    a: Array
-    b: Array
-    out: Array
-    band: int  # the columns of one task
-    a_row: int  # the reals in a scratch row of `a`
-
-
-class ThinWork:
-    matrix_bytes: int
-    addresses: Annotated[Ints, _LIST_BYTES]
-    dots: Annotated[Reals, 4 * TILE_BYTES]
-    a: Matrix
-    sums: Matrix
 
 
 class ProductJob(NamedTuple):

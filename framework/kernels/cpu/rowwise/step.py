@@ -30,8 +30,9 @@ from framework.kernels.cpu.simd.vectors import (
     where,
 )
 from framework.kernels.lowering.normal import CENTRE, DENSITY_AT_ZERO, FARTHEST, tail_coefficients
-from framework.kernels.lowering.step import GELU, RELU
+from framework.kernels.lowering.step import GELU, RELU, SILU
 
+Inputs = tuple[Row, Row, Row]  # of `x`, `gated` and the residual
 _as_work = viewer(StepWork)
 
 
@@ -48,6 +49,8 @@ def _activate(activation: int, x: Vec) -> tuple[Vec, Vec]:
     """The activation's value and its slope."""
     if activation == RELU:
         return where(x < 0, 0, x), where(x > 0, real(1), 0)
+    if activation == SILU:
+        return x / (1 + exp(-x)), real(0)
     if activation != GELU:
         return x, real(1)
     distance, bell = minimum(FARTHEST, absolute(x)), exp(x * x * -0.5)
@@ -70,6 +73,8 @@ def _open(job: StepJob, scratch: int) -> StepWork:
     work, size = _as_work(scratch), job.x.shape[1]
     work.matrix_bytes = ((size + build.LANES - 1) & -build.LANES) * build.REAL_BYTES
     _read_parameter(work.bias, job.bias, job.bias_kind, size, 0.0)
+    if given(job.gated):
+        _read_parameter(work.gated_bias, job.gated_bias, job.bias_kind, size, 0.0)
     if job.epsilon >= 0:
         _read_parameter(work.scale, job.scale, job.scale_kind, size, 1.0)
         _read_parameter(work.shift, job.shift, job.shift_kind, size, 0.0)
@@ -82,6 +87,11 @@ def _row(matrix: Array, row: int) -> Row:
     if given(matrix):
         return open_row(row_of(matrix, row), matrix.strides[1], matrix.shape[1])
     return open_row(0, 0, 0)
+
+
+@inline
+def _inputs(job: StepJob, row: int) -> Inputs:
+    return _row(job.x, row), _row(job.gated, row), _row(job.residual, row)
 
 
 @inline
@@ -98,16 +108,18 @@ def _dropout_key(job: StepJob, row: int) -> tuple[Vec, Vec]:
 
 @inline
 def _value(
-    job: StepJob, bias: Reals, key: tuple[Vec, Vec], rows: tuple[Row, Row], at: int
+    job: StepJob, biases: tuple[Reals, Reals], key: tuple[Vec, Vec], rows: Inputs, at: int
 ) -> tuple[Vec, Vec]:
     """A vector of `x` and the residual as the norm receives it, and its slope in `x`."""
-    x, slope = _activate(job.activation, get(rows[0], at) + load(bias + at))
+    x, slope = _activate(job.activation, get(rows[0], at) + load(biases[0] + at))
+    if given(job.gated):
+        x *= get(rows[1], at) + load(biases[1] + at)
     x, slope = x * job.gain, slope * job.gain
     if given(job.seed_offset):
         keep = kept(key[0], key[1], int32s(lane_numbers()) + at, job.threshold)
         x, slope = where(keep, x, 0), where(keep, slope, 0)
     if given(job.residual):
-        x += get(rows[1], at)
+        x = fma(get(rows[2], at), job.residual_gain, x)
     return x, slope
 
 
@@ -125,19 +137,19 @@ def _centre(values: Reals, sums: Vec, size: int, epsilon: float) -> Vec:
 @native
 def forward(job: StepJob, task: int, scratch: int) -> None:
     work, size, has_norm = _open(job, scratch), job.x.shape[1], job.epsilon >= 0
-    bias, scale, shift, values = work.bias, work.scale, work.shift, work.values
+    biases, scale, shift, values = (work.bias, work.gated_bias), work.scale, work.shift, work.values
     for row in range(task * job.band, min((task + 1) * job.band, job.x.shape[0])):
         key, out, sums = _dropout_key(job, row), _row(job.out, row), real(0)
-        inputs = _row(job.x, row), _row(job.residual, row)
+        inputs = _inputs(job, row)
         for at in range(0, size, build.LANES):
-            x = _value(job, bias, key, inputs, at)[0]
+            x = _value(job, biases, key, inputs, at)[0]
             if has_norm:
                 store(values + at, x)
                 sums += _inside(x, size - at)
             else:
                 write(out, at, x)
         if has_norm:
-            inverse = _centre(values, sums, size, job.epsilon)
+            inverse = _centre(values, sums if job.centres else real(0), size, job.epsilon)
             for at in range(0, size, build.LANES):
                 write(out, at, fma(load(values + at) * inverse, load(scale + at), load(shift + at)))
 
@@ -150,16 +162,17 @@ def _add(sums: Reals, x: Vec) -> None:
 @native
 def backward(job: StepJob, task: int, scratch: int) -> None:
     work, size = _open(job, scratch), job.x.shape[1]
-    bias, scale, values, slopes = work.bias, work.scale, work.values, work.slopes
+    biases, scale = (work.bias, work.gated_bias), work.scale
+    values, slopes = work.values, work.slopes
     bias_sums = reals_at(locate(job.column_sums, task, 0, 0))
     scale_sums = reals_at(locate(job.column_sums, task, 1, 0))
     shift_sums = reals_at(locate(job.column_sums, task, 2, 0))
     for row in range(task * job.band, min((task + 1) * job.band, job.x.shape[0])):
         key, out_grad, sums = _dropout_key(job, row), _row(job.out, row), real(0)
-        inputs = _row(job.x, row), _row(job.residual, row)
+        inputs = _inputs(job, row)
         x_grad, residual_grad = _row(job.x_grad, row), _row(job.residual_grad, row)
         for at in range(0, size, build.LANES):
-            x, slope = _value(job, bias, key, inputs, at)
+            x, slope = _value(job, biases, key, inputs, at)
             sums += _inside(x, size - at)
             store(values + at, x)
             store(slopes + at, slope)

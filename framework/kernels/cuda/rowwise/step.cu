@@ -1,8 +1,8 @@
-// The fused step of lowering/step.py: bias, activation, dropout, residual and layer norm.
+// The fused step of lowering/step.py: bias, activation, gate, dropout, residual and norm.
 #include "dropout.cuh"
 #include "quads.cuh"
 
-constexpr int kRelu = 1, kGelu = 2;
+constexpr int kRelu = 1, kGelu = 2, kSilu = 3;
 constexpr int kStrip = 4 * 32;  // the columns that a warp covers at once
 
 RECORD(StepTensors);
@@ -19,6 +19,7 @@ struct Activated {
 
 INLINE Activated activate(int activation, Real x) {
   if (activation == kRelu) return {x < 0 ? 0 : x, Real(x > 0)};
+  if (activation == kSilu) return {x / (1 + exponential(-x)), 0};
   if (activation != kGelu) return {x, 1};
   const Real below = Real(0.5) + Real(0.5) * erf(x * Real(0.70710678118654752));
   return {x * below, below + x * exponential(Real(-0.5) * x * x) * Real(0.39894228040143268)};
@@ -50,11 +51,13 @@ struct Row {
   template <class Visit>
   INLINE void each(int first, Visit visit) const {
     const Quad x = of(p.x).load(first);
+    const Quad gated = p.gated.data ? of(p.gated).load(first) : Quad{};
     const Quad residual = p.residual.data ? of(p.residual).load(first) : Quad{};
     UNROLL for (int n = 0; n < 4; ++n) {
       if (first + n >= p.columns) continue;
-      const Activated a = activate(p.activation, x.at[n] + parameter(p.bias, first + n, 0));
-      visit(n, residual.at[n] + drop(a.value, first + n), a.slope);
+      Activated a = activate(p.activation, x.at[n] + parameter(p.bias, first + n, 0));
+      if (p.gated.data) a.value *= gated.at[n] + parameter(p.gated_bias, first + n, 0);
+      visit(n, residual.at[n] * p.residual_gain + drop(a.value, first + n), a.slope);
     }
   }
 
@@ -68,7 +71,7 @@ struct Row {
   }
 
   INLINE Moments moments() const {
-    const Real mean = mean_of([](Real x) { return x; });
+    const Real mean = p.centres ? mean_of([](Real x) { return x; }) : 0;
     const Real variance = mean_of([&](Real x) { return (x - mean) * (x - mean); });
     return {mean, rsqrt(variance + p.epsilon)};
   }

@@ -33,11 +33,15 @@ class StepTensors(Struct):
 
 class StepParams(StepTensors):
     dropout: Dropout | None
+    gated: Strided2
+    gated_bias: Floats1
     flip: Annotated[int, "u64"]
     rows: I64
     columns: Int
     activation: Int
     has_norm: Int
+    centres: Int
+    residual_gain: Real
     gain: Real
     epsilon: Real
 
@@ -61,11 +65,15 @@ def _parameters(step: Step) -> StepParams:
     return StepParams(
         **vars(_tensors(step)),
         dropout=dropout(step.dropout),
+        gated=strided(step.gated),
+        gated_bias=floats(step.gated_bias),
         flip=0 if step.dropout is None else step.dropout.flip,
         rows=step.x.shape[0],
         columns=step.x.shape[1],
         activation=step.activation,
         has_norm=step.norm is not None,
+        centres=step.norm is not None and step.norm.centres,
+        residual_gain=step.residual_gain,
         gain=step.gain,
         epsilon=0 if step.norm is None else step.norm.epsilon,
     )
