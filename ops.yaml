@@ -729,7 +729,7 @@
   kernel :
     lower : lowering.fused.feedforward
     batch_axes : {x : -2}
-    func :
+    func : &block
       - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.block_launch.forward}
       - {device : cuda, backend : [flash, mem_efficient], run : cuda.rowwise.block.forward}
       - {device : [cpu, cuda], backend : math, run : math.block.forward}
@@ -802,7 +802,7 @@
     batch_axes : {x : -3, cache_kv : -4, attn_mask : -4}
     head_size : qkv
     calls_ops : true
-    func :
+    func : &attention_block
       - {device : cpu, backend : flash, run : cpu.rowwise.block_launch.forward, max_head_size : 256}
       - {device : cpu, backend : mem_efficient, run : cpu.rowwise.block_launch.forward}
       - {device : cuda, backend : flash, run : cuda.rowwise.block.forward, dtypes : [float16, bfloat16],
@@ -875,3 +875,135 @@
   kernel :
     calls_ops : true
     func : *block_grad
+
+- op : fused_linear
+  args : (Tensor x, Tensor weight, Tensor bias = None, bool transpose_weight = false,
+          str name = None)
+  output : Tensor(out)
+  infer_meta : {func : transformer.linear}
+  kernel :
+    lower : lowering.linear.linear
+    batch_axes : {x : -2}
+    func : *block
+  backward : fused_linear_grad
+  doc : |
+    Compute `x @ weight + bias` on `[..., features]`, with the products of the fused blocks.
+
+    - `weight`: `[features, outputs]`, or with `transpose_weight`, `[outputs, features]`. It has the
+      dtype of `x`. Neither layout is copied.
+    - `bias`: `[outputs]`, of any float dtype.
+  samples :
+    - {x : [2, 19, 20], weight : [20, 43], bias : [43]}
+    - {x : [3, 70], weight : [37, 70], transpose_weight : true,
+       bias : {shape : [37], dtype : float32}}
+    - {x : [33], weight : [33, 130]}
+    - {x : [2, 0], weight : [0, 5], bias : [5]}
+    - {x : [0, 3, 8], weight : [8, 4], bias : [4]}
+    - {x : [2, 8], weight : [8, 0]}
+    - {x : [2, 8], weight : [4, 8], raises : ValueError, match : weight must be}
+    - {x : [0, 8], weight : [8, 4], bias : [8], raises : ValueError, match : bias must be}
+    - {x : [2, 8], weight : {shape : [8, 4], dtype : float64}, raises : TypeError, match : one dtype}
+
+- backward_op : fused_linear_grad
+  forward : fused_linear
+  output : Tensor(x_grad), Tensor(weight_grad), Tensor(bias_grad)
+  optional : x_grad, weight_grad, bias_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel :
+    func : *block_grad
+
+- op : fused_multi_transformer
+  args : (Tensor x, Tensor[] ln_scales, Tensor[] ln_biases, Tensor[] qkv_weights,
+          Tensor[] qkv_biases, Tensor[] linear_weights, Tensor[] linear_biases,
+          Tensor[] ffn_ln_scales, Tensor[] ffn_ln_biases, Tensor[] ffn1_weights,
+          Tensor[] ffn1_biases, Tensor[] ffn2_weights, Tensor[] ffn2_biases,
+          bool pre_layer_norm = true, float epsilon = 1e-5, float residual_alpha = 1.0,
+          Tensor[] cache_kvs = None, IntArray beam_offset = None, Tensor[] pre_caches = None,
+          IntArray seq_lens = None, Tensor rotary_embs = None, IntArray time_step = None,
+          Tensor attn_mask = None, float dropout_rate = 0.0, int rotary_emb_dims = 0,
+          str activation = "gelu", bool training = false, str mode = "upscale_in_train",
+          bool trans_qkvw = true, int ring_id = -1, str norm_type = "layernorm",
+          bool use_neox_rotary_style = false, int gqa_group_size = -1, str name = None)
+  optional : ln_scales, ln_biases, qkv_biases, linear_biases, ffn_ln_scales, ffn_ln_biases,
+             ffn1_biases, ffn2_biases
+  output : Tensor(out), Tensor[](cache_kvs_out){cache_kvs.size()}, Tensor(context),
+           Tensor(seed_offset)
+  inplace : (cache_kvs -> cache_kvs_out)
+  intermediate : context, seed_offset
+  returned_when : {cache_kvs_out : cache_kvs}
+  infer_meta : {func : transformer.multi_transformer}
+  kernel :
+    lower : lowering.transformer.multi_transformer
+    head_size : context
+    calls_ops : true
+    func : *attention_block
+  doc : |
+    All the layers of a transformer on `[batch, length, features]`, for inference.
+
+    Each list has a tensor for each layer. Weights and caches have the dtype of `x`. Biases and norm
+    parameters may be of any float dtype, or None. `H` heads of size `D` share `Hk` key heads.
+
+    - `qkv_weights`: `[3, H, D, features]`. With `gqa_group_size = Hk`, `[H + 2 Hk, D, features]`.
+      Without `trans_qkvw`, `features` comes first. `qkv_biases` lack that axis, or are flat.
+    - `linear_weights`, `ffn1_weights`, `ffn2_weights`: `[H * D, features]`, `[features, hidden]`
+      and `[hidden, features]`.
+    - `activation`: `"gelu"` or `"relu"`. With `"geglu"` or `"swiglu"`, `ffn1_weights` has
+      `2 * hidden` columns, whose first half is activated and multiplies the second.
+    - `norm_type`: `"layernorm"` or `"rmsnorm"`. It comes before each block if `pre_layer_norm`, and
+      otherwise after it. Each block adds `residual_alpha` times its input.
+    - `cache_kvs`: `[2, batch, Hk, slots, D]`, written in place.
+    - `pre_caches`: `[2, batch, Hk, prefix, D]`, keys and values that come before the prompt.
+    - `time_step`: None for a prompt. Otherwise `x` has one token, and this many are cached.
+    - `seq_lens`: `[batch]`. For a prompt, its lengths. With `time_step`, each sequence's own step,
+      where 0 skips the sequence. Rows that are left out give zeros.
+    - `rotary_embs`: cosines and sines, `[2, batch or 1, 1, rows, D or D / 2]`, with
+      `rotary_emb_dims=1`. A token takes the row of its position, or if decoding, the only row.
+      Neighbours turn together. With `use_neox_rotary_style` halves do, within each of
+      `rotary_emb_dims` equal parts of a head.
+    - `attn_mask`: `[batch or 1, H or 1, length, keys]`, or the top-left corner of a larger one.
+      Float: added. Bool or integer: nonzero keeps. A prompt is causal only if there is no mask.
+    - `dropout_rate`, `training`, `mode`: as in `fused_bias_dropout_residual_layer_norm`, for the
+      attention weights, the activation and each block's result.
+    - `ring_id`: the process group whose ranks each hold some heads and a slice of `hidden`, or -1.
+
+    Returns `out`, or with `cache_kvs`, `(out, cache_kvs)`.
+  samples :
+    - {x : [2, 19, 16], ln_scales : &scales [[16], [16]], ln_biases : *scales,
+       qkv_weights : [&qkv {shape : [3, 2, 8, 16], scale : 0.15}, *qkv],
+       qkv_biases : [[3, 2, 8], null], linear_biases : *scales, ffn2_biases : *scales,
+       linear_weights : &square [&weight {shape : [16, 16], scale : 0.15}, *weight],
+       ffn_ln_scales : *scales, ffn_ln_biases : *scales, ffn1_weights : *square,
+       ffn1_biases : *scales, ffn2_weights : *square, pre_layer_norm : false, residual_alpha : 1.5,
+       attn_mask : {shape : [2, 1, 19, 19], hidden : 0.2}, dropout_rate : 0.1, training : true}
+    - {x : [2, 5, 16], ln_scales : [{shape : [16], dtype : float32}], ln_biases : null,
+       qkv_weights : [{shape : [4, 8, 16], scale : 0.15}], qkv_biases : [[32]],
+       linear_weights : [*weight], linear_biases : null, ffn_ln_scales : [[16]],
+       ffn_ln_biases : null, ffn1_weights : [{shape : [16, 18], scale : 0.15}],
+       ffn1_biases : [[18]], ffn2_weights : [{shape : [9, 16], scale : 0.15}], ffn2_biases : null,
+       cache_kvs : [[2, 2, 1, 9, 8]], pre_caches : [[2, 2, 1, 3, 8]], seq_lens : [5, 2],
+       rotary_embs : {shape : [2, 1, 1, 9, 8], dtype : float32, scale : 0.7}, rotary_emb_dims : 1,
+       use_neox_rotary_style : true, activation : swiglu, norm_type : rmsnorm, gqa_group_size : 1}
+    - {x : [2, 1, 16], qkv_weights : [{shape : [16, 3, 2, 8], scale : 0.15}], trans_qkvw : false,
+       cache_kvs : [[2, 2, 2, 9, 8]], time_step : [8], seq_lens : [0, 8], rotary_emb_dims : 1,
+       rotary_embs : [2, 2, 1, 1, 4], attn_mask : {shape : [2, 2, 1, 8], dtype : bool},
+       ln_scales : null, ln_biases : null, qkv_biases : null, linear_biases : null,
+       ffn_ln_scales : null, ffn_ln_biases : null, ffn1_biases : null, ffn2_biases : null,
+       linear_weights : [*weight], ffn1_weights : [*weight], ffn2_weights : [*weight]}
+    - {x : [2, 0, 16], qkv_weights : [*qkv], cache_kvs : [[2, 2, 2, 9, 8]],
+       ln_scales : null, ln_biases : null, qkv_biases : null, linear_biases : null,
+       ffn_ln_scales : null, ffn_ln_biases : null, ffn1_biases : null, ffn2_biases : null,
+       linear_weights : [*weight], ffn1_weights : [*weight], ffn2_weights : [*weight]}
+    - {x : [0, 1, 16], qkv_weights : [*qkv], cache_kvs : [[2, 0, 2, 9, 8]], time_step : 3,
+       ln_scales : null, ln_biases : null, qkv_biases : null, linear_biases : null,
+       ffn_ln_scales : null, ffn_ln_biases : null, ffn1_biases : null, ffn2_biases : null,
+       linear_weights : [*weight], ffn1_weights : [*weight], ffn2_weights : [*weight]}
+    - {x : [2, 1, 16], qkv_weights : [*qkv], cache_kvs : [[2, 2, 2, 9, 8]], time_step : 9,
+       ln_scales : null, ln_biases : null, qkv_biases : null, linear_biases : null,
+       ffn_ln_scales : null, ffn_ln_biases : null, ffn1_biases : null, ffn2_biases : null,
+       linear_weights : [*weight], ffn1_weights : [*weight], ffn2_weights : [*weight],
+       raises : ValueError, match : time_step must be from 0 to 8}
+    - {x : [0, 1, 16], qkv_weights : [[7, 8, 16]], gqa_group_size : 2,
+       ln_scales : null, ln_biases : null, qkv_biases : null, linear_biases : null,
+       ffn_ln_scales : null, ffn_ln_biases : null, ffn1_biases : null, ffn2_biases : null,
+       linear_weights : [*weight], ffn1_weights : [*weight], ffn2_weights : [*weight],
+       raises : ValueError, match : number of key heads}

@@ -6,13 +6,14 @@ from framework.generated import Tensor
 
 _g.require_format(2, __name__)
 _call = _g.call
+_call_with_lists = _g.call_with_lists
 
 __all__ = [
     'attention', 'flash_attention', 'flash_attn_qkvpacked', 'flash_attn_unpadded',
     'flash_attn_varlen_qkvpacked', 'flashmask_attention', 'fused_bias_dropout_residual_layer_norm',
-    'fused_feedforward', 'fused_multi_head_attention', 'memory_efficient_attention',
-    'merge_attention', 'scaled_dot_product_attention', 'sparse_attention',
-    'variable_length_memory_efficient_attention', 'write_kv_cache',
+    'fused_feedforward', 'fused_linear', 'fused_multi_head_attention', 'fused_multi_transformer',
+    'memory_efficient_attention', 'merge_attention', 'scaled_dot_product_attention',
+    'sparse_attention', 'variable_length_memory_efficient_attention', 'write_kv_cache',
 ]
 
 _forward_scaled_dot_product_attention = (_g.Kernel('framework.kernels.cpu.attention.launch:forward', ('cpu',), ('flash',), max_head_size=256, builds=True),
@@ -725,3 +726,104 @@ def fused_multi_head_attention(
     Returns `out`, or with `cache_kv`, `(out, a new cache that ends with this call's tokens)`.
     """
     return _call(_op_fused_multi_head_attention, [x, qkv_weight, linear_weight, pre_layer_norm, pre_ln_scale, pre_ln_bias, ln_scale, ln_bias, pre_ln_epsilon, qkv_bias, linear_bias, cache_kv, attn_mask, dropout_rate, attn_dropout_rate, ln_epsilon, training, mode, ring_id, add_residual, num_heads, transpose_qkv_wb, name])
+
+
+@_g.declares(_op_fused_linear := _g.Op(name='fused_linear', args=_g.args('Tensor x', 'Tensor weight', 'Tensor? bias', 'bool transpose_weight', 'str? name'), outputs=(_g.Output('out'),),
+    infer_meta=_g.Function('framework.infermeta.transformer:linear', ('x', 'weight', 'bias', 'transpose_weight')),
+    kernels=_g.Kernels(_forward_fused_feedforward, ('x', 'weight', 'bias', 'transpose_weight'), lower='framework.kernels.lowering.linear:linear', lower_builds=True),
+    data_type='x', batch_axes=(('x', -2),),
+    backward=_g.Backward(name='fused_linear_grad', args=('x', 'weight', 'bias', 'transpose_weight', 'name', 'out', 'out_grad'),
+        outputs=(_g.Output('x_grad', optional=True, zeroed=True), _g.Output('weight_grad', optional=True, zeroed=True),
+            _g.Output('bias_grad', optional=True, zeroed=True)),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('x', 'weight', 'bias')), kernels=_g.Kernels(_backward_fused_feedforward, ())),
+    samples=({'x': [2, 19, 20], 'weight': [20, 43], 'bias': [43]},
+        {'x': [3, 70], 'weight': [37, 70], 'transpose_weight': True, 'bias': {'shape': [37], 'dtype': 'float32'}}, {'x': [33], 'weight': [33, 130]},
+        {'x': [2, 0], 'weight': [0, 5], 'bias': [5]}, {'x': [0, 3, 8], 'weight': [8, 4], 'bias': [4]}, {'x': [2, 8], 'weight': [8, 0]},
+        {'x': [2, 8], 'weight': [4, 8], 'raises': 'ValueError', 'match': 'weight must be'},
+        {'x': [0, 8], 'weight': [8, 4], 'bias': [8], 'raises': 'ValueError', 'match': 'bias must be'},
+        {'x': [2, 8], 'weight': {'shape': [8, 4], 'dtype': 'float64'}, 'raises': 'TypeError', 'match': 'one dtype'})))
+def fused_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, transpose_weight: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """Compute `x @ weight + bias` on `[..., features]`, with the products of the fused blocks.
+
+    - `weight`: `[features, outputs]`, or with `transpose_weight`, `[outputs, features]`. It has the
+      dtype of `x`. Neither layout is copied.
+    - `bias`: `[outputs]`, of any float dtype.
+    """
+    return _call(_op_fused_linear, [x, weight, bias, transpose_weight, name])
+
+
+@_g.declares(_op_fused_multi_transformer := _g.Op(name='fused_multi_transformer',
+    args=_g.args('Tensor x', 'Tensor[]? ln_scales', 'Tensor[]? ln_biases', 'Tensor[] qkv_weights', 'Tensor[]? qkv_biases', 'Tensor[] linear_weights',
+        'Tensor[]? linear_biases', 'Tensor[]? ffn_ln_scales', 'Tensor[]? ffn_ln_biases', 'Tensor[] ffn1_weights', 'Tensor[]? ffn1_biases',
+        'Tensor[] ffn2_weights', 'Tensor[]? ffn2_biases', 'bool pre_layer_norm', 'float epsilon', 'float residual_alpha', 'Tensor[]? cache_kvs',
+        'IntArray? beam_offset', 'Tensor[]? pre_caches', 'IntArray? seq_lens', 'Tensor? rotary_embs', 'IntArray? time_step', 'Tensor? attn_mask',
+        'float dropout_rate', 'int rotary_emb_dims', 'str activation', 'bool training', 'str mode', 'bool trans_qkvw', 'int ring_id', 'str norm_type',
+        'bool use_neox_rotary_style', 'int gqa_group_size', 'str? name'),
+    outputs=(_g.Output('out'), _g.Output('cache_kvs_out', when='cache_kvs', inplace='cache_kvs', size=('cache_kvs',)), _g.Output('context', intermediate=True),
+        _g.Output('seed_offset', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.transformer:multi_transformer', ('x', 'ln_scales', 'ln_biases', 'qkv_weights', 'qkv_biases', 'linear_weights', 'linear_biases', 'ffn_ln_scales', 'ffn_ln_biases', 'ffn1_weights', 'ffn1_biases', 'ffn2_weights', 'ffn2_biases', 'pre_layer_norm', 'epsilon', 'residual_alpha', 'cache_kvs', 'beam_offset', 'pre_caches', 'seq_lens', 'rotary_embs', 'time_step', 'attn_mask', 'dropout_rate', 'rotary_emb_dims', 'activation', 'training', 'mode', 'trans_qkvw', 'ring_id', 'norm_type', 'use_neox_rotary_style', 'gqa_group_size')),
+    kernels=_g.Kernels(_forward_fused_multi_head_attention, ('x', 'ln_scales', 'ln_biases', 'qkv_weights', 'qkv_biases', 'linear_weights', 'linear_biases', 'ffn_ln_scales', 'ffn_ln_biases', 'ffn1_weights', 'ffn1_biases', 'ffn2_weights', 'ffn2_biases', 'pre_layer_norm', 'epsilon', 'residual_alpha', 'cache_kvs', 'beam_offset', 'pre_caches', 'seq_lens', 'rotary_embs', 'time_step', 'attn_mask', 'dropout_rate', 'rotary_emb_dims', 'activation', 'training', 'mode', 'trans_qkvw', 'ring_id', 'norm_type', 'use_neox_rotary_style', 'gqa_group_size'), lower='framework.kernels.lowering.transformer:multi_transformer', calls_ops=True, lower_builds=True),
+    data_type='x', head_size=('context',),
+    samples=({'x': [2, 19, 16], 'ln_scales': [[16], [16]], 'ln_biases': [[16], [16]], 'qkv_weights': [{'shape': [3, 2, 8, 16], 'scale': 0.15}, {'shape': [3, 2, 8, 16], 'scale': 0.15}], 'qkv_biases': [[3, 2, 8], None], 'linear_biases': [[16], [16]], 'ffn2_biases': [[16], [16]], 'linear_weights': [{'shape': [16, 16], 'scale': 0.15}, {'shape': [16, 16], 'scale': 0.15}], 'ffn_ln_scales': [[16], [16]], 'ffn_ln_biases': [[16], [16]], 'ffn1_weights': [{'shape': [16, 16], 'scale': 0.15}, {'shape': [16, 16], 'scale': 0.15}], 'ffn1_biases': [[16], [16]], 'ffn2_weights': [{'shape': [16, 16], 'scale': 0.15}, {'shape': [16, 16], 'scale': 0.15}], 'pre_layer_norm': False, 'residual_alpha': 1.5, 'attn_mask': {'shape': [2, 1, 19, 19], 'hidden': 0.2}, 'dropout_rate': 0.1, 'training': True},
+        {'x': [2, 5, 16], 'ln_scales': [{'shape': [16], 'dtype': 'float32'}], 'ln_biases': None, 'qkv_weights': [{'shape': [4, 8, 16], 'scale': 0.15}], 'qkv_biases': [[32]], 'linear_weights': [{'shape': [16, 16], 'scale': 0.15}], 'linear_biases': None, 'ffn_ln_scales': [[16]], 'ffn_ln_biases': None, 'ffn1_weights': [{'shape': [16, 18], 'scale': 0.15}], 'ffn1_biases': [[18]], 'ffn2_weights': [{'shape': [9, 16], 'scale': 0.15}], 'ffn2_biases': None, 'cache_kvs': [[2, 2, 1, 9, 8]], 'pre_caches': [[2, 2, 1, 3, 8]], 'seq_lens': [5, 2], 'rotary_embs': {'shape': [2, 1, 1, 9, 8], 'dtype': 'float32', 'scale': 0.7}, 'rotary_emb_dims': 1, 'use_neox_rotary_style': True, 'activation': 'swiglu', 'norm_type': 'rmsnorm', 'gqa_group_size': 1},
+        {'x': [2, 1, 16], 'qkv_weights': [{'shape': [16, 3, 2, 8], 'scale': 0.15}], 'trans_qkvw': False, 'cache_kvs': [[2, 2, 2, 9, 8]], 'time_step': [8], 'seq_lens': [0, 8], 'rotary_emb_dims': 1, 'rotary_embs': [2, 2, 1, 1, 4], 'attn_mask': {'shape': [2, 2, 1, 8], 'dtype': 'bool'}, 'ln_scales': None, 'ln_biases': None, 'qkv_biases': None, 'linear_biases': None, 'ffn_ln_scales': None, 'ffn_ln_biases': None, 'ffn1_biases': None, 'ffn2_biases': None, 'linear_weights': [{'shape': [16, 16], 'scale': 0.15}], 'ffn1_weights': [{'shape': [16, 16], 'scale': 0.15}], 'ffn2_weights': [{'shape': [16, 16], 'scale': 0.15}]},
+        {'x': [2, 0, 16], 'qkv_weights': [{'shape': [3, 2, 8, 16], 'scale': 0.15}], 'cache_kvs': [[2, 2, 2, 9, 8]], 'ln_scales': None, 'ln_biases': None, 'qkv_biases': None, 'linear_biases': None, 'ffn_ln_scales': None, 'ffn_ln_biases': None, 'ffn1_biases': None, 'ffn2_biases': None, 'linear_weights': [{'shape': [16, 16], 'scale': 0.15}], 'ffn1_weights': [{'shape': [16, 16], 'scale': 0.15}], 'ffn2_weights': [{'shape': [16, 16], 'scale': 0.15}]},
+        {'x': [0, 1, 16], 'qkv_weights': [{'shape': [3, 2, 8, 16], 'scale': 0.15}], 'cache_kvs': [[2, 0, 2, 9, 8]], 'time_step': 3, 'ln_scales': None, 'ln_biases': None, 'qkv_biases': None, 'linear_biases': None, 'ffn_ln_scales': None, 'ffn_ln_biases': None, 'ffn1_biases': None, 'ffn2_biases': None, 'linear_weights': [{'shape': [16, 16], 'scale': 0.15}], 'ffn1_weights': [{'shape': [16, 16], 'scale': 0.15}], 'ffn2_weights': [{'shape': [16, 16], 'scale': 0.15}]},
+        {'x': [2, 1, 16], 'qkv_weights': [{'shape': [3, 2, 8, 16], 'scale': 0.15}], 'cache_kvs': [[2, 2, 2, 9, 8]], 'time_step': 9, 'ln_scales': None, 'ln_biases': None, 'qkv_biases': None, 'linear_biases': None, 'ffn_ln_scales': None, 'ffn_ln_biases': None, 'ffn1_biases': None, 'ffn2_biases': None, 'linear_weights': [{'shape': [16, 16], 'scale': 0.15}], 'ffn1_weights': [{'shape': [16, 16], 'scale': 0.15}], 'ffn2_weights': [{'shape': [16, 16], 'scale': 0.15}], 'raises': 'ValueError', 'match': 'time_step must be from 0 to 8'},
+        {'x': [0, 1, 16], 'qkv_weights': [[7, 8, 16]], 'gqa_group_size': 2, 'ln_scales': None, 'ln_biases': None, 'qkv_biases': None, 'linear_biases': None, 'ffn_ln_scales': None, 'ffn_ln_biases': None, 'ffn1_biases': None, 'ffn2_biases': None, 'linear_weights': [{'shape': [16, 16], 'scale': 0.15}], 'ffn1_weights': [{'shape': [16, 16], 'scale': 0.15}], 'ffn2_weights': [{'shape': [16, 16], 'scale': 0.15}], 'raises': 'ValueError', 'match': 'number of key heads'})))
+def fused_multi_transformer(
+    x: Tensor, ln_scales: list[Tensor] | tuple[Tensor, ...] | None,
+    ln_biases: list[Tensor] | tuple[Tensor, ...] | None,
+    qkv_weights: list[Tensor] | tuple[Tensor, ...],
+    qkv_biases: list[Tensor] | tuple[Tensor, ...] | None,
+    linear_weights: list[Tensor] | tuple[Tensor, ...],
+    linear_biases: list[Tensor] | tuple[Tensor, ...] | None,
+    ffn_ln_scales: list[Tensor] | tuple[Tensor, ...] | None,
+    ffn_ln_biases: list[Tensor] | tuple[Tensor, ...] | None,
+    ffn1_weights: list[Tensor] | tuple[Tensor, ...],
+    ffn1_biases: list[Tensor] | tuple[Tensor, ...] | None,
+    ffn2_weights: list[Tensor] | tuple[Tensor, ...],
+    ffn2_biases: list[Tensor] | tuple[Tensor, ...] | None, pre_layer_norm: bool = True,
+    epsilon: float = 1e-05, residual_alpha: float = 1.0,
+    cache_kvs: list[Tensor] | tuple[Tensor, ...] | None = None, beam_offset: Tensor | None = None,
+    pre_caches: list[Tensor] | tuple[Tensor, ...] | None = None, seq_lens: Tensor | None = None,
+    rotary_embs: Tensor | None = None, time_step: Tensor | None = None,
+    attn_mask: Tensor | None = None, dropout_rate: float = 0.0, rotary_emb_dims: int = 0,
+    activation: str = 'gelu', training: bool = False, mode: str = 'upscale_in_train',
+    trans_qkvw: bool = True, ring_id: int = -1, norm_type: str = 'layernorm',
+    use_neox_rotary_style: bool = False, gqa_group_size: int = -1, name: str | None = None,
+) -> Tensor | list[Tensor] | tuple[Tensor | list[Tensor], ...]:
+    """All the layers of a transformer on `[batch, length, features]`, for inference.
+
+    Each list has a tensor for each layer. Weights and caches have the dtype of `x`. Biases and norm
+    parameters may be of any float dtype, or None. `H` heads of size `D` share `Hk` key heads.
+
+    - `qkv_weights`: `[3, H, D, features]`. With `gqa_group_size = Hk`, `[H + 2 Hk, D, features]`.
+      Without `trans_qkvw`, `features` comes first. `qkv_biases` lack that axis, or are flat.
+    - `linear_weights`, `ffn1_weights`, `ffn2_weights`: `[H * D, features]`, `[features, hidden]`
+      and `[hidden, features]`.
+    - `activation`: `\"gelu\"` or `\"relu\"`. With `\"geglu\"` or `\"swiglu\"`, `ffn1_weights` has
+      `2 * hidden` columns, whose first half is activated and multiplies the second.
+    - `norm_type`: `\"layernorm\"` or `\"rmsnorm\"`. It comes before each block if `pre_layer_norm`, and
+      otherwise after it. Each block adds `residual_alpha` times its input.
+    - `cache_kvs`: `[2, batch, Hk, slots, D]`, written in place.
+    - `pre_caches`: `[2, batch, Hk, prefix, D]`, keys and values that come before the prompt.
+    - `time_step`: None for a prompt. Otherwise `x` has one token, and this many are cached.
+    - `seq_lens`: `[batch]`. For a prompt, its lengths. With `time_step`, each sequence's own step,
+      where 0 skips the sequence. Rows that are left out give zeros.
+    - `rotary_embs`: cosines and sines, `[2, batch or 1, 1, rows, D or D / 2]`, with
+      `rotary_emb_dims=1`. A token takes the row of its position, or if decoding, the only row.
+      Neighbours turn together. With `use_neox_rotary_style` halves do, within each of
+      `rotary_emb_dims` equal parts of a head.
+    - `attn_mask`: `[batch or 1, H or 1, length, keys]`, or the top-left corner of a larger one.
+      Float: added. Bool or integer: nonzero keeps. A prompt is causal only if there is no mask.
+    - `dropout_rate`, `training`, `mode`: as in `fused_bias_dropout_residual_layer_norm`, for the
+      attention weights, the activation and each block's result.
+    - `ring_id`: the process group whose ranks each hold some heads and a slice of `hidden`, or -1.
+
+    Returns `out`, or with `cache_kvs`, `(out, cache_kvs)`.
+    """
+    return _call_with_lists(_op_fused_multi_transformer, [x, ln_scales, ln_biases, qkv_weights, qkv_biases, linear_weights, linear_biases, ffn_ln_scales, ffn_ln_biases, ffn1_weights, ffn1_biases, ffn2_weights, ffn2_biases, pre_layer_norm, epsilon, residual_alpha, cache_kvs, beam_offset, pre_caches, seq_lens, rotary_embs, time_step, attn_mask, dropout_rate, rotary_emb_dims, activation, training, mode, trans_qkvw, ring_id, norm_type, use_neox_rotary_style, gqa_group_size, name])

@@ -22,14 +22,14 @@ def epsilons(**values: float) -> None:
             raise ValueError(f"{name} must be 0 or more and finite, got {value}")
 
 
-def _dropouts(training: bool, mode: str, **rates: float) -> MetaTensor | None:
+def dropouts(training: bool, mode: str, **rates: float) -> MetaTensor | None:
     one_of("mode", mode, (UPSCALE, DOWNSCALE))
     for name, rate in rates.items():
         checks.rate(name, rate)
     return checks.seed_offset(training and any(rates.values()))
 
 
-def _features(x: MetaTensor) -> Size:
+def features_of(x: MetaTensor) -> Size:
     if x.ndim == 0:
         raise ValueError("x must be [..., features], got shape ()")
     checks.length("x's last size", x.shape[-1])
@@ -59,9 +59,9 @@ def bias_dropout_residual_layer_norm(
 ) -> Outputs:
     checks.one_float_dtype(x=x, residual=residual)
     checks.shape("residual", residual, x.shape, "shaped like x")
-    _per_feature(_features(x), bias=bias, ln_scale=ln_scale, ln_bias=ln_bias)
+    _per_feature(features_of(x), bias=bias, ln_scale=ln_scale, ln_bias=ln_bias)
     epsilons(ln_epsilon=ln_epsilon)
-    return x, _dropouts(training, mode, dropout_rate=dropout_rate)
+    return x, dropouts(training, mode, dropout_rate=dropout_rate)
 
 
 def feedforward(
@@ -88,7 +88,7 @@ def feedforward(
     dtype = checks.one_float_dtype(
         x=x, linear1_weight=linear1_weight, linear2_weight=linear2_weight
     )
-    features = _features(x)
+    features = features_of(x)
     checks.shape("linear1_weight", linear1_weight, (features, None), "[features, hidden]")
     hidden = linear1_weight.shape[1]
     checks.length("linear1_weight's last size", hidden)
@@ -99,7 +99,7 @@ def feedforward(
     _per_feature(features, ln2_scale=ln2_scale, ln2_bias=ln2_bias)
     one_of("activation", activation, ACTIVATIONS)
     epsilons(ln1_epsilon=ln1_epsilon, ln2_epsilon=ln2_epsilon)
-    seed = _dropouts(training, mode, dropout1_rate=dropout1_rate, dropout2_rate=dropout2_rate)
+    seed = dropouts(training, mode, dropout1_rate=dropout1_rate, dropout2_rate=dropout2_rate)
     return x, MetaTensor((*x.shape[:-1], hidden), dtype), x, seed
 
 
@@ -165,7 +165,7 @@ def multi_head_attention(
     dtype = checks.one_float_dtype(
         x=x, qkv_weight=qkv_weight, linear_weight=linear_weight, cache_kv=cache_kv
     )
-    batch, length, features = *x.shape[:2], _features(x)
+    batch, length, features = *x.shape[:2], features_of(x)
     whole = ring_id == NO_RING  # a rank of a ring holds only its share of the heads
     layout = _transposed_layout if transpose_qkv_wb else _heads_first_layout
     heads, size = layout(qkv_weight, qkv_bias, features, num_heads, whole)
@@ -199,5 +199,5 @@ def multi_head_attention(
         MetaTensor((batch, length, heads, size), dtype),
         MetaTensor((batch, heads, length, 2), ACCUMULATOR[dtype]),
         x,
-        _dropouts(training, mode, dropout_rate=dropout_rate, attn_dropout_rate=attn_dropout_rate),
+        dropouts(training, mode, dropout_rate=dropout_rate, attn_dropout_rate=attn_dropout_rate),
     )

@@ -1,22 +1,34 @@
 """A residual block: norm, product, a middle part, product, and one closing step."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from framework.base.dtypes import Tensor
 from framework.infermeta.fused import NO_RING
 from framework.kernels import collective
-from framework.kernels.lowering.self_attention import SelfAttention
 from framework.kernels.lowering.step import Norm, Step, Tools
+
+
+class Middle(Protocol):
+    """What lies between a block's products. For backward it also has `result` and `backward`."""
+
+    def forward(self, tools: Tools, hidden: Tensor, keep: bool, backend: str, /) -> Tensor:
+        """The second product's rows. Unless told to `keep` it, this may overwrite `hidden`."""
 
 
 class Activation(NamedTuple):
     """The middle of the feed-forward block."""
 
     step: Step  # without `x` and `out`
+    is_gated: bool = False  # the first half of the columns is activated, and multiplies the second
 
     def forward(self, tools: Tools, hidden: Tensor, keep: bool, backend: str) -> Tensor:
-        out = tools.program.empty(hidden.shape, hidden.dtype) if keep else hidden
-        tools.forward(Step(hidden, out, *self.step[2:]))
+        step, half = self.step._replace(x=hidden), hidden.shape[1] // 2
+        if self.is_gated:
+            step = step._replace(x=hidden[:, :half], gated=hidden[:, half:])
+            if step.bias is not None:
+                step = step._replace(bias=step.bias[:half], gated_bias=step.bias[half:])
+        out = tools.program.empty(step.x.shape, hidden.dtype) if keep else step.x
+        tools.forward(step._replace(out=out))
         return out
 
     def result(self, tools: Tools, hidden: Tensor) -> Tensor:
@@ -40,7 +52,7 @@ class Block(NamedTuple):
     pre_norm: Norm | None
     first_weight: Tensor
     hidden: Tensor | None
-    middle: Activation | SelfAttention
+    middle: Middle
     second_weight: Tensor
     gain: float
     ring_id: int  # the process group whose ranks each hold a slice of both weights
@@ -77,6 +89,7 @@ class Block(NamedTuple):
 
     def backward(self, tools: Tools, grads: "Block", backend: str) -> None:
         x, x_grad = self.x, grads.x
+        middle: Any = self.middle
         assert self.hidden is not None
         projected_grad = tools.program.empty(x.shape, x.dtype)
         skip_grad = None if self.closing.residual is None else tools.program.empty(x.shape, x.dtype)
@@ -85,12 +98,11 @@ class Block(NamedTuple):
         self._apply_gain(tools, projected_grad)
 
         if grads.second_weight is not None:
-            mixed = self.middle.result(tools, self.hidden)
+            mixed = middle.result(tools, self.hidden)
             tools.matmul(mixed.T, projected_grad, grads.second_weight)
         mixed_grad = tools.program.empty((x.shape[0], self.second_weight.shape[0]), x.dtype)
         tools.matmul(projected_grad, self.second_weight.T, mixed_grad)
-        middle_grads: Any = grads.middle  # of the same kind as `self.middle`
-        hidden_grad = self.middle.backward(tools, self.hidden, mixed_grad, middle_grads, backend)
+        hidden_grad = middle.backward(tools, self.hidden, mixed_grad, grads.middle, backend)
 
         if grads.first_weight is not None:
             tools.matmul(self._input(tools).T, hidden_grad, grads.first_weight)

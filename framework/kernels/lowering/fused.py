@@ -11,17 +11,17 @@ from framework.kernels.lowering.self_attention import SelfAttention
 from framework.kernels.lowering.step import GELU, IDENTITY, RELU, Norm, Step
 from framework.kernels.program import Builder
 
-_SECOND_STREAM = 0x5851F42D4C957F2D  # flips bits of the seed, so a block's two masks are unrelated
+SECOND_STREAM = 0x5851F42D4C957F2D  # flips bits of the seed, so a block's two masks are unrelated
 
 
-def _matrix(program: Builder, tensor: Tensor | None, column_axes: int = 1) -> Tensor:
+def as_matrix(program: Builder, tensor: Tensor | None, column_axes: int = 1) -> Tensor:
     if tensor is None:
         return None
     shape = tensor.shape
     return program.reshape(tensor, math.prod(shape[:-column_axes]), math.prod(shape[-column_axes:]))
 
 
-def _dropping(
+def dropping(
     rate: float, training: bool, mode: str, seed_offset: Tensor | None, flip: int = 0
 ) -> tuple[Dropout | None, float]:
     """A step's `dropout` and `gain`."""
@@ -31,7 +31,7 @@ def _dropping(
     return dropout, dropout.gain if mode == UPSCALE else 1.0
 
 
-def _known_ring(program: Builder, ring_id: int) -> int:
+def known_ring(program: Builder, ring_id: int) -> int:
     if ring_id != NO_RING:
         program.check(collective.check_ring, ring_id)
     return ring_id
@@ -51,16 +51,16 @@ def bias_dropout_residual_layer_norm(
     out: Tensor,
     seed_offset: Tensor | None,
 ) -> Step:
-    dropout, gain = _dropping(rate, training, mode, seed_offset)
+    dropout, gain = dropping(rate, training, mode, seed_offset)
     norm = Norm(ln_scale, ln_bias, epsilon)
     return Step(
-        _matrix(program, x),
-        _matrix(program, out),
+        as_matrix(program, x),
+        as_matrix(program, out),
         bias,
         IDENTITY,
         dropout,
         gain,
-        _matrix(program, residual),
+        as_matrix(program, residual),
         norm,
     )
 
@@ -91,14 +91,14 @@ def feedforward(
     projected: Tensor | None,
     seed_offset: Tensor | None,
 ) -> Block:
-    rows = _matrix(program, x)
+    rows = as_matrix(program, x)
     middle = Step(
         *(None, None, linear1_bias, RELU if activation == "relu" else GELU),
-        *_dropping(dropout1_rate, training, mode, seed_offset),
+        *dropping(dropout1_rate, training, mode, seed_offset),
     )
     closing = Step(
-        *(_matrix(program, projected), _matrix(program, out), linear2_bias, IDENTITY),
-        *_dropping(dropout2_rate, training, mode, seed_offset, _SECOND_STREAM),
+        *(as_matrix(program, projected), as_matrix(program, out), linear2_bias, IDENTITY),
+        *dropping(dropout2_rate, training, mode, seed_offset, SECOND_STREAM),
         residual=rows if add_residual else None,
         norm=None if pre_layer_norm else Norm(ln2_scale, ln2_bias, ln2_epsilon),
     )
@@ -106,11 +106,11 @@ def feedforward(
         x=rows,
         pre_norm=Norm(ln1_scale, ln1_bias, ln1_epsilon) if pre_layer_norm else None,
         first_weight=linear1_weight,
-        hidden=_matrix(program, hidden),
+        hidden=as_matrix(program, hidden),
         middle=Activation(middle),
         second_weight=linear2_weight,
         gain=1.0,
-        ring_id=_known_ring(program, ring_id),
+        ring_id=known_ring(program, ring_id),
         closing=closing,
     )
 
@@ -147,11 +147,11 @@ def multi_head_attention(
     projected: Tensor | None,
     seed_offset: Tensor | None,
 ) -> Block:
-    rows, heads, size = _matrix(program, x), 0, 0
+    rows, heads, size = as_matrix(program, x), 0, 0
     if qkv_weight is not None and transpose_qkv_wb:
         heads, size = num_heads, qkv_weight.shape[1] // (3 * num_heads)
     elif qkv_weight is not None:
-        (heads, size), qkv_weight = qkv_weight.shape[1:3], _matrix(program, qkv_weight).T
+        (heads, size), qkv_weight = qkv_weight.shape[1:3], as_matrix(program, qkv_weight).T
     middle = SelfAttention(
         sizes=(x.shape[0], x.shape[1], heads, size),
         bias=None if qkv_bias is None else program.reshape(qkv_bias, qkv_bias.size),
@@ -164,8 +164,8 @@ def multi_head_attention(
         state=softmax_state,
     )
     closing = Step(
-        *(_matrix(program, projected), _matrix(program, out), linear_bias, IDENTITY),
-        *_dropping(dropout_rate, training, mode, seed_offset, _SECOND_STREAM),
+        *(as_matrix(program, projected), as_matrix(program, out), linear_bias, IDENTITY),
+        *dropping(dropout_rate, training, mode, seed_offset, SECOND_STREAM),
         residual=rows if add_residual else None,
         norm=None if pre_layer_norm else Norm(ln_scale, ln_bias, ln_epsilon),
     )
@@ -173,12 +173,12 @@ def multi_head_attention(
         x=rows,
         pre_norm=Norm(pre_ln_scale, pre_ln_bias, pre_ln_epsilon) if pre_layer_norm else None,
         first_weight=qkv_weight,
-        hidden=_matrix(program, qkv, 3),
+        hidden=as_matrix(program, qkv, 3),
         middle=middle,
         second_weight=linear_weight,
         # Attention always upscales in training. The other mode is that times 1 - rate, in
         # training and in inference alike.
         gain=1.0 if mode == UPSCALE else 1 - attn_dropout_rate,
-        ring_id=_known_ring(program, ring_id),
+        ring_id=known_ring(program, ring_id),
         closing=closing,
     )

@@ -5,12 +5,21 @@ from typing import Any, NamedTuple
 from framework.base.dtypes import BOOL, Tensor
 from framework.base.view import View, unbroadcast
 from framework.kernels.lowering.step import Step, Tools
+from framework.kernels.program import Builder
 
 _OP = "scaled_dot_product_attention"
 
 
 def _is_nonzero(mask: Tensor) -> Tensor:
     return mask != 0
+
+
+def bool_or_float(program: Builder, mask: View | None) -> View | None:
+    """In an integer mask, nonzero keeps."""
+    if mask is None or mask.dtype.kind not in "iu":
+        return mask
+    mask = unbroadcast(mask)
+    return program.derive(mask.shape, BOOL, _is_nonzero, mask)
 
 
 class SelfAttention(NamedTuple):
@@ -34,12 +43,9 @@ class SelfAttention(NamedTuple):
 
     def _call(self, tools: Tools, qkv: View, context: View | None) -> dict[str, Any]:
         """The op's arguments, with this block's tensors as its outputs, so that none is copied."""
-        (query, key, value), mask = self._split(qkv), self.mask
+        (query, key, value), mask = self._split(qkv), bool_or_float(tools.program, self.mask)
         if self.new_cache is not None:
             key, value = (self.new_cache[slot].swapaxes(1, 2) for slot in range(2))
-        if mask is not None and mask.dtype.kind in "iu":
-            mask = unbroadcast(mask)
-            mask = tools.program.derive(mask.shape, BOOL, _is_nonzero, mask)
         arguments = {"query": query, "key": key, "value": value, "attn_mask": mask}
         outputs = {"out": context, "softmax_state": self.state, "seed_offset": self.seed_offset}
         return arguments | outputs | {"dropout_p": self.rate}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from framework.base.dtypes import Tensor
 from framework.kernels.dropout import Dropout
+from framework.kernels.lowering.cached_attention import Stages
 from framework.kernels.program import Builder
 
 IDENTITY, RELU, GELU, SILU = range(4)
@@ -59,3 +60,4 @@ class Tools(NamedTuple):
     matmul: Callable[..., None]
     forward: Callable[..., None]  # of a `Step`
     backward: Callable[..., None]  # of a `Step` and its gradients
+    stages: Callable[[str], Stages]  # rotation, and a backend's attention

@@ -4,13 +4,14 @@ from functools import partial
 
 from framework.kernels.cpu.matmul.launch import matmul
 from framework.kernels.cpu.rowwise import step_launch
+from framework.kernels.cpu.stages_launch import stages
 from framework.kernels.lowering.block import Block
 from framework.kernels.lowering.step import Tools
 from framework.kernels.program import Builder
 
 
 def _tools(program: Builder) -> Tools:
-    functions = matmul, step_launch.forward, step_launch.backward
+    functions = matmul, step_launch.forward, step_launch.backward, stages
     return Tools(program, *(partial(function, program) for function in functions))
 
 

@@ -4,13 +4,14 @@ from functools import partial
 
 from framework.kernels.cuda.host import blas
 from framework.kernels.cuda.rowwise import step
+from framework.kernels.cuda.stages import stages
 from framework.kernels.lowering.block import Block
 from framework.kernels.lowering.step import Tools
 from framework.kernels.program import Builder
 
 
 def _tools(program: Builder) -> Tools:
-    functions = blas.matmul, step.forward, step.backward
+    functions = blas.matmul, step.forward, step.backward, stages
     return Tools(program, *(partial(function, program) for function in functions))
 
 
