@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framework.base.dtypes import Tensor
+from framework.base.dtypes import BYTE, Tensor, is_float8
 
 
 class Target(NamedTuple):
@@ -17,8 +17,17 @@ class Target(NamedTuple):
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
+def through_bytes(move: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """CuPy holds float8 only as a view."""
+    return lambda x: move(x.view(BYTE)).view(x.dtype) if is_float8(x.dtype) else move(x)
+
+
 CPU = Target("cpu", np.array, np.asarray)
-GPU = Target("gpu", lambda x: importlib.import_module("cupy").array(x), lambda x: x.get())
+GPU = Target(
+    "gpu",
+    through_bytes(lambda x: importlib.import_module("cupy").array(x)),
+    through_bytes(lambda x: x.get()),
+)
 
 
 def available_targets() -> list[Target]:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from framework.base.dtypes import is_float8
 from tests.emulator import dlpack, memory
 from tests.emulator.streams import (
     Device,
@@ -52,6 +53,8 @@ class ndarray:
 
     def get(self):
         device = self._mem.device_id
+        if not (self.flags.c_contiguous or self.flags.f_contiguous):
+            _refuse_float8(self.dtype)
         host_sync("a copy to the host", [queue_of(get_current_stream(device).ptr, device)])
         return self._host.copy()
 
@@ -99,6 +102,12 @@ class ndarray:
         return f"emulated {self._host!r}"
 
 
+def _refuse_float8(dtype):
+    """CuPy views memory as float8, but neither allocates it nor builds a kernel for it."""
+    if is_float8(dtype):
+        raise ValueError(f"Unsupported dtype {dtype}")
+
+
 def _index(index):
     parts = index if isinstance(index, tuple) else (index,)
     parts = tuple(array(part) if isinstance(part, np.ndarray) else part for part in parts)
@@ -123,6 +132,7 @@ def _unwrap(value, found):
 def _submit(work, arrays):
     """Queue `work`, which uses `arrays` and must not keep them alive."""
     for each in arrays:
+        _refuse_float8(each.dtype)
         if (home := each._mem.device_id) != get_device():
             raise ValueError(f"an array is on device {home}, but {get_device()} is current")
     blocks = [each._mem._block for each in arrays if each.size]
@@ -220,6 +230,7 @@ def _view(pointer, shape, dtype, strides):
 
 
 def _allocate(shape, dtype, strides=None):
+    _refuse_float8(dtype)
     pointer = memory.get_allocator()(math.prod(shape) * dtype.itemsize)
     return _view(pointer, shape, dtype, strides)
 

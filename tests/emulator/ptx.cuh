@@ -7,6 +7,9 @@ struct Half {
 struct BFloat16 {
   unsigned short bits;
 };
+struct Float8 {
+  unsigned char bits;
+};
 
 using emulator::copy_async;
 using emulator::shared_address;

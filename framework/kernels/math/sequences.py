@@ -4,10 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from framework.base.dtypes import INT64, DType, Tensor
+from framework.base.dtypes import BYTE, FLOAT32, INT64, DType, Tensor, is_float8
 from framework.kernels.lowering.problem import Rows
 
 ALL = slice(None)
+
+
+def _from_float8(xp: Any, codes: Tensor) -> Tensor:
+    """From its bytes, as CuPy has no arithmetic for the type."""
+    codes = codes.astype(np.int32)
+    exponent, fraction = codes >> 3 & 15, codes & 7
+    steps = xp.where(exponent > 0, (fraction + 8) << exponent, 2 * fraction).astype(FLOAT32)
+    return xp.where(codes & 127 == 127, np.nan, xp.where(codes > 127, -steps, steps) / 1024)
 
 
 class Sequences:
@@ -50,7 +58,9 @@ class Sequences:
         if tensor.size == 0 or used.size == 0:
             dense = self.xp.zeros((*used.shape, *tensor.shape[2:]), dtype)
         else:
-            dense = tensor[:, self.part] if self.address is None else tensor[self.address]
+            where = (ALL, self.part) if self.address is None else self.address
+            is_coded = self.xp is not np and is_float8(tensor.dtype)
+            dense = _from_float8(self.xp, tensor.view(BYTE)[where]) if is_coded else tensor[where]
         return self.xp.where(used[:, :, None, None], dense.astype(dtype), 0).transpose(0, 2, 1, 3)
 
     def scaled(self, dense: Tensor, scale: Tensor | None, used: Tensor) -> Tensor:

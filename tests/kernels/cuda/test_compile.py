@@ -8,10 +8,15 @@ import pytest
 
 import framework
 from framework.base import registry
-from framework.base.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS
+from framework.base.dtypes import BFLOAT16, BOOL, FLOAT8, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT8
 from framework.kernels.cuda.attention.portable import exact_deltas
 from framework.kernels.cuda.attention.shared import exact_sum, masks
-from framework.kernels.cuda.attention.shared.tiling import FORWARD, KEY_VALUE_GRAD, QUERY_GRAD
+from framework.kernels.cuda.attention.shared.tiling import (
+    FORWARD,
+    KEY_VALUE_GRAD,
+    KEY_WEIGHTS,
+    QUERY_GRAD,
+)
 from framework.kernels.cuda.attention.shared.variants import Variant
 from framework.kernels.cuda.host import seed
 from framework.kernels.cuda.host.runtime import Unit, compile_unit, typed_unit
@@ -20,7 +25,8 @@ from tests.codegen.test_tables_and_names import WAVES
 from tests.kernels.cuda.test_hooks import DOCUMENTS, EVERY_PRIMITIVE, RELATIVE_BIAS
 
 KERNELS = (FORWARD, QUERY_GRAD, KEY_VALUE_GRAD)
-SHARED_LIMITS = {"sm_75": 64 << 10, "sm_80": 163 << 10, "sm_86": 99 << 10, "sm_90a": 227 << 10}
+KIBIBYTES = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90a": 227}
+SHARED_LIMITS = {architecture: size << 10 for architecture, size in KIBIBYTES.items()}
 SOFTCAP_AND_ALIBI = registry.lookup("attention").variant.hooks[0][1]
 WAVES_AND_LISTS = framework.define(WAVES).mine.op.variant.hooks[0][1]
 
@@ -50,6 +56,22 @@ MAIN = [
     flash(FORWARD, BFLOAT16, 128, few_rows=16),
     flash(FORWARD, BFLOAT16, 128, few_rows=16, pages=np.dtype(np.int32)),
 ]
+PAGED = {"pages": np.dtype(np.int32)}
+QUANTISED = {**PAGED, "key_scales": True, "value_scales": True}
+SERVING = [
+    ("sm_80", flash(FORWARD, FLOAT16, 128, stored=(INT8, INT8), **QUANTISED)),
+    ("sm_80", flash(FORWARD, BFLOAT16, 128, stored=(FLOAT8, INT8), few_rows=16, **QUANTISED)),
+    ("sm_86", flash(FORWARD, FLOAT16, 64, stored=(INT8, FLOAT8), **QUANTISED)),
+    ("sm_89", flash(FORWARD, FLOAT16, 256, stored=(FLOAT8, FLOAT8), few_rows=16, **QUANTISED)),
+    ("sm_90a", flash(FORWARD, BFLOAT16, 128, stored=(FLOAT8, FLOAT8), **QUANTISED)),
+    ("sm_90a", flash(FORWARD, BFLOAT16, 576, few_rows=16, **PAGED)._replace(widths=(576, 512))),
+    ("sm_90a", flash(FORWARD, BFLOAT16, 576, **PAGED)._replace(widths=(576, 512))),
+    ("sm_75", tiled(FORWARD, FLOAT16, 128, stored=(FLOAT8, INT8), few_rows=8, **QUANTISED)),
+    ("sm_75", tiled(FORWARD, FLOAT32, 128, stored=(BFLOAT16, BFLOAT16), **PAGED)),
+    ("sm_90a", flash(KEY_WEIGHTS, BFLOAT16, 128)),
+    ("sm_80", flash(KEY_WEIGHTS, FLOAT16, 128, stored=(INT8, FLOAT16), key_scales=True, **PAGED)),
+    ("sm_75", tiled(KEY_WEIGHTS, FLOAT32, 64, mask=BOOL, hook=SOFTCAP_AND_ALIBI)),
+]
 FLOATS_ON_TENSOR_CORES = [
     *(("sm_90a", flash(k, d, w)) for k in KERNELS for d in (FLOAT32, FLOAT64) for w in (64, 128)),
     *(("sm_80", flash(kernel, FLOAT32, 64)) for kernel in KERNELS),
@@ -65,7 +87,10 @@ OTHERS = [
     ("sm_75", tiled(KEY_VALUE_GRAD, FLOAT16, None)),
 ]
 SMALL = [
-    *(module.KERNEL.unit for module in (seed, paged, exact_sum)),
+    *(module.KERNEL.unit for module in (seed, exact_sum)),
+    paged.kernel_for(BFLOAT16, INT8, FLOAT8).unit,
+    paged.kernel_for(FLOAT64, FLOAT64, FLOAT16).unit,
+    typed_unit("list_tiles.cu", FLOAT16),
     typed_unit("merge.cu", BFLOAT16),
     typed_unit("rotation.cu", BFLOAT16),
     typed_unit("query_records.cu", FLOAT16),
@@ -92,6 +117,7 @@ def unplanned_bytes(unit, log):
         has_values = "query_grad" not in unit.file
         # Forward also keeps a maximum and a total for each row, in each of up to 8 lanes.
         columns = has_keys * constants["kKeySlab"] + has_values * constants["kValueSlab"] + 16
+        columns = 16 if "key_weights" in unit.file else columns
         reserves = constants["kWarpRows"] * columns * constants["Real"].itemsize // 32
     return max(spilled, frame - reserves)
 
@@ -113,6 +139,11 @@ def test_main_variants_do_not_spill(nvrtc, unit, architecture):
 
 @pytest.mark.parametrize(("architecture", "variant"), FLOATS_ON_TENSOR_CORES, ids=label)
 def test_floats_on_tensor_cores_do_not_spill(nvrtc, architecture, variant):
+    assert local_bytes(nvrtc, variant, architecture) == 0
+
+
+@pytest.mark.parametrize(("architecture", "variant"), SERVING, ids=label)
+def test_serving_variants_do_not_spill(nvrtc, architecture, variant):
     assert local_bytes(nvrtc, variant, architecture) == 0
 
 

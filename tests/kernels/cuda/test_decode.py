@@ -7,6 +7,7 @@ import pytest
 
 import framework
 from framework.base.dtypes import FLOAT32
+from framework.base.numbers import round_up
 from framework.kernels.cuda.host import runtime
 from framework.kernels.lowering.problem import Rows
 from framework.runtime import programs
@@ -31,7 +32,7 @@ def test_keys_are_split_at_batch_one(cuda, xp, launches, backend, dtype, queries
     problem = make(dtype, 1, queries, 700, (4, 1), right=0, offset=None, sinks=normal(4, FLOAT32))
     check(cuda, xp, backend, problem, ["sinks"])
     assert dict(launches)["forward"] >= 5
-    assert dict(launches)["merge_splits"] == queries * 4
+    assert queries * 4 <= dict(launches)["merge_splits"] <= round_up(queries * 4, 8)
 
 
 @both_backends

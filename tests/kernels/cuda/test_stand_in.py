@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from framework.base.dtypes import FLOAT8
 from tests.emulator import EmulatorError, streams
 
 
@@ -70,6 +71,15 @@ def test_dlpack_shares_memory_and_keeps_it_alive(xp, dtype):
     assert np.array_equal(taken.get(), host.T[1:])
     with pytest.raises(TypeError):
         xp.from_dlpack(np.zeros(3))
+
+
+def test_float8_is_only_a_view(xp):
+    held = xp.arange(8, dtype=np.uint8).view(FLOAT8)
+    assert held[2:].get().view(np.uint8).tolist() == [2, 3, 4, 5, 6, 7]
+    with pytest.raises(ValueError, match="Unsupported dtype"):
+        xp.zeros(3, FLOAT8)
+    with pytest.raises(ValueError, match="Unsupported dtype"):
+        held.astype(np.float32)
 
 
 def test_a_graph_that_uses_a_freed_array_fails(emulated):

@@ -1,7 +1,8 @@
 """The GPU's two fused backends: one algorithm, on tensor cores or on plain ones."""
 
 from framework.base.dtypes import FLOAT32, FLOAT64
-from framework.kernels.cuda.attention import backward, forward
+from framework.base.view import View
+from framework.kernels.cuda.attention import backward, forward, key_weights
 from framework.kernels.cuda.attention.portable import exact_deltas
 from framework.kernels.cuda.host import switches
 from framework.kernels.guards import guarded
@@ -26,13 +27,26 @@ def _backward(program: Builder, problem: Problem, grads: Problem, tensor_cores: 
         backward.run(program, problem, apart, tensor_cores)
 
 
+def _mixes_half_types(program: Builder, problem: Problem) -> bool:
+    """Tensor cores take one half type at a time, and neither holds the other's values."""
+    tensors = problem.query, problem.key, problem.value
+    mixes = len({x.dtype for x in tensors if x.itemsize == 2}) > 1
+    if mixes:
+        program.note("plain cores, as float16 meets bfloat16")
+    return mixes
+
+
 def flash_forward(program: Builder, problem: Problem) -> None:
     """For half types, head sizes up to 256, and sm_80 or later."""
-    forward.run(program, guarded(problem), tensor_cores=True)
+    forward.run(program, guarded(problem), not _mixes_half_types(program, problem))
 
 
 def flash_backward(program: Builder, problem: Problem, grads: Problem) -> None:
     _backward(program, problem, grads, tensor_cores=True)
+
+
+def flash_key_weights(program: Builder, problem: Problem, sums: View) -> None:
+    key_weights.run(program, guarded(problem), sums, not _mixes_half_types(program, problem))
 
 
 def _tiles_on_tensor_cores(program: Builder, problem: Problem) -> bool:
@@ -42,7 +56,7 @@ def _tiles_on_tensor_cores(program: Builder, problem: Problem) -> bool:
     if query.itemsize > 2:
         return switches.runs_unproven() and capability in FLOAT_CAPABILITIES[query.dtype]
     is_wide = max(query.shape[3], problem.value.shape[3]) > _MOST_FLASH_HEAD
-    return is_wide and capability >= 80
+    return is_wide and capability >= 80 and not _mixes_half_types(program, problem)
 
 
 def tiled_forward(program: Builder, problem: Problem) -> None:
@@ -52,3 +66,7 @@ def tiled_forward(program: Builder, problem: Problem) -> None:
 
 def tiled_backward(program: Builder, problem: Problem, grads: Problem) -> None:
     _backward(program, problem, grads, tensor_cores=_tiles_on_tensor_cores(program, problem))
+
+
+def tiled_key_weights(program: Builder, problem: Problem, sums: View) -> None:
+    key_weights.run(program, guarded(problem), sums, _tiles_on_tensor_cores(program, problem))

@@ -46,6 +46,16 @@ struct Indices {
   }
 };
 
+// The last of `count` ascending values that is at most `x`, or else the first.
+INLINE i64 last_at_most(const Indices<1>& values, i64 count, i64 x) {
+  i64 low = 0, high = count;
+  while (high - low > 1) {
+    const i64 middle = (low + high) / 2;
+    (values(middle) <= x ? low : high) = middle;
+  }
+  return low;
+}
+
 // An array of any float dtype, likewise.
 template <int kRank>
 struct Floats {

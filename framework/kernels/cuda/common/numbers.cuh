@@ -17,6 +17,25 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Either = typename Choice<kFirst, First, Second>::Type;
+
+template <class To, class From>
+INLINE To bit_cast(From x) {
+  static_assert(sizeof(To) == sizeof(From));
+  To same;
+  memcpy(&same, &x, sizeof(To));
+  return same;
+}
+
 // N elements that move as one access.
 template <class T, int N>
 struct alignas(sizeof(T) * N) Vector {
@@ -57,6 +76,10 @@ INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 INLINE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 INLINE float rounded_sum(float a, float b) { return __fadd_rn(a, b); }
 INLINE double rounded_sum(double a, double b) { return __dadd_rn(a, b); }
+
+// Correctly rounded, which `/` on floats is not in these kernels.
+INLINE float rounded_quotient(float a, float b) { return __fdiv_rn(a, b); }
+INLINE double rounded_quotient(double a, double b) { return a / b; }
 
 // e^(x unit), for a positive unit.
 INLINE float exponential(float x, float unit = 1) { return fast_exp2(x * (unit * 1.44269504f)); }

@@ -10,4 +10,9 @@ RECORD(MaskTensor);
 RECORD(Paging);
 RECORD(Results);
 RECORD(Partials);
+
+struct ListedTile {
+  int b, rank;
+};
+
 RECORD(Schedule);

@@ -7,6 +7,9 @@ struct Half {
 struct BFloat16 {
   unsigned short bits;
 };
+struct Float8 {
+  unsigned char bits;
+};
 
 // The block's dynamic shared memory.
 __device__ __forceinline__ char* shared_memory() {
@@ -49,6 +52,13 @@ __device__ __forceinline__ unsigned pack_pair(float low, float high, BFloat16) {
   };
   return rounded(low) | rounded(high) << 16;
 #endif
+}
+
+// Exact. It needs sm_89.
+__device__ __forceinline__ unsigned float8_pair_to_halves(unsigned short pair) {
+  unsigned halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
 }
 
 // `x`, as a value that the compiler knows nothing of. What derives from it is computed here, rather

@@ -4,13 +4,16 @@
 
 using Quad = Vector<Real, 4>;
 
-struct StoredRow {
+template <class T>
+struct RowOf {
+  using Packed = Vector<T, 4>;
+
   char* data;
   i64 stride;  // in bytes
   int size;
 
   template <int kRank, class... Index>
-  INLINE StoredRow(const Strided<kRank>& array, int size, Index... indices)
+  INLINE RowOf(const Strided<kRank>& array, int size, Index... indices)
       : data(array.template at<char>(indices...)), stride(array.strides[kRank - 1]), size(size) {}
 
   // Elements `first` to `first + 3`, with zeros past the end. `first` is a multiple of 4.
@@ -29,7 +32,11 @@ struct StoredRow {
 
   INLINE void store(int first, const Quad& quad) const {
     Packed packed;
-    UNROLL for (int n = 0; n < 4; ++n) packed.at[n] = narrow<Element>(quad.at[n]);
+    UNROLL for (int n = 0; n < 4; ++n) packed.at[n] = narrow<T>(quad.at[n]);
+    put(first, packed);
+  }
+
+  INLINE void put(int first, const Packed& packed) const {
     if (is_one_access(first)) {
       *reinterpret_cast<Packed*>(at(first)) = packed;
     } else {
@@ -40,15 +47,15 @@ struct StoredRow {
   }
 
  private:
-  using Packed = Vector<Element, 4>;
-
-  INLINE Element* at(int index) const { return reinterpret_cast<Element*>(data + index * stride); }
+  INLINE T* at(int index) const { return reinterpret_cast<T*>(data + index * stride); }
 
   INLINE bool is_one_access(int first) const {
     const bool aligned = reinterpret_cast<u64>(data) % sizeof(Packed) == 0;
-    return aligned && stride == sizeof(Element) && first + 4 <= size;
+    return aligned && stride == sizeof(T) && first + 4 <= size;
   }
 };
+
+using StoredRow = RowOf<Element>;
 
 // Kernels here give each task to one warp.
 INLINE i64 warp_task() { return i64(blockIdx.x) * (blockDim.x / 32) + warp_index(); }

@@ -21,6 +21,29 @@ struct Query {
   int head, index;
 };
 
+// A row that does not exist is loaded as zeros, and never stored.
+struct Row {
+  char* address;
+  bool exists;
+};
+
+// The queries of all the heads that share a key head, with the head varying fastest.
+struct GroupRows {
+  const Divisor* group;
+  Span span;
+  int first_head, first;
+
+  INLINE Query query(int row) const {
+    return {first_head + group->remainder(first + row), group->quotient(first + row)};
+  }
+
+  INLINE Row operator()(const Strided<4>& array, Query q) const {
+    return {array.at<char>(span.entry, span.first + q.index, q.head), q.index < span.length};
+  }
+
+  INLINE Row operator()(const Strided<4>& array, int row) const { return (*this)(array, query(row)); }
+};
+
 struct Sequence {
   int b;
   Span queries, keys;

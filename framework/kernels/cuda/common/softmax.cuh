@@ -92,6 +92,15 @@ INLINE Real finish(Softmax softmax, const Results& results, const Sequence& sequ
   return factor * softmax.inverse_sum();
 }
 
+// The whole block writes NaN to the results of sequence `b`, in some heads.
+INLINE void spoil_results(const Results& results, const Layout& layout, int b, int first_head,
+                          int heads) {
+  const Matrix& out = results.out;
+  spoil<Element>(out.array, out.width, layout.queries, b, layout.batch, first_head, heads);
+  spoil<Real>(results.state, 2, layout.queries, b, layout.batch, first_head, heads);
+  spoil<Real>(results.lse, 1, layout.queries, b, layout.batch, first_head, heads);
+}
+
 INLINE Softmax saved_softmax(const Results& results, const Sequence& sequence, Query query) {
   const char* state = sequence.row_of<char>(results.state, query);
   return {*reinterpret_cast<const Real*>(state),

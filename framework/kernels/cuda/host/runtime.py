@@ -17,6 +17,7 @@ from framework.base.dtypes import (
     ACCUMULATOR,
     BFLOAT16,
     BOOL,
+    FLOAT8,
     FLOAT16,
     FLOAT32,
     FLOAT64,
@@ -31,6 +32,7 @@ _OPTIONS = ("-std=c++17", "--prec-div=false", "--device-as-default-execution-spa
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 _C_TYPES = {
     BOOL: "bool",
+    FLOAT8: "Float8",
     FLOAT16: "Half",
     BFLOAT16: "BFloat16",
     FLOAT32: "float",

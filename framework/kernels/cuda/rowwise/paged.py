@@ -1,30 +1,35 @@
 """Writes new keys and values into a paged cache on the GPU."""
 
-from framework.base.view import ALIGNMENT, View
+from framework.base.dtypes import DType
+from framework.base.view import ALIGNMENT
 from framework.kernels.cuda.host.arguments import (
     Indices1,
     Indices2,
+    Strided3,
     Strided4,
     in_chunks,
     indices,
     strided,
 )
 from framework.kernels.cuda.host.launch import launch_kernel
-from framework.kernels.cuda.host.runtime import Kernel, Unit
-from framework.kernels.cuda.host.structs import I64, Int, Struct
-from framework.kernels.lowering.cache import CacheWrite
+from framework.kernels.cuda.host.runtime import Kernel, typed_unit
+from framework.kernels.cuda.host.structs import I64, Bool, Int, Real, Struct
+from framework.kernels.lowering.cache import CacheWrite, Store, full_scale, limits
 from framework.kernels.program import Builder
-
-KERNEL = Kernel(Unit("paged.cu"), "write_pages", 128)
 
 
 class Transfer(Struct):
-    """Both sides are `[batch or page, row, head, run]`, with runs of `unit` bytes."""
+    """Both sides are `[batch or page, row, head, size]`."""
 
     cache: Strided4
     fresh: Strided4
-    units_per_head: Int
-    unit: Int
+    size: Int
+    in_chunks: Bool  # rows are only copied, and their last axis counts aligned 16-byte chunks
+    scales: Strided3
+    fills_scales: Bool
+    full_scale: Real
+    lowest: Real
+    highest: Real
 
 
 class PagedWriteParams(Struct):
@@ -33,38 +38,60 @@ class PagedWriteParams(Struct):
     block_table: Indices2
     kv_lens: Indices1
     new_lens: Indices1
+    bounds: Indices1
+    batch: I64
     tokens: I64
-    heads: I64
+    heads: Int
     pages: I64
     page_size: I64
     pages_per_sequence: I64
 
 
-def _transfer(cache: View, fresh: View) -> Transfer:
-    unit = ALIGNMENT if in_chunks(cache) and in_chunks(fresh) else cache.itemsize
-    cache, fresh = (view[..., :: unit // view.itemsize] for view in (cache, fresh))
+def kernel_for(rows: DType, keys: DType, values: DType) -> Kernel:
+    unit = typed_unit("paged.cu", rows)
+    constants = *unit.constants, ("StoredKey", keys), ("StoredValue", values)
+    return Kernel(unit._replace(constants=constants), "write_pages", 128)
+
+
+def _transfer(store: Store) -> Transfer:
+    cache, fresh, scales, fills_scales = store
+    is_copy = scales is None and cache.dtype == fresh.dtype
+    if is_chunked := is_copy and in_chunks(cache) and in_chunks(fresh):
+        cache, fresh = (view[..., :: ALIGNMENT // view.itemsize] for view in (cache, fresh))
+    lowest, highest = limits(cache.dtype)
     return Transfer(
-        cache=strided(cache), fresh=strided(fresh), units_per_head=cache.shape[3], unit=unit
+        cache=strided(cache),
+        fresh=strided(fresh),
+        size=cache.shape[3],
+        in_chunks=is_chunked,
+        scales=strided(scales),
+        fills_scales=fills_scales,
+        full_scale=full_scale(cache.dtype),
+        lowest=lowest,
+        highest=highest,
     )
 
 
 def write(program: Builder, lowered: CacheWrite) -> None:
-    """Put token `s` of `S` at position `kv_lens[b] - S + s`, for the last `new_lens[b]` tokens.
-
-    A token whose page or length is out of range is left out.
-    """
-    (key_cache, key, *_), (value_cache, value, *_), block_table, kv_lens, new_lens, _ = lowered
-    batch, tokens, heads, _ = key.shape
+    """A token whose page, length or bounds are out of range is left out."""
+    keys, values, block_table = lowered.keys, lowered.values, lowered.block_table
+    entries, tokens, heads, _ = keys.rows.shape
+    batch, pages_per_sequence = block_table.shape
+    if not batch:
+        return
     arguments = PagedWriteParams(
-        keys=_transfer(key_cache, key),
-        values=_transfer(value_cache, value),
+        keys=_transfer(keys),
+        values=_transfer(values),
         block_table=indices(program, block_table),
-        kv_lens=indices(program, kv_lens),
-        new_lens=indices(program, new_lens),
+        kv_lens=indices(program, lowered.kv_lens),
+        new_lens=indices(program, lowered.new_lens),
+        bounds=indices(program, lowered.bounds),
+        batch=batch,
         tokens=tokens,
         heads=heads,
-        pages=key_cache.shape[0],
-        page_size=key_cache.shape[1],
-        pages_per_sequence=block_table.shape[1],
+        pages=keys.cache.shape[0],
+        page_size=keys.cache.shape[1],
+        pages_per_sequence=pages_per_sequence,
     )
-    launch_kernel(program, KERNEL, batch * tokens, arguments)
+    kernel = kernel_for(keys.rows.dtype, keys.cache.dtype, values.cache.dtype)
+    launch_kernel(program, kernel, entries * tokens, arguments)

@@ -17,16 +17,6 @@ struct Turn {
   Real cos[2], sin[2];
 };
 
-// The last one that starts at or before a packed row.
-INLINE i64 sequence_of(const RotationParams& p, i64 row) {
-  i64 low = 0, high = p.sequences;
-  while (high - low > 1) {
-    const i64 middle = (low + high) / 2;
-    (p.starts(middle) <= row ? low : high) = middle;
-  }
-  return low;
-}
-
 INLINE Turn turn_of(const RotationAngles& a, const Token& token, int pair, int channel) {
   const i64 row = a.ids.given() ? a.ids(token.b, token.s)
                                 : a.from_zero ? token.number : token.position;
@@ -95,7 +85,7 @@ extern "C" __global__ void rotate_heads(const RotationParams p) {
   const i64 row = warp_task() / p.warps_per_token;
   if (row >= p.tokens) return;
   Token token = {row / p.length, row % p.length};
-  token.sequence = p.starts.given() ? sequence_of(p, token.s) : token.b;
+  token.sequence = p.starts.given() ? last_at_most(p.starts, p.sequences, token.s) : token.b;
   token.number = token.s - (p.starts.given() ? p.starts(token.sequence) : 0);
   const i64 past = p.pasts.given() ? p.pasts(token.sequence) : p.past;
   if (past < 0 || token.number < 0) return;

@@ -61,6 +61,8 @@ def _objection(
         return "the Hopper ones take half types on tensor cores"
     if problem.block_table is not None or key.growing is not None:
         return "the keys are in pages, or grow from call to call"
+    if problem.has_own_storage:
+        return "the keys or values have scales, or a dtype of their own"
     if query_length * (query.shape[2] // key.shape[2]) <= _MOST_ROWS_OF_DECODE:
         return f"a key head has at most {_MOST_ROWS_OF_DECODE} queries"
     if not _MOST_NARROW_HEAD < max(key.shape[3], value.shape[3]) <= widest:
@@ -122,8 +124,9 @@ def launch(
     problem: Problem,
     arguments: Callable[..., Struct],
     out_grad: View | None = None,
+    list_tiles: Callable[[int], View] | None = None,
 ) -> None:
-    """`arguments(schedule=...)` gives the kernel's own."""
+    """`arguments(schedule=...)` gives the kernel's own. `list_tiles` is told the tiles' height."""
     kernel, _, tiles = specialise(variant)
     _, query_length, key_length = problem.sizes
     group = problem.query.shape[2] // problem.key.shape[2]
@@ -136,7 +139,8 @@ def launch(
         heads = 1 if tiles.rows % group else group
         query_box, key_rows = (tiles.rows // heads, heads), tiles.columns
     count = ceil_div(rows, tiles.rows) or 1
-    items, schedule = params.schedule(program, problem, count, tiles.cuts, 1, rows_read)
+    listed = list_tiles(tiles.rows) if list_tiles else None
+    items, schedule = params.schedule(program, problem, count, tiles.cuts, 1, rows_read, listed)
     if items > MOST_BLOCKS:
         raise BadInputError(f"{kernel.name} has {items} tiles to work on; it takes {MOST_BLOCKS}")
     feeds = Feeds(

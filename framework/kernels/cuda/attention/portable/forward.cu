@@ -1,4 +1,5 @@
 // out = softmax(Q K^T) V for a tile of queries, one tile of keys at a time.
+#include "columns.cuh"
 #include "products.cuh"
 #include "running_softmax.cuh"
 
@@ -6,8 +7,8 @@ RECORD(ForwardParams);
 
 struct Shared {
   Tile<Element, kRows, kKeyWidth> queries;
-  Tile<Element, kColumns, kKeyWidth> keys;
-  Tile<Element, kColumns, kValueWidth> values;
+  CacheTile<StoredKey, kColumns, kKeyWidth> keys;
+  CacheTile<StoredValue, kColumns, kValueSlab> values;
 };
 
 INLINE void store_results(const ForwardParams& f, const RunningSoftmax& softmax,
@@ -15,14 +16,15 @@ INLINE void store_results(const ForwardParams& f, const RunningSoftmax& softmax,
   const QueryBlock block(f.problem, f.schedule);
   const Work& work = block.work;
   if (f.schedule.splits > 1) {
-    GroupRows rows = block.rows;
-    rows.span.entry = work.split * f.problem.layout.batch + work.b, rows.span.first = 0;
+    const unsigned part = blockIdx.x / f.schedule.slabs;
     UNROLL for (int r = 0; r < kThreadRows; ++r) {
-      const Query query = block.query(r);
-      if (leads_row(work) && block.has(query)) {
-        *f.partials.state.at<Softmax>(rows.span.entry, query.index, query.head) = softmax.rows[r];
+      if (leads_row(work) && block.has(block.query(r))) {
+        *f.partials.state.at<Softmax>(part, fragment_row(r)) = softmax.rows[r];
       }
     }
+    auto rows = [&](const Strided<4>& array, int row) VISIT -> Row {
+      return {array.at<char>(part, row), block.has(block.rows.query(row))};
+    };
     store<Real, kValueSlab>(out, f.partials.out, rows, work.slab);
     return;
   }
@@ -54,17 +56,23 @@ forward(const __grid_constant__ ForwardParams f) {
   RunningSoftmax softmax(block);
   RunningSoftmax::Reserve reserve;
   Output<kValueSlab> out;
+  const int first_feature = kValueSlab < kValueWidth ? work.slab * kValueSlab : 0;
 
   while (step) {
-    await_loads();
-    values.fetch(block.key_rows(step));
+    const KeyRows rows = block.key_rows(step);
+    keys.await();
+    if constexpr (!kValueless) values.fetch(rows, first_feature);
+    const ColumnScales<kKeyScales> key_scales(p.key_scales, rows);
+    const ColumnScales<kValueScales> value_scales(p.value_scales, rows);
     Scores scores = dot_rows(queries, keys);
     const Step next = walk.next();
-    await_loads();
+    values.await();
     if (next) keys.fetch(block.key_rows(next));
 
+    key_scales.apply(scores);
     softmax.weigh(scores, out.at, block, step);
-    add_weighted_rows<kValueSlab>(out, scores, values, work.slab);
+    value_scales.apply(scores);
+    if constexpr (!kValueless) add_weighted_rows<kValueSlab>(out, scores, values, work.slab);
     softmax.secure(out, reserve, p);
     step = next;
   }

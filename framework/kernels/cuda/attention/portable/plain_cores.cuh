@@ -18,9 +18,9 @@ INLINE Reals read(const T* address) {
 }
 
 // scores += A B^T
-template <int kWidth>
-INLINE void dot_rows(Scores& scores, const Tile<Element, kRows, kWidth>& a,
-                     const Tile<Element, kColumns, kWidth>& b) {
+template <class A, class B, int kWidth>
+INLINE void dot_rows(Scores& scores, const Tile<A, kRows, kWidth>& a,
+                     const Tile<B, kColumns, kWidth>& b) {
   _Pragma("unroll 2") for (int k = 0; k < kWidth; k += kVector) {
     Reals left[kThreadRows];
     UNROLL for (int r = 0; r < kThreadRows; ++r) left[r] = read(&a.at[fragment_row(r)][k]);
@@ -34,9 +34,9 @@ INLINE void dot_rows(Scores& scores, const Tile<Element, kRows, kWidth>& a,
 }
 
 // out += weights B[:, first_column:]
-template <int kSlab, int kWidth>
+template <int kSlab, class T, int kWidth>
 INLINE void weigh_rows(Output<kSlab>& out, const Scores& weights,
-                       const Tile<Element, kColumns, kWidth>& b, int first_column) {
+                       const Tile<T, kColumns, kWidth>& b, int first_column) {
   auto& exchange = *reinterpret_cast<Exchange*>(shared_memory() + kSharedBytes - sizeof(Exchange));
   __syncwarp();
   Scores::for_each([&](int r, int c) VISIT {

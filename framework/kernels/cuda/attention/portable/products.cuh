@@ -36,11 +36,14 @@ struct Operand {
 
   INLINE void start_load(int first_column) const { tile.start_load(matrix, rows, first_column); }
 
-  // Every warp must be done with the tile, and `await_loads` must come before its next use.
-  INLINE void fetch(Rows next) {
+  // Every warp must be done with the tile, and `await` must come once before its next use. For rows
+  // that are stored as `Element`, any `await_loads` will do.
+  INLINE void fetch(Rows next, int first_column = 0) {
     rows = next;
-    if constexpr (!kStreamed) start_load(0);
+    if constexpr (!kStreamed) start_load(first_column);
   }
+
+  INLINE void await() const { kStreamed ? await_loads() : await_loads(*this); }
 };
 
 // A B^T
@@ -51,7 +54,7 @@ INLINE Scores dot_rows(const A& a, const B& b) {
     NO_UNROLL for (int column = 0; column < a.matrix.width; column += a.tile.kWidth) {
       __syncthreads();
       a.start_load(column), b.start_load(column);
-      await_loads();
+      await_loads(a, b);
       add_dots(scores, a, b);
     }
   } else {
@@ -66,12 +69,14 @@ INLINE void add_weighted_rows(Output<kSlab>& out, const Scores& weights, const B
   if constexpr (kStreamed) {
     __syncthreads();
     b.start_load(slab * kSlab);
-    await_loads();
+    await_loads(b);
   }
   const int first_column = kSlab == b.tile.kWidth ? 0 : slab * kSlab;
+  [[maybe_unused]] const int width = b.matrix.width - slab * kSlab;
   if constexpr (kFloatTensorCores) {
-    const int width = b.matrix.width - slab * kSlab;
     float_tensor_cores::weigh_rows<kSlab>(out, weights, b.tile, first_column, width);
+  } else if constexpr (kTensorCores && kValueScales && kSame<Element, Half>) {
+    tensor_cores::weigh_rows_by_any<kSlab>(out, weights, b.tile, first_column, width);
   } else if constexpr (kTensorCores) {
     tensor_cores::weigh_rows<kSlab>(out, weights, b.tile, first_column);
   } else {

@@ -52,4 +52,25 @@ INLINE void weigh_rows(Output<kSlab>& out, const Scores& weights,
   }
 }
 
+// The same for weights of any magnitude, which float16 cannot hold. Each row's are divided by their
+// largest, and its products multiplied by that.
+template <int kSlab, int kWidth>
+INLINE void weigh_rows_by_any(Output<kSlab>& out, Scores weights,
+                              const Tile<Half, kColumns, kWidth>& b, int first_column, int width) {
+  Real peaks[kThreadRows];
+  UNROLL for (int r = 0; r < kThreadRows; ++r) {
+    Real peak = 0x1p-126f;
+    UNROLL for (const Real weight : weights.at[r]) peak = fmax(peak, fabs(weight));
+    peaks[r] = max_over_lanes<kLanesPerRow>(peak);
+    weights.scale_row(r, 1 / peaks[r]);
+  }
+  constexpr int kStrip = 32;
+  UNROLL for (int n = 0; n < kSlab; n += kStrip) {
+    if (n >= width) continue;  // also keeps ptxas from starting all the strips at once
+    Output<kStrip> strip;
+    weigh_rows<kStrip>(strip, weights, b, first_column + n);
+    strip.for_each([&](int r, int c) VISIT { out.at[r][n / 4 + c] += strip.at[r][c] * peaks[r]; });
+  }
+}
+
 }  // namespace tensor_cores

@@ -1,28 +1,6 @@
-// From a tile's row to its place in memory. Paging and head grouping live here.
+// From a tile's row to its place in memory. Paging lives here.
 #pragma once
 #include "visibility.cuh"
-
-// A row that does not exist is loaded as zeros, and never stored.
-struct Row {
-  char* address;
-  bool exists;
-};
-
-// The queries of all the heads that share a key head, with the head varying fastest.
-struct GroupRows {
-  const Divisor* group;
-  Span span;
-  int first_head, first;
-
-  INLINE Query query(int row) const {
-    return {first_head + group->remainder(first + row), group->quotient(first + row)};
-  }
-
-  INLINE Row operator()(const Strided<4>& array, int row) const {
-    const Query q = query(row);
-    return {array.at<char>(span.entry, span.first + q.index, q.head), q.index < span.length};
-  }
-};
 
 // Consecutive rows of one head.
 struct HeadRows {
@@ -42,7 +20,8 @@ struct KeyRows {
   int head, first;
   bool is_full;
 
-  INLINE Row operator()(const Strided<4>& array, int row) const {
+  template <int kRank>
+  INLINE Row operator()(const Strided<kRank>& array, int row) const {
     const Problem& p = visibility->p;
     const int key = first + row;
     Row found = HeadRows{visibility->sequence.keys, head, first}(array, row);
@@ -54,7 +33,7 @@ struct KeyRows {
     if constexpr (kPaged) {
       const Divisor& size = p.paging.page_size;
       const i64 page = found.exists ? visibility->page(size.quotient(key)) : -1;
-      found = {array.at<char>(greater(page, 0ll), size.remainder(key), head), page >= 0};
+      found = {array.template at<char>(greater(page, 0ll), size.remainder(key), head), page >= 0};
     }
     return found;
   }

@@ -61,7 +61,8 @@ def _may_skip_faint_cells(problem: Problem, mask: View) -> bool:
     others = problem.left, problem.right, problem.queries, problem.keys, problem.hook
     scores = math.prod(problem.sizes) * problem.query.shape[2]
     is_plain = all(other is None for other in (*others, problem.key.growing))
-    return mask.dtype != BOOL and is_plain and scores >= LEAST_SCORES_WORTH_BOUNDING
+    is_worthwhile = mask.dtype != BOOL and scores >= LEAST_SCORES_WORTH_BOUNDING
+    return is_worthwhile and is_plain and not problem.has_own_storage
 
 
 def _hide_faint_cells(

@@ -104,6 +104,8 @@ def tile_problem(program: Builder, problem: Problem) -> records.Problem:
         query=matrix(problem.query),
         key=matrix(problem.key),
         value=matrix(problem.value),
+        key_scales=strided(problem.key_scale),
+        value_scales=strided(problem.value_scale),
         window=_window(program, problem),
         mask=masks.summarised(program, problem, layout.keys.longest),
         paging=_paging(program, problem),
@@ -123,13 +125,24 @@ def results(problem: Problem) -> Results:
     )
 
 
+def tiles_in_all(problem: Problem, tiles: int, listed: View | None) -> int:
+    """Each sequence has `tiles` for each key head, unless they are listed."""
+    return (problem.sizes[0] * tiles if listed is None else listed.size) * problem.key.shape[2]
+
+
 def schedule(
-    program: Builder, problem: Problem, tiles: int, slabs: int, splits: int, rows_read: int
+    program: Builder,
+    problem: Problem,
+    tiles: int,
+    slabs: int,
+    splits: int,
+    rows_read: int,
+    listed: View | None = None,
 ) -> tuple[int, Schedule]:
     """Also gives the number of blocks. The tiles of a key head read `rows_read` rows."""
     key_heads = problem.sizes[0] * problem.key.shape[2]
-    row_bytes = (problem.key.shape[3] + problem.value.shape[3]) * problem.key.itemsize
+    row_bytes = sum(x.shape[3] * x.itemsize for x in (problem.key, problem.value))
     fitting = limits(program.device).l2_bytes // 2 // max(rows_read * row_bytes, 1)
     section = max(1, min(fitting, key_heads))
-    blocks = key_heads * tiles * slabs * splits
-    return blocks, Schedule(tiles=tiles, slabs=slabs, splits=splits, section=section)
+    plan = Schedule(tiles=tiles, slabs=slabs, splits=splits, section=section, list=listed)
+    return tiles_in_all(problem, tiles, listed) * slabs * splits, plan

@@ -10,15 +10,12 @@ struct QueryBlock {
   GroupRows rows;
   int first_query, last_query;
 
-  // Under a causal mask the last tile sees the most keys, so it gets rank 0.
   INLINE QueryBlock(const Problem& p, const Schedule& schedule, unsigned item = blockIdx.x)
       : work(p.layout, schedule, item),
         visibility(p, work.b),
-        rows{&p.layout.group, visibility.sequence.queries, 0, 0} {
+        rows(work.query_rows(p.layout, schedule, visibility.sequence.queries, kRows)) {
     const Divisor& group = *rows.group;
     const int count = rows.span.length * group.value;
-    rows.first_head = work.key_head * group.value;
-    rows.first = (ceil_div(count, kRows) - 1 - work.rank) * kRows;
     first_query = group.quotient(rows.first);
     last_query = group.quotient(lesser(rows.first + kRows, count) - 1);
   }

@@ -13,7 +13,7 @@ from framework.kernels.cuda.host.arguments import (
     Strided3,
     Strided4,
 )
-from framework.kernels.cuda.host.structs import I64, Bool, Int, Real, Struct, Unsigned
+from framework.kernels.cuda.host.structs import I64, Bool, Int, Pointer, Real, Struct, Unsigned
 
 
 class Matrix(Struct):
@@ -68,6 +68,8 @@ class Problem(Struct):
     query: Matrix | None
     key: Matrix | None
     value: Matrix | None
+    key_scales: Strided3  # [batch or page, row, head] of float32
+    value_scales: Strided3
     window: Window
     mask: MaskTensor | None
     paging: Paging | None
@@ -87,10 +89,10 @@ class Results(Struct):
 
 
 class Partials(Struct):
-    """Unnormalised results over part of the keys: `[split * batch + sequence, row, head, ...]`."""
+    """Unnormalised results over part of the keys: `[tile * splits + split, row, 1, feature]`."""
 
     out: Matrix | None
-    state: Strided3
+    state: Strided2
 
 
 class Schedule(Struct):
@@ -98,6 +100,7 @@ class Schedule(Struct):
     slabs: Unsigned  # that the output's columns are cut into
     splits: Unsigned  # that the keys are cut into
     section: Unsigned  # how many key heads' data fit in the L2 cache
+    list: Annotated[Pointer, "const ListedTile*"] = None  # if only some of the tiles exist
 
 
 class ForwardParams(Struct):
@@ -111,7 +114,27 @@ class MergeParams(Struct):
     layout: Layout
     results: Results
     partials: Partials
-    splits: Int
+    schedule: Schedule
+    tile_height: Int
+    rows: Int  # the most that a tile has
+
+
+class ListTilesParams(Struct):
+    layout: Layout
+    results: Results
+    list: Annotated[Pointer, "ListedTile*"]
+    room: Int
+    tile_height: Int
+    most_short_rows: Int  # for a key head, of a sequence that is left out
+    past_the_end: Int  # the rank that fills the rest of the list
+
+
+class KeyWeightsParams(Struct):
+    problem: Problem
+    schedule: Schedule
+    results: Results  # `lse` is read, or else `state`
+    sums: Strided4  # zero at first, and laid out like keys of size 1 with the query's heads
+    fold: Divisor  # heads that a block takes: 1, 2, 4 or 8
 
 
 class ExactDeltasParams(Struct):

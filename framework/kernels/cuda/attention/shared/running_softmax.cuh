@@ -74,9 +74,5 @@ struct RunningSoftmax {
 };
 
 INLINE void spoil_results(const Results& results, const Layout& layout, const Work& work) {
-  const int heads = layout.group.value, first = work.key_head * heads;
-  const Matrix& out = results.out;
-  spoil<Element>(out.array, out.width, layout.queries, work.b, layout.batch, first, heads);
-  spoil<Real>(results.state, 2, layout.queries, work.b, layout.batch, first, heads);
-  spoil<Real>(results.lse, 1, layout.queries, work.b, layout.batch, first, heads);
+  spoil_results(results, layout, work.b, work.key_head * layout.group.value, layout.group.value);
 }

@@ -6,9 +6,11 @@ from framework.base.dtypes import ACCUMULATOR, FLOAT32, FLOAT64, DType
 from framework.base.numbers import ceil_div, round_up
 
 FORWARD, QUERY_GRAD, KEY_VALUE_GRAD = "forward", "query_grad", "key_value_grad"
+KEY_WEIGHTS = "key_weights"
 RECORD_BYTES = 32  # of a QueryRecord
 
 _HALF_CORE_WIDTHS = (32, 64, 96, 128, 192, 256, 384, 512)
+_LATENT_WIDTH = 576  # of a latent cache's keys. Backward has no room for it.
 _OTHER_WIDTHS = (32, 64, 128)
 _MOST_OUTPUT_COLUMNS = 256  # that a warp has the registers for
 _WIDE_TILES = ((16, 32), (16, 32))
@@ -23,24 +25,34 @@ TENSOR_CORE_TILES = {
         128: ((16, 48), (16, 32)),
         256: ((16, 32), (16, 32)),
     },
+    KEY_WEIGHTS: {128: ((32, 32), (32, 32))},
 }
 PLAIN_CORE_TILES = {
     FORWARD: {64: ((32, 32), (16, 32)), 128: ((16, 32), (16, 32))},
     QUERY_GRAD: {128: ((16, 32), (16, 32))},
     KEY_VALUE_GRAD: {64: ((16, 32), (16, 32)), 128: ((16, 32), (8, 32))},
+    KEY_WEIGHTS: {},
 }
 FLOAT_TENSOR_CORE_TILES = {
     FLOAT32: {
         FORWARD: {64: ((32, 32), (16, 32)), 128: ((16, 64), (16, 32))},
         QUERY_GRAD: {64: ((16, 64), (16, 32)), 128: ((16, 32), (16, 32))},
         KEY_VALUE_GRAD: {64: ((16, 32), (16, 32)), 128: ((16, 32), (16, 16))},
+        KEY_WEIGHTS: {},
     },
     FLOAT64: {
         FORWARD: {64: ((16, 32), (16, 32)), 128: ((16, 16), (16, 16))},
         QUERY_GRAD: {64: ((16, 32), (16, 16)), 128: ((16, 16), (16, 16))},
         KEY_VALUE_GRAD: {64: ((16, 16), (16, 16)), 128: ((16, 16), (16, 16))},
+        KEY_WEIGHTS: {},
     },
 }
+
+
+def _output_widths(kernel: str, key: int, value: int) -> tuple[int, ...]:
+    """Which of the two the rows that a kernel writes have."""
+    widths = {FORWARD: (value,), QUERY_GRAD: (key,), KEY_VALUE_GRAD: (key, value), KEY_WEIGHTS: ()}
+    return widths[kernel]
 
 
 class Tiling(NamedTuple):
@@ -63,26 +75,36 @@ class Tiling(NamedTuple):
         if not self.streamed:
             return self.cuts
         keys, values = ceil_div(key_size, self.key_width), ceil_div(value_size, self.value_width)
-        return max(1, keys * (kernel != FORWARD), values * (kernel != QUERY_GRAD))
+        return max(1, *_output_widths(kernel, keys, values))
 
     def shared_bytes(self, kernel: str, dtype: DType, tensor_cores: bool) -> int:
         """The kernels check this figure as they compile."""
         real_size = ACCUMULATOR[dtype].itemsize
-        key_row, value_row = (w * dtype.itemsize + 16 for w in (self.key_width, self.value_width))
-        total = (self.rows + self.columns) * key_row + self.columns * value_row
-        total += 0 if kernel == FORWARD else self.rows * value_row
+        value_slab = self.value_width // self.cuts
+        key_row, value_row, slab_row = (
+            width * dtype.itemsize + 16 for width in (self.key_width, self.value_width, value_slab)
+        )
+        total = (self.rows + self.columns) * key_row
+        if kernel == KEY_WEIGHTS:
+            return total
+        if kernel == FORWARD:
+            total += self.columns * slab_row
+        else:
+            total += (self.rows + self.columns) * value_row
         total += self.columns * RECORD_BYTES if kernel == KEY_VALUE_GRAD else 0
         total += 0 if tensor_cores else self.rows * (self.columns * real_size + 32)
-        partial_results = self.rows * (self.value_width // self.cuts * real_size + 16)
+        partial_results = self.rows * (value_slab * real_size + 16)
         return max(total, partial_results) if kernel == FORWARD else total
 
 
-def width_for(size: int, on_half_cores: bool) -> int | None:
+def width_for(kernel: str, size: int, on_half_cores: bool) -> int | None:
     """The tile width that holds a head size, or None if there is none.
 
     Only half types on tensor cores have the room for rows wider than 128.
     """
-    widths = _HALF_CORE_WIDTHS if on_half_cores else _OTHER_WIDTHS
+    widths: tuple[int, ...] = _HALF_CORE_WIDTHS if on_half_cores else _OTHER_WIDTHS
+    if on_half_cores and kernel in (FORWARD, KEY_WEIGHTS):
+        widths += (_LATENT_WIDTH,)
     return next((width for width in widths if width >= size), None)
 
 
@@ -126,8 +148,10 @@ def choose(
         warp_rows = min(few_rows, 16)
         warps = few_rows // warp_rows
         columns = 32 if warps == 1 else min(columns, 64)
-    output_columns = key_width * (kernel != FORWARD) + value_width * (kernel != QUERY_GRAD)
+    output_columns = sum(_output_widths(kernel, key_width, value_width))
     cuts = next(n for n in (1, 2, 4) if output_columns <= n * most_columns)
+    if cuts > 1 and kernel == FORWARD:  # its tiles of values are one slab wide
+        value_width = round_up(value_width, 32 * cuts)
     tiling = Tiling(warps, warp_rows, columns, key_width, value_width, cuts, None in widths)
     while tiling.shared_bytes(kernel, dtype, tensor_cores) > shared_limit:
         if tiling.warps > 1:
