@@ -4,26 +4,30 @@ A host is a context manager that diverts its library's attention while it is ent
 call to `take`, or adds 1 to `left[reason]` and lets its library run it.
 """
 
+import atexit
 import collections
 import functools
+import pkgutil
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
 
-from framework.base.registry import resolve
 from framework.interop.import_hook import when_imported
 from framework.runtime.adapter import Result
 from framework.runtime.selection import PRECISIONS, precision_name, under
 
 # By the library's module. A host is imported only once its library is.
-HOSTS: dict[str, str] = {}
+HOSTS = {
+    "torch": "framework.interop.torch.switch:host",
+}
 
 left: collections.defaultdict[str, int] = collections.defaultdict(int)
 _taken = 0
 _handles: list["Switch"] = []  # those that are on, oldest first
 _installed = ExitStack()
 _lock = threading.RLock()
+atexit.register(_installed.close)  # while the libraries are still whole
 
 
 class _Counts(NamedTuple):
@@ -35,10 +39,8 @@ def _counts() -> _Counts:
     return _Counts(_taken, collections.Counter(left.copy()))
 
 
-def take(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-    """Count a call as taken, and run it at a lower precision if the newest switch allows one."""
-    global _taken
-    _taken += 1
+def at_its_precision(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """Call `function` at a lower precision, if the newest switch allows one."""
     for newest in _handles[-1:]:  # another thread may undo it meanwhile
         if newest.precision != PRECISIONS[0]:
             with under(level=newest.precision):
@@ -46,8 +48,17 @@ def take(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Resul
     return function(*args, **kwargs)
 
 
+def take(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """Likewise, and count the call as taken."""
+    global _taken
+    result = at_its_precision(function, *args, **kwargs)
+    _taken += 1
+    return result
+
+
 def _enter(path: str) -> None:
-    host = resolve(path)
+    # Not by `resolve`, whose thread would wait for ever for the import that this is a part of.
+    host = pkgutil.resolve_name(path)
     with _lock:
         if _handles:  # the switch may have been undone while the library was being imported
             _installed.enter_context(host())
