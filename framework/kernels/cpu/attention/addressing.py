@@ -2,7 +2,7 @@
 
 import math
 
-from framework.kernels.cpu.attention.records import BLOCK, Job, Tile, Work
+from framework.kernels.cpu.attention.records import BLOCK, KEY_RUN, Job, Tile, Work
 from framework.kernels.cpu.host.records import Array, Ints
 from framework.kernels.cpu.matmul.packing import Rows
 from framework.kernels.cpu.simd import build, lookahead
@@ -20,7 +20,7 @@ _as_work, _as_tile = viewer(Work), viewer(Tile)
 def open_work(job: Job, task: int, scratch: int) -> Work:
     work = _as_work(scratch)
     work.matrix_bytes, work.tiles_at = job.tiling.matrix_bytes, scratch + job.tiling.work_bytes
-    work.task = task
+    work.task, work.last_values = task, 0
     return work
 
 
@@ -124,21 +124,39 @@ def block_keys(work: Work) -> tuple[int, int]:
     return first, min(BLOCK, work.key_length - first)
 
 
-@inline
-def page_of(job: Job, work: Work, key: int) -> tuple[int, int, int]:
-    """A key's page, what to add to a key to get its row there, and the key that ends the page.
+@native
+def _list_places(job: Job, places: Ints, keys: Ints, count: int, sequence: int, live: int) -> None:
+    """Each key's page, and from BLOCK on its row there. Storage that is not paged is one page.
 
-    Storage that is not paged is a single page.
+    Keys before `live` may be in pages that were freed, so that one stands in for them.
     """
+    rows = places + BLOCK
     if not given(job.block_table):
-        return work.sequence, work.key_start, work.key_length
-    size, table = job.key.shape[1], job.block_table
-    number = key // size
-    return (
-        entry(table, work.sequence * table.shape[1] + number, 0),
-        -number * size,
-        (number + 1) * size,
-    )
+        for n in range(0, count, build.LANES):
+            store(places + n, sequence)
+            store(rows + n, load(keys + n) + entry(job.key_starts, sequence, 0))
+        return
+    size, table, n = job.key.shape[1], job.block_table, 0
+    while n < count:
+        number = max(keys[n], live) // size
+        page, start = entry(table, sequence * table.shape[1] + number, 0), number * size
+        while n + build.LANES <= count and keys[n + build.LANES - 1] < start + size:
+            store(places + n, page)
+            store(rows + n, maximum(load(keys + n), live) - start)
+            n += build.LANES
+        while n < count and keys[n] < start + size:
+            places[n], rows[n] = page, max(keys[n], live) - start
+            n += 1
+
+
+@native
+def locate_places(target: Ints, places: Ints, count: int, tensor: Array, head: int) -> None:
+    """Their addresses in a tensor that is laid out like the keys."""
+    start = locate(tensor, 0, 0, head)
+    page_stride = locate(tensor, 1, 0, head) - start
+    for n in range(0, count, build.LANES):
+        pages, rows = load(places + n), load(places + (BLOCK + n))
+        store(target + n, pages * page_stride + rows * tensor.strides[1] + start)
 
 
 @native
@@ -161,29 +179,24 @@ def list_keys(job: Job, work: Work) -> None:
     work.count = count
     if count == 0:
         return
-    padded = (count + 3) & -4
+    padded = (count + KEY_RUN - 1) & -KEY_RUN
     work.is_even = index[count - 1] - index[0] == count - 1 and not given(job.block_table)
     for n in range(count, padded):
         index[n] = index[count - 1]
+    live = min(work.offset - job.left, work.key_length - 1)
+    _list_places(job, work.places, index, padded, work.sequence, live)
+    locate_places(work.key_rows, work.places, padded, job.key, work.key_head)
+    locate_places(work.value_rows, work.places, padded, job.value, work.key_head)
 
-    key, value, key_rows, value_rows = job.key, job.value, work.key_rows, work.value_rows
-    key_stride, value_stride = key.strides[1], value.strides[1]
-    # Pages behind every query's window may have been freed. A key in the window stands in.
-    live = min(work.offset - job.left, work.key_length - 1) if given(job.block_table) else 0
-    n = 0
-    while n < padded:
-        page, row, end = page_of(job, work, max(index[n], live))
-        key_start = locate(key, page, 0, work.key_head) + row * key_stride
-        value_start = locate(value, page, 0, work.key_head) + row * value_stride
-        while n + build.LANES <= padded and index[n + build.LANES - 1] < end:
-            keys = maximum(load(index + n), live)
-            store(key_rows + n, keys * key_stride + key_start)
-            store(value_rows + n, keys * value_stride + value_start)
-            n += build.LANES
-        while n < padded and index[n] < end:
-            key_rows[n] = key_start + max(index[n], live) * key_stride
-            value_rows[n] = value_start + max(index[n], live) * value_stride
-            n += 1
+
+@native
+def list_later_keys(job: Job, work: Work, sequence: int, key_head: int, block: int) -> None:
+    """The rows of a block that is to be prefetched, so they need not be valid."""
+    length = entry(job.key_lengths, sequence, job.key.shape[1])
+    work.later_count = count = max(min(BLOCK, length - block * BLOCK), 0)
+    list_evenly(work.later_rows, block * BLOCK, count, 1)
+    _list_places(job, work.later_places, work.later_rows, count, sequence, 0)
+    locate_places(work.later_rows, work.later_places, count, job.key, key_head)
 
 
 @inline
@@ -204,16 +217,16 @@ def expect_tile(work: Work, tile: Tile, tensor: Array) -> None:
 
 
 @native
-def expect_rows(work: Work, tensor: Array, block: int) -> None:
+def expect_rows(work: Work, tensor: Array, block: int, element_bytes: int) -> None:
     """A block's rows of a tensor that is laid out like unpaged keys."""
     count = min(BLOCK, work.key_length - block * BLOCK)
     start = locate(tensor, work.sequence, work.key_start + block * BLOCK, work.key_head)
     list_evenly(work.addresses, start, count, tensor.strides[1])
-    lookahead.expect(work.ahead, work.addresses, count, 0, tensor.shape[3] * build.STORED_BYTES)
+    lookahead.expect(work.ahead, work.addresses, count, 0, tensor.shape[3] * element_bytes)
 
 
 @inline
 def expect_block(job: Job, work: Work, block: int) -> None:
     if not given(job.block_table):
-        expect_rows(work, job.value, block)
-        expect_rows(work, job.key, block)
+        expect_rows(work, job.value, block, build.VALUE_BYTES)
+        expect_rows(work, job.key, block, build.KEY_BYTES)

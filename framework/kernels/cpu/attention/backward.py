@@ -236,14 +236,15 @@ def _chunk(
         sums = _open_sums(job, work, unit_sums, block)
         if work.is_one_chunk:
             clear(sums, block_keys(work)[1] * tiling.sums_row)
-            expect_rows(work, job.grads.key, block)
-            expect_rows(work, job.grads.value, block)
+            expect_rows(work, job.grads.key, block, build.STORED_BYTES)
+            expect_rows(work, job.grads.value, block, build.STORED_BYTES)
         _block(job, work, tiles, sums)
         if work.is_one_chunk:
             _put_block(job, work, sums)
         block += tiling.parts
         if build.hook.HIDES and not (work.is_packed or work.is_one_chunk):
-            kept = first_kept(job, work, tiles, block, end)
+            top, last = tile_in_slot(job, work, 0), tile_in_slot(job, work, tiles - 1)
+            kept = first_kept(job, work, top, last, block, end)
             block = kept + (key_part - kept) % tiling.parts
     for slot in range(tiles):
         _close_tile(job, work, tile_in_slot(job, work, slot))

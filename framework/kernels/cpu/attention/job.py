@@ -36,16 +36,30 @@ def shapes_of(problem: Problem) -> Shapes:
     """Lengths are bounds, which the kernels do not count on reaching."""
     sequences, query_length, key_length = problem.sizes
     (_, _, heads, size), (_, _, key_heads, value_size) = problem.query.shape, problem.value.shape
+    query_length = query_length if problem.queries is None else problem.queries.bound
+    seen_keys = key_length = key_length if problem.keys is None else problem.keys.bound
+    right = 0 if problem.offset is None else problem.right  # no key is past the last query then
+    if problem.left is not None and right is not None:
+        seen_keys = min(key_length, problem.left + query_length + right + BLOCK)
+    mask, hook = problem.mask, problem.hook
+    masks_heads = mask is not None and mask.shape[1] > 1 and mask.strides[1] != 0
     return Shapes(
         sequences=sequences,
-        query_length=query_length if problem.queries is None else problem.queries.bound,
-        key_length=key_length if problem.keys is None else problem.keys.bound,
+        query_length=query_length,
+        key_length=key_length,
         heads=heads,
         key_heads=key_heads,
         size=size,
         value_size=value_size,
         dtype=problem.query.dtype,
-        has_hook=problem.hook is not None,
+        has_hook=hook is not None,
+        stored_bytes=problem.key.dtype.itemsize,
+        seen_keys=seen_keys,
+        tokens=math.prod(problem.query.shape[:2]),
+        ragged_queries=problem.queries is not None,
+        ragged_keys=problem.keys is not None,
+        heads_see_alike=not masks_heads and (hook is None or hook.code.keep is None),
+        may_share_keys=problem.block_table is not None or problem.key.strides[0] == 0,
     )
 
 
@@ -139,6 +153,8 @@ def launch(
         query=problem.query,
         key=problem.key,
         value=problem.value,
+        key_scale=problem.key_scale,
+        value_scale=problem.value_scale,
         out=problem.out,
         state=problem.state,
         scale=problem.scale,
@@ -146,7 +162,8 @@ def launch(
         **fields,
     )
     hook, flags = problem.hook and problem.hook.code, ("narrow",) if scheduled.narrow else ()
-    build = Build(problem.query.dtype, hook, flags)
+    storage = (problem.key.dtype, problem.value.dtype) if problem.has_own_storage else None
+    build = Build(problem.query.dtype, hook, flags, storage)
     launch_kernel(
         program, f"attention.{function}:task", build, job, tasks, work, scheduled.scratch_bytes
     )

@@ -10,6 +10,7 @@ from framework.base.numbers import ceil_div
 from framework.base.view import View
 from framework.kernels.cpu.attention import schedule
 from framework.kernels.cpu.attention.job import (
+    Fields,
     hook_table,
     launch,
     longest_first,
@@ -39,7 +40,8 @@ def forward(program: Builder, problem: Problem) -> None:
 
 
 def _task_ends(lengths: Tensor, order: Tensor, tiling: Tiling, dtype: DType) -> Tensor:
-    tiles = schedule.tiles_in_unit(tiling, lengths[order], dtype)
+    lengths = lengths[order]
+    tiles = schedule.tiles_in_unit(tiling, lengths * (lengths > tiling.narrow_length), dtype)
     return np.cumsum(ceil_div(tiles, tiling.tiles) * tiling.key_heads)
 
 
@@ -50,36 +52,63 @@ def _most_chunks(problem: Problem, tiling: Tiling) -> int:
     return min(tiling.chunks, (tiles // tiling.tiles + tiling.sequences) * tiling.key_heads)
 
 
-def _forward(program: Builder, problem: Problem) -> None:
-    shapes = shapes_of(problem)
-    if not (shapes.sequences and shapes.query_length):
-        return
-    work = shapes.work * _share(problem, shapes)
-    scheduled = schedule.forward(shapes, thread_count(program, work))
-    tiling, tasks = scheduled.tiling, scheduled.tasks
+def _forward_fields(
+    program: Builder,
+    problem: Problem,
+    scheduled: schedule.Schedule,
+    places: int,
+    parts: int,
+    rows: int,
+) -> Fields:
+    """With splits, each of `places` x `parts` has a softmax state of `rows` for each split."""
+    tiling, real = scheduled.tiling, ACCUMULATOR[problem.query.dtype]
     fields = optional_fields(program, problem, tiling, scheduled.narrow)
     if problem.hook is not None:
         fields["hook"] = hook_table(program, problem, problem.hook)
-    is_worth_ordering = work > _LEAST_ORDERED_WORK or tasks > _MOST_UNORDERED_TASKS
-    if problem.queries is not None and not scheduled.narrow and is_worth_ordering:
+    if tiling.splits > 1:
+        state_bytes = 2 * TILE_BYTES + rows * tiling.row * real.itemsize
+        fields["partials"] = program.empty((places, tiling.splits, parts, state_bytes), BYTE)
+        fields["arrivals"] = program.record([0] * (places * parts))
+    return fields
+
+
+def _narrow_forward(program: Builder, problem: Problem, shapes: schedule.Shapes) -> None:
+    # However few tokens there are, each sequence may have one, and reads its keys.
+    work = replace(shapes, tokens=shapes.tokens * shapes.query_length).work
+    scheduled = schedule.narrow_forward(shapes, thread_count(program, work))
+    sizes = shapes.sequences, shapes.key_heads, shapes.rows
+    fields = _forward_fields(program, problem, scheduled, *sizes)
+    launch(program, "narrow_forward", problem, scheduled, fields, scheduled.tasks, work)
+
+
+def _wide_forward(program: Builder, problem: Problem, shapes: schedule.Shapes) -> None:
+    work = shapes.work
+    scheduled = schedule.wide_forward(shapes, thread_count(program, work))
+    tiling, chunks = scheduled.tiling, scheduled.tiling.chunks
+    is_worth_ordering = work > _LEAST_ORDERED_WORK or scheduled.tasks > _MOST_UNORDERED_TASKS
+    if is_ordered := shapes.ragged_queries and is_worth_ordering:
+        chunks = _most_chunks(problem, tiling)
+    sizes = chunks, tiling.tiles, schedule.lanes_per_tile(shapes.dtype)
+    fields = _forward_fields(program, problem, scheduled, *sizes)
+    if is_ordered:
         order = fields["order"] = longest_first(program, fields)
         fields["task_ends"] = program.derive(
             order.shape, INT64, _task_ends, fields["query_lengths"], order, tiling, shapes.dtype
         )
-        tasks = ceil_div(_most_chunks(problem, tiling) * tiling.splits, tiling.grain)
-    if tiling.splits > 1:
-        fields["partials"] = program.empty(
-            (tasks, tiling.tiles, (tiling.row + 2) * TILE_BYTES), BYTE
-        )
-        fields["arrivals"] = program.zeros((tasks // tiling.splits,), INT64)
+    tasks = ceil_div(chunks * tiling.splits, tiling.grain)
     launch(program, "forward", problem, scheduled, fields, tasks, work)
 
 
-def _share(problem: Problem, shapes: schedule.Shapes) -> float:
-    """The most of the longest lengths' work that the rows which are stored can make."""
-    return min(
-        1, math.prod(problem.query.shape[:2]) / (shapes.sequences * shapes.query_length or 1)
-    )
+def _forward(program: Builder, problem: Problem) -> None:
+    """Each sequence gets the kernel that suits its own number of queries."""
+    shapes = shapes_of(problem)
+    if not (shapes.sequences and shapes.query_length and shapes.tokens):
+        return
+    if shapes.query_length > shapes.narrow_length:
+        _wide_forward(program, problem, shapes)
+    few = min(shapes.query_length, shapes.narrow_length)
+    if few == shapes.query_length or (few and shapes.ragged_queries):
+        _narrow_forward(program, problem, replace(shapes, query_length=few))
 
 
 def _sink_grad(sinks: Tensor, state: Tensor, delta: Tensor, grad: Tensor) -> None:
@@ -133,19 +162,18 @@ def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
     shapes = shapes_of(problem)
     if not shapes.sequences:
         return
-    real, work = ACCUMULATOR[shapes.dtype], 2.5 * shapes.work * _share(problem, shapes)
+    real, work = ACCUMULATOR[shapes.dtype], 2.5 * shapes.work
     threads = thread_count(program, work)
     scores = (shapes.sequences, shapes.heads, *problem.sizes[1:])
     # Where tasks would add into the same elements, each gets a copy, and the copies are summed.
     shared_mask = grads.mask if grads.mask is not None and grads.mask.shape != scores else None
     shared = sum(8 * grad.size for grad in (shared_mask, *grads.hook_tensors) if grad is not None)
     most_tasks = min(threads, max(2, _COPY_BYTES // shared)) if shared else None
-    ragged = problem.queries is not None or problem.keys is not None
-    scheduled = schedule.backward(shapes, threads, ragged, most_tasks)
+    scheduled = schedule.backward(shapes, threads, most_tasks)
     tiling, tasks = scheduled.tiling, scheduled.tasks
 
     fields = optional_fields(program, problem, tiling, scheduled.narrow)
-    if ragged and work > _LEAST_ORDERED_WORK:
+    if (shapes.ragged_queries or shapes.ragged_keys) and work > _LEAST_ORDERED_WORK:
         fields["order"] = longest_first(program, fields)
     hook_copies = [
         None if grad is None else program.zeros((tasks, *grad.shape), FLOAT64)

@@ -8,17 +8,20 @@ from framework.kernels.cpu.attention.addressing import (
     entry,
     is_next_listed,
     list_keys,
+    list_later_keys,
     open_unit,
     open_work,
+    query_rows,
     tile_in_slot,
 )
 from framework.kernels.cpu.attention.long_sums import carry_sums, is_due, settle_sums
 from framework.kernels.cpu.attention.narrow import (
     add_weighted_rows,
+    arrange_rows,
     dot_rows,
     load_queries,
     multiply_keys,
-    pack_tile,
+    stream_later_keys,
 )
 from framework.kernels.cpu.attention.records import BLOCK, Job, Tile, Work
 from framework.kernels.cpu.attention.score_grads import (
@@ -27,16 +30,28 @@ from framework.kernels.cpu.attention.score_grads import (
     load_rows,
     put_query_grads,
 )
-from framework.kernels.cpu.attention.scores import open_chunk
+from framework.kernels.cpu.attention.scores import open_tile
 from framework.kernels.cpu.attention.visibility import next_patch, open_block
 from framework.kernels.cpu.host.records import Array, Reals
 from framework.kernels.cpu.matmul.packing import clear
 from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.language import inline, native
-from framework.kernels.cpu.simd.memory import load, locate, put
+from framework.kernels.cpu.simd.memory import load, locate, put, store
+from framework.kernels.cpu.simd.rows import get, open_row
 from framework.kernels.cpu.simd.structs import cancelled
 from framework.kernels.cpu.simd.vectors import fma, real
+
+
+@native
+def _read_rows(
+    job: Job, work: Work, tile: Tile, target: Reals, tensor: Array, factor: float
+) -> None:
+    addresses, _, size, stride = query_rows(work, tile, tensor)
+    for lane in range(tile.count):
+        row = open_row(addresses[lane], stride, size)
+        for at in range(0, size, build.LANES):
+            store(target + (lane * job.tiling.row + at), get(row, at) * factor)
 
 
 @inline
@@ -73,12 +88,15 @@ def _block(job: Job, work: Work, tile: Tile) -> None:
             list_keys(job, work)
         if next_patch(job, work, tile):  # so few rows never make a second one
             multiply_keys(job, work, tile)
-            dot_rows(job, work, tile, work.score_grads, tile.out_grad_rows, values, keys)
+            list_later_keys(job, work, work.sequence, work.key_head, work.block + 1)
+            work.later_heads = work.tile_heads
+            ahead = stream_later_keys(job, work) // 2
+            dot_rows(job, work, tile, work.score_grads, tile.out_grads, values, 1.0, ahead)
             differentiate(job, work, tile)
-            add_weighted_rows(job, work, tile, work.score_grads, keys)
+            add_weighted_rows(job, work, tile, work.score_grads, keys, ahead)
             if is_due(tile):
                 carry_sums(job, tile)
-    _put_block(job, work, tile, job.grads.key, work.score_grads, tile.queries)
+    _put_block(job, work, tile, job.grads.key, work.score_grads, tile.query_rows)
     _put_block(job, work, tile, job.grads.value, work.scores, tile.out_grad_rows)
 
 
@@ -89,9 +107,11 @@ def task(job: Job, index: int, scratch: int) -> None:
     tile = tile_in_slot(job, work, 0)
     tile.count, tile.is_blank, tile.matrix_bytes = 0, 0, tiling.matrix_bytes
     if open_unit(job, work, entry(job.order, rank, rank), group * tiling.tile_heads):
-        open_chunk(job, work, 0, 1)
+        open_tile(job, work, tile, 0)
         load_queries(job, work, tile)
-        pack_tile(job, work, tile, tile.out_grad_rows, job.grads.out, 1.0)
+        arrange_rows(job, work, tile, tile.out_grads, job.grads.out)
+        _read_rows(job, work, tile, tile.query_rows, job.query, job.scale)
+        _read_rows(job, work, tile, tile.out_grad_rows, job.grads.out, 1.0)
         load_rows(job, work, tile)
         clear(tile.sums, tile.count * tiling.row)
     work.end_block = ceil_div(work.key_length, BLOCK)

@@ -10,12 +10,17 @@ from framework.kernels.cpu.host.records import ABSENT, Array, Int32s, Ints, Look
 
 TILE_BYTES = 256  # a tile has this many bytes of lanes: 64 in float32, 32 in float64
 BLOCK = 64  # keys
+KEY_RUN = 8  # keys that the narrow kernel multiplies together
+# The blocks in a leaf of `merging`: in the narrow kernel, in the wide one if a sequence has
+# under FEW_TILES tiles, so that its keys may have to be shared out, and otherwise.
+LEAF_BLOCKS, FEW_TILES = (4, 8, 32), 64
 OPEN = 2**40  # a window side that hides nothing
 KEY_SUM_TERMS = 512  # the tiles that add to a key's gradients between two carries
 HOOK_SLOTS = 8  # the most reals, integers and tensors that a hook has
 
 PerLane = Annotated[Reals, TILE_BYTES]
 Indices = Annotated[Ints, 8 * BLOCK]
+Places = Annotated[Ints, 16 * BLOCK]
 Words = Annotated[Int32s, TILE_BYTES]
 Scores = Annotated[Reals, (BLOCK + 1) * TILE_BYTES]
 
@@ -35,15 +40,17 @@ class Tiling(NamedTuple):
     work_bytes: int
     tile_bytes: int
     fold: int  # query heads that share a tile, position by position
-    tiles: int  # in a chunk: the tiles that share each packed block
-    unit_tiles: int  # in the longest unit
-    unit_chunks: int
-    tile_heads: int  # key heads in a tile; above 1 only in the narrow kernel
-    chunks: int  # in all, if the sequences are not ragged
-    splits: int  # tasks that share a chunk's keys
-    grain: int  # chunks in a task, which lets small ones look ahead to the next
-    slices: int  # backward: sets of units
-    parts: int  # backward: tasks that share a unit
+    tiles: int  # in a chunk: they share each packed block, or in narrow forward take turns
+    unit_tiles: int = 1  # in the longest unit
+    unit_chunks: int = 1
+    tile_heads: int = 1  # the most key heads in a tile; above 1 only in the narrow kernel
+    chunks: int = 1  # in all, if the sequences are not ragged
+    narrow_length: int = 0  # forward: sequences with more queries are the wide kernel's
+    splits: int = 1  # forward: the most tasks that share a chunk's keys
+    span: int = 1  # and the fewest blocks that each takes, a power of two
+    grain: int = 1  # chunks in a task, which lets small ones look ahead to the next
+    slices: int = 1  # backward: sets of units
+    parts: int = 1  # backward: tasks that share a unit
 
 
 class HookOperand(NamedTuple):
@@ -90,6 +97,8 @@ class Job(NamedTuple):
     key_starts: Array = ABSENT
     key_lengths: Array = ABSENT
     block_table: Array = ABSENT
+    key_scale: Array = ABSENT
+    value_scale: Array = ABSENT
     lse: Array = ABSENT
     sinks: Array = ABSENT
     sinks_kind: int = 0
@@ -104,8 +113,8 @@ class Job(NamedTuple):
     hook: int = 0  # HOOK_SLOTS doubles, as many integers, then a HookOperand for each tensor
     order: Array = ABSENT  # the sequences, longest first
     task_ends: Array = ABSENT
-    partials: Array = ABSENT  # with splits above 1, each task's softmax state
-    arrivals: Array = ABSENT
+    partials: Array = ABSENT  # [a tile's place, split, its part] of softmax states
+    arrivals: Ints = ABSENT  # [place, part]: the splits that have ended; 0 between runs
     grads: Gradients = ABSENT
     phase: int = 0
 
@@ -117,8 +126,8 @@ class Tile:
     number: int  # within its unit
     count: int
     width: int
-    is_blank: int  # forward: it has met no key, so `queries` and `sums` hold nothing yet
-    additions: int  # to `sums`, counted for `long_sums`
+    is_blank: int  # forward: its state has met no key, so `sums` holds nothing yet
+    additions: int  # backward: to `sums`, counted for `long_sums`
     first_row: int
     last_row: int
     first_head: int
@@ -129,6 +138,26 @@ class Tile:
     solid_begin: int
     solid_end: int
     reach: float  # bounds a score by its key's largest element; negative until it is needed
+    # Forward. Its place and part are a chunk and a slot, or if narrow a sequence and a key head.
+    place: int
+    part: int
+    key_heads: int
+    has_queries: int
+    takes_faint: int
+    faint_top: float  # bounds the scores of the blocks that it has put off
+    is_done: int
+    # Its share of the blocks, and the leaves that it has closed. See `merging`.
+    split: int
+    splits: int
+    first_block: int
+    block: int
+    end_block: int
+    origin: int
+    leaf_blocks: int
+    leaf: int
+    next_leaf_block: int
+    held: int
+    held_leaves: Indices
     row: Indices
     head: Indices
     mask_rows: Indices
@@ -139,14 +168,13 @@ class Tile:
     maximum: PerLane
     total: PerLane  # backward keeps its reciprocal here
     delta: PerLane
-    carried_maximum: PerLane  # what `carried_total` and forward's `carried` are relative to
-    carried_total: PerLane
-    queries: Matrix  # [feature][lane]; in the narrow kernel [lane][feature]
+    queries: Matrix  # [feature][lane]; in the narrow kernel see `arrange_rows`
     sums: Matrix  # [lane][feature]: of the output, or of the query's gradient
     out_grads: Matrix
     query_rows: Matrix
     out_grad_rows: Matrix
     carried: Matrix  # what was moved out of `sums`
+    held_states: Matrix  # the last field: it runs on to the next tile
 
 
 class Work:
@@ -166,7 +194,7 @@ class Work:
     offset: int
     is_one_chunk: int
     # The block. Its list leaves out keys that a padding mask hides, and repeats the last one to a
-    # multiple of 4. `count` is negative until the list is made.
+    # multiple of KEY_RUN. `count` is negative until the list is made.
     block: int
     end_block: int  # after the last one of this task
     count: int
@@ -178,6 +206,7 @@ class Work:
     values_at: Reals
     values_row: int
     index: Indices
+    places: Places
     key_rows: Indices
     value_rows: Indices
     key_bias: Annotated[Reals, 8 * BLOCK]
@@ -192,6 +221,21 @@ class Work:
     lane1: int
     next_key: int
     addresses: Indices
+    # The narrow kernel's next keys, and the rows that it is prefetching. See `streaming`.
+    later_places: Places
+    later_rows: Indices
+    later_count: int
+    later_heads: int
+    last_values: int
+    stream_rows: Ints
+    stream_count: int
+    stream_head_stride: int
+    runs_left: int
+    next_run: int
+    run_shift: int
+    run_bytes: int
+    run_at: int
+    run_end: int
     ahead: Lookahead
     scores: Scores
     bias_rows: Scores

@@ -10,19 +10,22 @@ from framework.base.numbers import ceil_div, round_up
 from framework.kernels.cpu.attention.records import (
     BLOCK,
     KEY_SUM_TERMS,
+    LEAF_BLOCKS,
     TILE_BYTES,
     Tile,
     Tiling,
     Work,
 )
-from framework.kernels.cpu.host.compiler import Build, processor
 from framework.kernels.cpu.host.records import size_of
 
 _CHUNK_BYTES = 256 << 10  # of tile matrices in a chunk, which should stay in the L2 cache
 _MAX_TILES = 8
 _MAX_GRAIN, _TASK_WORK = 16, 3e8
 _TASKS_PER_THREAD = 4  # enough to even out unequal tasks
-_MIN_SPLIT = 2 * BLOCK  # keys
+_NARROW_TASKS_PER_THREAD = 8
+# Narrow forward takes this many rows of a key head, or a tile's worth from this many queries.
+_MOST_NARROW_ROWS, _FEW_QUERIES = 24, 8
+_MOST_STREAMED_BYTES = 4096  # of a key's heads in one narrow tile, so that two blocks fit in L2
 _MOST_NARROW_BACKWARD_ROWS = 8
 _MEMORY_BOUND_ROWS = 16  # reading a key takes as long as multiplying it with this many queries
 
@@ -38,18 +41,40 @@ class Shapes:
     value_size: int
     dtype: DType
     has_hook: bool
+    stored_bytes: int  # of a key's element
+    seen_keys: int  # the most that a sequence's queries see between them
+    tokens: int  # the most queries in all
+    ragged_queries: bool
+    ragged_keys: bool
+    heads_see_alike: bool  # no mask or hook hides a key from only some of them
+    may_share_keys: bool  # between sequences
 
     @property
     def rows(self) -> int:
         """The query rows of one key head."""
-        return self.query_length * self.heads // self.key_heads
+        return self.query_length * self.group
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.key_heads
+
+    @property
+    def longest_sequences(self) -> float:
+        """How many sequences of the longest length its queries would make."""
+        return min(self.sequences, self.tokens / (self.query_length or 1))
+
+    @property
+    def narrow_length(self) -> int:
+        """The most queries of a sequence that narrow forward takes. Other sequences have no say."""
+        most = max(_MOST_NARROW_ROWS // self.group, _FEW_QUERIES)
+        return min(most, lanes_per_tile(self.dtype) // self.group)
 
     @property
     def work(self) -> float:
         rows = max(self.rows, _MEMORY_BOUND_ROWS) * self.key_heads
         per_score = self.dtype.itemsize / 2 if self.dtype.itemsize > 4 else 2
         features = self.size + self.value_size + 16  # softmax costs about as much as 16 more
-        return self.sequences * rows * (self.key_length + 16) * features * per_score
+        return self.longest_sequences * rows * (self.key_length + 16) * features * per_score
 
 
 class Schedule(NamedTuple):
@@ -77,7 +102,7 @@ def key_sums_shape(tiling: Tiling) -> tuple[int, int]:
 
 def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Tiling:
     """A tiling with the largest chunks, and nothing split."""
-    itemsize, group = ACCUMULATOR[shapes.dtype].itemsize, shapes.heads // shapes.key_heads
+    itemsize, group = ACCUMULATOR[shapes.dtype].itemsize, shapes.group
     # An odd number of cache lines to a row spreads a column over all the cache's sets.
     features = round_up(max(shapes.size, shapes.value_size, 1), 32)
     row = features + CACHE_LINE // itemsize
@@ -90,19 +115,6 @@ def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Tiling:
         # Hooks are quickest with one head in a tile.
         fold=1 if shapes.has_hook and not narrow else group,
         tiles=max(1, min(_MAX_TILES, _CHUNK_BYTES // (matrices * features * TILE_BYTES))),
-        **dict.fromkeys(
-            (
-                "unit_tiles",
-                "unit_chunks",
-                "tile_heads",
-                "chunks",
-                "splits",
-                "grain",
-                "slices",
-                "parts",
-            ),
-            1,
-        ),
     )
     return tiling._replace(unit_tiles=tiles_in_unit(tiling, shapes.query_length, shapes.dtype))
 
@@ -114,9 +126,13 @@ def _in_chunks(tiling: Tiling, at_least: int) -> Tiling:
     return tiling._replace(tiles=tiles, unit_chunks=ceil_div(tiling.unit_tiles, tiles))
 
 
-def _in_head_groups(tiling: Tiling, shapes: Shapes, at_least: int) -> Tiling:
+def _in_head_groups(tiling: Tiling, shapes: Shapes, rows: int, at_least: int) -> Tiling:
     """Narrow tiles of as many key heads as fit, but `at_least` tiles if heads allow."""
-    fitting = lanes_per_tile(shapes.dtype) // shapes.rows
+    row_bytes = max(shapes.size, shapes.value_size, 1) * shapes.stored_bytes
+    fitting = min(
+        lanes_per_tile(shapes.dtype) >> (rows - 1).bit_length(),
+        max(1, _MOST_STREAMED_BYTES // row_bytes) if shapes.heads_see_alike else 1,
+    )
     groups = max(ceil_div(tiling.key_heads, fitting), ceil_div(at_least, tiling.sequences))
     tile_heads = ceil_div(tiling.key_heads, groups)
     chunks = tiling.sequences * ceil_div(tiling.key_heads, tile_heads)
@@ -128,42 +144,57 @@ def _scheduled(tiling: Tiling, narrow: bool, tasks: int, extra_bytes: int = 0) -
     return Schedule(tiling, narrow, tasks, scratch_bytes)
 
 
-def _is_narrow(shapes: Shapes) -> bool:
-    """Whether features should lie along the lanes, because the query rows would leave them idle."""
-    lanes = processor().vector_bytes // ACCUMULATOR[shapes.dtype].itemsize
-    group = shapes.heads // shapes.key_heads
-    rows, fold = shapes.rows, 1 if shapes.has_hook else group
-    wide = round_up(shapes.query_length * fold, lanes) * group / fold
-    # Measured in the cache. A narrow score ends in a sum across the lanes, and never uses pairs.
-    narrow = (
-        rows * (1.2 + lanes / max(shapes.size, 1)) * (1.3 if Build(shapes.dtype).is_paired else 1)
+def _blocks(shapes: Shapes) -> int:
+    return max(1, ceil_div(shapes.seen_keys, BLOCK))
+
+
+def _in_splits(tiling: Tiling, shapes: Shapes, leaf: int, at_least: int) -> Tiling:
+    """The longest spans of keys that make so many splits, and room for the states of a span."""
+    span, blocks = leaf, _blocks(shapes)
+    while span < blocks and ceil_div(blocks, 2 * span) >= at_least:
+        span *= 2
+    held_bytes = (span // leaf).bit_length() * (tiling.row + 2) * TILE_BYTES
+    return tiling._replace(
+        splits=ceil_div(blocks, span),
+        span=span,
+        tile_bytes=tiling.tile_bytes + held_bytes,
+        narrow_length=shapes.narrow_length,
     )
-    return 0 < rows <= lanes_per_tile(shapes.dtype) and (narrow < wide or rows <= lanes // 4)
 
 
-def forward(shapes: Shapes, threads: int) -> Schedule:
-    narrow = _is_narrow(shapes)
-    tiling = _whole_units(shapes, narrow, matrices=2)
+def narrow_forward(shapes: Shapes, threads: int) -> Schedule:
+    """For the sequences that have at most `shapes.query_length` queries."""
+    leaves = ceil_div(_blocks(shapes), LEAF_BLOCKS[0])
+    rows = shapes.group if shapes.ragged_queries else shapes.rows
+    tiling = _whole_units(shapes, narrow=True, matrices=2)
+    tiling = _in_head_groups(tiling, shapes, rows, ceil_div(threads, leaves))
+    wanted = 1 if threads == 1 else _NARROW_TASKS_PER_THREAD * threads
+    # Sequences that take turns save the wait for a task's first keys, and read shared ones once.
+    most_turns = tiling.chunks * (leaves if shapes.may_share_keys else 1) // wanted
+    runs = ceil_div(shapes.sequences, max(1, min(_MAX_TILES, most_turns)))
+    turns = ceil_div(shapes.sequences, runs)
+    chunks = ceil_div(shapes.sequences, turns) * (tiling.chunks // shapes.sequences)
+    wanted *= 2 if shapes.ragged_keys and threads > 1 else 1
+    tiling = _in_splits(tiling, shapes, LEAF_BLOCKS[0], ceil_div(wanted, chunks))
+    return _scheduled(tiling._replace(tiles=turns, chunks=chunks), True, chunks * tiling.splits)
+
+
+def wide_forward(shapes: Shapes, threads: int) -> Schedule:
     wanted = 1 if threads == 1 else _TASKS_PER_THREAD * threads
-    most_splits = max(1, shapes.key_length // _MIN_SPLIT)
-    if narrow:
-        tiling = _in_head_groups(tiling, shapes, ceil_div(threads, most_splits))
-        chunks = tiling.chunks
-    else:
-        units = shapes.sequences * shapes.key_heads
-        tiling = _in_chunks(tiling, ceil_div(wanted, units))
-        chunks = units * tiling.unit_chunks
-    splits = min(most_splits, ceil_div(wanted, max(chunks, 1)))
+    full_units = math.ceil(shapes.longest_sequences) * shapes.key_heads
+    tiling = _in_chunks(_whole_units(shapes, False, matrices=2), ceil_div(wanted, full_units))
+    full_chunks = full_units * tiling.unit_chunks
+    tiling = _in_splits(tiling, shapes, LEAF_BLOCKS[1], ceil_div(wanted, full_chunks))
     grain = 1
-    if splits == 1 and chunks:
-        grain = max(
-            1, min(_MAX_GRAIN, chunks // (2 * wanted), int(_TASK_WORK * chunks / shapes.work))
-        )
-    tiling = tiling._replace(chunks=chunks, splits=splits, grain=grain)
-    return _scheduled(tiling, narrow, ceil_div(chunks * splits, grain))
+    if tiling.splits == 1:
+        most = int(_TASK_WORK * full_chunks / shapes.work)
+        grain = max(1, min(_MAX_GRAIN, full_chunks // (2 * wanted), most))
+    chunks = shapes.sequences * shapes.key_heads * tiling.unit_chunks
+    tiling = tiling._replace(chunks=chunks, grain=grain)
+    return _scheduled(tiling, False, ceil_div(chunks * tiling.splits, grain))
 
 
-def backward(shapes: Shapes, threads: int, ragged: bool, most_tasks: int | None) -> Schedule:
+def backward(shapes: Shapes, threads: int, most_tasks: int | None) -> Schedule:
     """Each unit is cut into parts x parts cells. A phase runs cells that share no row or key.
 
     `most_tasks` bounds the tasks where each needs its own copy of a shared gradient.
@@ -172,12 +203,18 @@ def backward(shapes: Shapes, threads: int, ragged: bool, most_tasks: int | None)
     # A shared gradient is summed over whole vectors, and a narrow tile leaves some lanes unset.
     if 0 < shapes.rows <= _MOST_NARROW_BACKWARD_ROWS and units >= threads and most_tasks is None:
         wanted = 1 if threads == 1 else threads if shapes.sequences < threads else 2 * threads
-        tiling = _in_head_groups(_whole_units(shapes, True, matrices=3), shapes, wanted)
+        tiling = _in_head_groups(
+            _whole_units(shapes, True, matrices=3), shapes, shapes.rows, wanted
+        )
         return _scheduled(tiling, True, tiling.chunks)
     tiling = _whole_units(shapes, narrow=False, matrices=3)
     parts = 1
     if units < _TASKS_PER_THREAD * threads:
-        parts = threads if ragged else threads // math.gcd(units, threads)
+        parts = (
+            threads
+            if shapes.ragged_queries or shapes.ragged_keys
+            else threads // math.gcd(units, threads)
+        )
         parts = max(
             1, min(parts, tiling.unit_tiles, shapes.key_length // BLOCK, most_tasks or parts)
         )

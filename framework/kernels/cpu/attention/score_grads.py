@@ -19,6 +19,7 @@ from framework.kernels.cpu.attention.visibility import (
     FAINT,
     HIDDEN,
     classify,
+    highest_score,
     underflows,
 )
 from framework.kernels.cpu.matmul.packing import (
@@ -61,7 +62,9 @@ def load_rows(job: Job, work: Work, tile: Tile) -> None:
 def is_needed(job: Job, work: Work, tile: Tile) -> bool:
     """Whether the block has any weight for this tile."""
     level = classify(job, work, tile)
-    return level != HIDDEN and not (level <= FAINT and underflows(job, work, tile, level))
+    if level == HIDDEN or level > FAINT:
+        return level != HIDDEN
+    return not underflows(tile, tile.maximum, highest_score(job, work, tile, level))
 
 
 @native

@@ -6,6 +6,7 @@ from framework.kernels.cpu.attention.addressing import (
     tile_in_slot,
 )
 from framework.kernels.cpu.attention.records import BLOCK, Job, Tile, Work
+from framework.kernels.cpu.attention.storage import scale_scores
 from framework.kernels.cpu.attention.visibility import hide, open_view
 from framework.kernels.cpu.host.records import Reals
 from framework.kernels.cpu.matmul.packing import pair_keys, words
@@ -18,21 +19,26 @@ from framework.kernels.cpu.simd.structs import given
 
 
 @native
+def open_tile(job: Job, work: Work, tile: Tile, number: int) -> None:
+    place_tile(job, work, tile, number)
+    open_view(job, work, tile)
+    tile.additions = 0
+    if given(job.seed_offset):
+        for lane in range(0, tile.width, build.LANES):
+            heads, rows = load(tile.head + lane), load(tile.row + lane)
+            low, high = row_keys(ints_at(job.seed_offset.data), 0, work.sequence, heads, rows)
+            store(tile.random_low + lane, low)
+            store(tile.random_high + lane, high)
+
+
+@native
 def open_chunk(job: Job, work: Work, first_tile: int, count: int) -> tuple[int, int]:
     """Set up `count` tiles. Gives the range of blocks that any of them may see."""
     begin, end = work.key_length, 0
     for slot in range(count):
         tile = tile_in_slot(job, work, slot)
-        place_tile(job, work, tile, first_tile + slot)
-        open_view(job, work, tile)
-        tile.additions = 0
+        open_tile(job, work, tile, first_tile + slot)
         begin, end = min(begin, tile.begin), max(end, tile.end)
-        if given(job.seed_offset):
-            for lane in range(0, tile.width, build.LANES):
-                heads, rows = load(tile.head + lane), load(tile.row + lane)
-                low, high = row_keys(ints_at(job.seed_offset.data), 0, work.sequence, heads, rows)
-                store(tile.random_low + lane, low)
-                store(tile.random_high + lane, high)
     return begin // BLOCK, max(begin, end + BLOCK - 1) // BLOCK
 
 
@@ -101,6 +107,7 @@ def add_weighted_keys(
 @inline
 def finish_scores(job: Job, work: Work, tile: Tile) -> None:
     """From scaled products to what softmax takes: the hook, then the mask, then hiding."""
+    scale_scores(job, work, tile)
     for lane in range(work.lane0, work.lane1, build.LANES):
         build.hook.score(job, work, tile, lane)
     hide(job, work, tile)

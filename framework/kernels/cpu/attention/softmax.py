@@ -6,7 +6,6 @@ Only this module knows that a row may see no key.
 import math
 
 from framework.kernels.cpu.attention.addressing import figure_rows, query_rows
-from framework.kernels.cpu.attention.long_sums import TERMS, add_to, carry, carry_sums, settle_sums
 from framework.kernels.cpu.attention.records import Job, Tile, Work
 from framework.kernels.cpu.host.records import Reals, Vec
 from framework.kernels.cpu.matmul.packing import clear, put_row
@@ -24,6 +23,7 @@ from framework.kernels.cpu.simd.memory import (
 from framework.kernels.cpu.simd.structs import given
 from framework.kernels.cpu.simd.vectors import any_lane, first_lane, fma, maximum, real, where
 
+State = tuple[Reals, Reals, Reals]  # maxima, totals and sums
 # A row's reference point may lag its true maximum by this much, so sums are rarely rescaled.
 _SLACK = 5.0
 _RUN = build.EXP_RUN or 1  # keys whose weights are computed in step
@@ -49,6 +49,7 @@ def factors_of_union(mine: Vec, theirs: Vec) -> tuple[Vec, Vec, Vec]:
 
 @native
 def start(job: Job, tile: Tile, with_sinks: bool) -> None:
+    tile.is_blank = 1
     for lane in range(0, tile.width, build.LANES):
         store(tile.maximum + lane, -math.inf)
         store(tile.total + lane, 0.0)
@@ -57,7 +58,7 @@ def start(job: Job, tile: Tile, with_sinks: bool) -> None:
             sink = job.sinks.data + tile.head[lane] * job.sinks.strides[0]
             tile.maximum[lane] = first_lane(fetch_kind(job.sinks_kind, sink, 0, 1))
             tile.total[lane] = tile.maximum[lane] != -math.inf
-    tile.is_blank = 1
+        fill_blank(job, tile)
 
 
 @inline
@@ -69,10 +70,10 @@ def fill_blank(job: Job, tile: Tile) -> None:
 
 
 @native
-def _rescale(job: Job, work: Work, tile: Tile, rows: Reals, lane: int, factors: Vec) -> None:
+def _rescale(job: Job, work: Work, tile: Tile, lane: int, factors: Vec) -> None:
     store(work.factors, factors)
     for n in range(min(build.LANES, tile.count - lane)):
-        sums, factor = rows + (lane + n) * job.tiling.row, work.factors[n]
+        sums, factor = tile.sums + (lane + n) * job.tiling.row, work.factors[n]
         for feature in range(0, 0 if factor == 1 else job.tiling.value_size, build.LANES):
             store(sums + feature, load(sums + feature) * factor)
 
@@ -109,8 +110,8 @@ def update(job: Job, work: Work, tile: Tile) -> None:
         if any_lane(has_grown):
             top = where(has_grown, top, reference)
             factor = exp(reference - shift_for(top))
-            if any_lane(total != 0) or tile.additions >= TERMS:
-                _rescale(job, work, tile, tile.sums, lane, factor)
+            if any_lane(total != 0):
+                _rescale(job, work, tile, lane, factor)
             reference, total = top, total * factor
             store(tile.maximum + lane, reference)
 
@@ -128,66 +129,51 @@ def update(job: Job, work: Work, tile: Tile) -> None:
         store(tile.total + lane, total + added)
 
 
-@native
-def _align_carried(job: Job, work: Work, tile: Tile) -> None:
-    """Bring what was carried to the rows' present maxima."""
-    for lane in range(0, tile.width, build.LANES):
-        earlier, top = load(tile.carried_maximum + lane), load(tile.maximum + lane)
-        factor = where(earlier == top, 1, exp(earlier - shift_for(top)))
-        _rescale(job, work, tile, tile.carried, lane, factor)
-        store(tile.carried_total + lane, load(tile.carried_total + lane) * factor)
-
-
-@native
-def carry_state(job: Job, work: Work, tile: Tile) -> None:
-    if tile.additions > TERMS:
-        _align_carried(job, work, tile)
-    for lane in range(0, tile.width, build.LANES):
-        store(tile.carried_maximum + lane, load(tile.maximum + lane))
-    carry(tile.carried_total, tile.total, tile.width, tile.additions == TERMS)
-    carry_sums(job, tile)
+@inline
+def state_of(tile: Tile) -> State:
+    return tile.maximum, tile.total, tile.sums
 
 
 @inline
-def settle_state(job: Job, work: Work, tile: Tile) -> None:
-    if tile.additions >= TERMS:
-        _align_carried(job, work, tile)
-        add_to(tile.total, tile.carried_total, tile.width)
-        settle_sums(job, tile)
+def saved_at(start: Reals) -> State:
+    return start, start + build.TILE, start + 2 * build.TILE
+
+
+@inline
+def state_reals(job: Job) -> int:
+    return (job.tiling.row + 2) * build.TILE
 
 
 @native
-def save(job: Job, tile: Tile, partial: Reals) -> None:
-    """Keep the state for a merge. A partial is maxima, totals, then the sums."""
+def copy(job: Job, tile: Tile, target: State, source: State) -> None:
     for lane in range(0, tile.width, build.LANES):
-        store(partial + lane, load(tile.maximum + lane))
-        store(partial + (build.TILE + lane), load(tile.total + lane))
+        store(target[0] + lane, load(source[0] + lane))
+        store(target[1] + lane, load(source[1] + lane))
     for at in range(0, tile.count * job.tiling.row, build.LANES):
-        store(partial + (2 * build.TILE + at), load(tile.sums + at))
+        store(target[2] + at, load(source[2] + at))
 
 
 @native
-def merge(job: Job, work: Work, tile: Tile, partial: Reals, other: Reals) -> None:
-    """Take `other` into `partial`."""
+def merge(job: Job, work: Work, tile: Tile, state: State, other: State) -> None:
+    """Take `other` into `state`."""
     factors, others, row = work.factors, work.other_factors, job.tiling.row
     for lane in range(0, tile.width, build.LANES):
-        top, mine, theirs = factors_of_union(load(partial + lane), load(other + lane))
-        totals = build.TILE + lane
-        store(partial + lane, top)
-        store(partial + totals, fma(load(partial + totals), mine, load(other + totals) * theirs))
+        top, mine, theirs = factors_of_union(load(state[0] + lane), load(other[0] + lane))
+        store(state[0] + lane, top)
+        store(state[1] + lane, fma(load(state[1] + lane), mine, load(other[1] + lane) * theirs))
         store(factors + lane, mine)
         store(others + lane, theirs)
     for lane in range(tile.count):
-        for feature in range(0, job.tiling.value_size, build.LANES):
-            at = 2 * build.TILE + lane * row + feature
-            added = load(other + at) * others[lane]
-            store(partial + at, fma(load(partial + at), factors[lane], added))
+        sums, added = state[2] + lane * row, other[2] + lane * row
+        mine, theirs = real(factors[lane]), real(others[lane])
+        for at in range(0, job.tiling.value_size, build.LANES):
+            store(sums + at, fma(load(sums + at), mine, load(added + at) * theirs))
 
 
 @native
-def finish(job: Job, work: Work, tile: Tile, maxima: Reals, totals: Reals, sums: Reals) -> None:
+def finish(job: Job, work: Work, tile: Tile, whole: State) -> None:
     """Write the tile's outputs."""
-    factors, logs = work.factors, work.logs
+    (maxima, totals, sums), factors, logs = whole, work.factors, work.logs
     for lane in range(0, tile.width, build.LANES):
         total = load(totals + lane)
         store(factors + lane, reciprocal(total) * job.gain)

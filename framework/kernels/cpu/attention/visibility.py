@@ -12,24 +12,27 @@ from framework.kernels.cpu.attention.addressing import (
     block_keys,
     column_stride,
     list_keys,
+    locate_places,
     mask_rows,
     query_rows,
-    tile_in_slot,
 )
 from framework.kernels.cpu.attention.records import BLOCK, Job, Tile, Work
+from framework.kernels.cpu.host.records import Reals
 from framework.kernels.cpu.matmul.packing import transpose
 from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.language import inline, native
 from framework.kernels.cpu.simd.memory import (
     doubles_at,
     fetch,
+    fetch_key,
     fetch_kind,
     load,
     locate,
     prefetch,
+    single_at,
     store,
 )
-from framework.kernels.cpu.simd.rows import get, open_row, read_row
+from framework.kernels.cpu.simd.rows import read_row
 from framework.kernels.cpu.simd.structs import given
 from framework.kernels.cpu.simd.vectors import (
     absolute,
@@ -50,7 +53,7 @@ _STRIP = 32  # keys
 
 
 @inline
-def _interval(job: Job, work: Work, row: int) -> tuple[int, int]:
+def interval(job: Job, work: Work, row: int) -> tuple[int, int]:
     """The first key that a row sees, and the one after its last. It also takes vectors."""
     position = row + work.offset
     first = minimum(maximum(position - job.left, 0), work.key_length)
@@ -60,11 +63,11 @@ def _interval(job: Job, work: Work, row: int) -> tuple[int, int]:
 @native
 def open_view(job: Job, work: Work, tile: Tile) -> None:
     for lane in range(0, tile.width, build.LANES):
-        first, end = _interval(job, work, load(tile.row + lane))
+        first, end = interval(job, work, load(tile.row + lane))
         store(tile.first_key + lane, first)
         store(tile.end_key + lane, end)
-    tile.begin, tile.solid_end = _interval(job, work, tile.first_row)
-    tile.solid_begin, tile.end = _interval(job, work, tile.last_row)
+    tile.begin, tile.solid_end = interval(job, work, tile.first_row)
+    tile.solid_begin, tile.end = interval(job, work, tile.last_row)
     tile.reach = -1.0
     if given(job.mask) and not job.pads_keys:
         mask_rows(tile.mask_rows, work, tile, job.mask)
@@ -147,9 +150,8 @@ def classify(job: Job, work: Work, tile: Tile) -> float:
 
 
 @native
-def first_kept(job: Job, work: Work, tiles: int, block: int, end: int) -> int:
-    """The next block that the hook may leave to some tile, in steps that double and then halve."""
-    first, last = tile_in_slot(job, work, 0), tile_in_slot(job, work, tiles - 1)
+def first_kept(job: Job, work: Work, first: Tile, last: Tile, block: int, end: int) -> int:
+    """The next block that the hook may leave to these tiles, in steps that double, then halve."""
     rows, heads = (first.first_row, last.last_row), (first.first_head, last.last_head)
     if first.first_row != last.first_row:  # the tiles then go through all of the group's heads
         heads = work.key_head * job.tiling.group, (work.key_head + 1) * job.tiling.group - 1
@@ -171,18 +173,24 @@ def _key_peak(job: Job, work: Work) -> float:
         if work.count < 0:
             list_keys(job, work)
         size, strides, largest = job.tiling.size, job.key.strides, real(1e-30)
+        is_scaled = build.HAS_OWN_STORAGE and given(job.key_scale)
+        if is_scaled:
+            locate_places(work.addresses, work.places, work.count, job.key_scale, work.key_head)
         for n in range(work.count):
             for head in range(work.tile_heads):
-                row = open_row(work.key_rows[n] + head * strides[2], strides[3], size)
+                row, scale = work.key_rows[n] + head * strides[2], real(1)
+                if is_scaled:
+                    scale = real(single_at(work.addresses[n] + head * job.key_scale.strides[2]))
                 for at in range(0, size, build.LANES):
-                    largest = maximum(absolute(get(row, at)), largest)
+                    x = fetch_key(row + at * strides[3], strides[3], size - at)
+                    largest = maximum(absolute(x * scale), largest)
         peak[0] = lane_maximum(largest)
     return peak[0]
 
 
 @native
-def underflows(job: Job, work: Work, tile: Tile, level: float) -> bool:
-    """Whether a faint block's weights are all sure to be zero, given the rows' maxima so far."""
+def highest_score(job: Job, work: Work, tile: Tile, level: float) -> float:
+    """A bound on a faint block's scores."""
     if tile.reach < 0:
         size, stride = job.tiling.size, job.query.strides[3]
         rows = query_rows(work, tile, job.query)[0]
@@ -191,11 +199,17 @@ def underflows(job: Job, work: Work, tile: Tile, level: float) -> bool:
             for at in range(0, size, build.LANES):
                 total += absolute(fetch(rows[lane] + at * stride, stride, size - at))
             tile.reach = max(tile.reach, abs(job.scale) * lane_sum(total), 0.0)
-    peak, least = _key_peak(job, work), real(math.inf)
+    highest = level * 0.999 + tile.reach * _key_peak(job, work) * 1.001  # margins for rounding
+    return highest if highest == highest else math.inf
+
+
+@native
+def underflows(tile: Tile, maxima: Reals, highest: float) -> bool:
+    """Whether scores up to `highest` are sure to weigh nothing in each of the tile's rows."""
+    least = real(math.inf)
     for lane in range(0, tile.count, build.LANES):
         is_real = lane_numbers() < tile.count - lane
-        least = minimum(where(is_real, load(tile.maximum + lane), math.inf), least)
-    highest = level * 0.999 + tile.reach * peak * 1.001  # the margins cover rounding
+        least = minimum(where(is_real, load(maxima + lane), math.inf), least)
     underflow = _UNDERFLOW_32 if build.REAL_BYTES == 4 else _UNDERFLOW_64
     return highest + underflow < -lane_maximum(-least)
 

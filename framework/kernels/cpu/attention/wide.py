@@ -4,7 +4,10 @@ from framework.kernels.cpu.attention.addressing import expect_block, listed_rows
 from framework.kernels.cpu.attention.records import Job, Tile, Work
 from framework.kernels.cpu.attention.scores import add_weighted_keys, start_scores
 from framework.kernels.cpu.attention.softmax import fill_blank
-from framework.kernels.cpu.matmul.packing import operand, pack_lanes
+from framework.kernels.cpu.attention.storage import converted
+from framework.kernels.cpu.host.records import Reals
+from framework.kernels.cpu.matmul.packing import Rows, operand, pack_lanes
+from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.language import inline
 
 
@@ -16,16 +19,21 @@ def load_queries(job: Job, work: Work, tile: Tile) -> None:
 
 
 @inline
+def _operand(job: Job, work: Work, target: Reals, rows: Rows, is_value: bool) -> tuple[Reals, int]:
+    if (build.VALUE_KIND if is_value else build.KEY_KIND) != build.KIND:
+        rows = converted(job, work, target, rows, is_value)
+        if not build.PAIRED:
+            return target, job.tiling.row
+    return operand(work, target, job.tiling.row, rows, is_value, job.tiling.tiles)
+
+
+@inline
 def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
     if not work.is_packed:
         keys = listed_rows(work, work.key_rows, job.key)
-        work.keys_at, work.keys_row = operand(
-            work, work.keys, job.tiling.row, keys, False, job.tiling.tiles
-        )
+        work.keys_at, work.keys_row = _operand(job, work, work.keys, keys, False)
         values = listed_rows(work, work.value_rows, job.value)
-        work.values_at, work.values_row = operand(
-            work, work.values, job.tiling.row, values, True, job.tiling.tiles
-        )
+        work.values_at, work.values_row = _operand(job, work, work.values, values, True)
         work.is_packed = 1
         if work.block + 1 < work.end_block:
             expect_block(job, work, work.block + 1)

@@ -53,12 +53,15 @@ class Build(NamedTuple):
     dtype: DType = FLOAT32
     hook: Hook | None = None
     flags: tuple[str, ...] = ()
+    storage: tuple[DType, DType] | None = None  # of keys and values that are scaled or narrow
 
     @property
     def is_paired(self) -> bool:
         """Whether products run on pairs of bfloat16."""
-        is_wide = "narrow" not in self.flags
-        return is_bfloat16(self.dtype) and is_wide and processor().instructions.multiplies_pairs
+        # The narrow kernel pairs elements where they lie, so they must be bfloat16 already.
+        stored = self.storage if self.storage and "narrow" in self.flags else ()
+        may_pair = processor().instructions.multiplies_pairs and "sparse" not in self.flags
+        return may_pair and all(map(is_bfloat16, (self.dtype, *stored)))
 
 
 def _llvm() -> Any:

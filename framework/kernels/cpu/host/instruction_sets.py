@@ -9,6 +9,7 @@ class InstructionSet(NamedTuple):
     family: str  # whose instructions `simd/families.py` emits
     needs: tuple[str, ...]  # features, as LLVM names them
     vector_bytes: int
+    registers: int = 16
     # A register tile's sums and their operands fill the registers.
     wide_vectors: int = 2  # across a register tile of the wide kernels
     narrow_vectors: int = 3  # and of the narrow ones
@@ -26,6 +27,7 @@ _AVX512 = InstructionSet(
     "x86",
     ("avx512dq", "avx512bw"),
     vector_bytes=64,
+    registers=32,
     wide_vectors=4,
     narrow_vectors=4,
     dot_keys=4,
@@ -34,7 +36,14 @@ _AVX512 = InstructionSet(
     masks_loads=True,
 )
 _NEON = InstructionSet(
-    "NEON", "arm", ("neon",), vector_bytes=16, wide_vectors=4, narrow_vectors=4, dot_keys=4
+    "NEON",
+    "arm",
+    ("neon",),
+    vector_bytes=16,
+    registers=32,
+    wide_vectors=4,
+    narrow_vectors=4,
+    dot_keys=4,
 )
 
 # The best comes first. The last is plain LLVM vectors.

@@ -8,14 +8,30 @@ import functools
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from framework.base.addresses import CACHE_LINE
-from framework.base.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, ByDType
+from framework.base.dtypes import (
+    BOOL,
+    BYTE,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    ByDType,
+    DType,
+    is_float8,
+)
 from framework.base.numbers import round_up
 
 LOOKAHEAD_LINES = 8192
 ABSENT: Any = 0  # a null pointer
 # How a job names a dtype.
-HALF, BFLOAT, SINGLE, DOUBLE, BOOLEAN = range(5)
+HALF, BFLOAT, SINGLE, DOUBLE, BOOLEAN, SIGNED_BYTE, FLOAT8, OFFSET_BYTE = range(8)
 KINDS = ByDType({FLOAT16: HALF, FLOAT32: SINGLE, FLOAT64: DOUBLE, BOOL: BOOLEAN}, bfloat16=BFLOAT)
+KINDS |= {INT8: SIGNED_BYTE, BYTE: OFFSET_BYTE}  # a cache's uint8 is 128 more than its value
+
+
+def cache_kind(dtype: DType) -> int:
+    return FLOAT8 if is_float8(dtype) else KINDS[dtype]
+
 
 Vec: TypeAlias = Any  # one value in each SIMD lane
 # Pointers. A real has the accumulator dtype.

@@ -46,7 +46,7 @@ def summed(
     return [builder.load(total) for total in sums]
 
 
-def _for_each_size(
+def for_each_size(
     builder: Builder, size: Value, sizes: Sequence[int], emit: Callable[[int], None]
 ) -> None:
     """Specialise on a small run-time number. The last of `sizes` takes anything else."""
@@ -61,7 +61,7 @@ def _for_each_size(
     builder.position_at_end(done)
 
 
-def _offset(builder: Builder, pointer: Value, *terms: tuple[Value, Value | int]) -> Value:
+def offset(builder: Builder, pointer: Value, *terms: tuple[Value, Value | int]) -> Value:
     for stride, count in terms:
         pointer = builder.gep(
             pointer, [builder.mul(stride, I64(count) if isinstance(count, int) else count)]
@@ -88,7 +88,7 @@ def _register_tile(
 
     def b_vector(step: Value, vector: int, is_last: bool) -> Value:
         if not build.NARROW:
-            return load_vector(builder, _offset(builder, b[0], (b[1], step), (lanes, vector)))
+            return load_vector(builder, offset(builder, b[0], (b[1], step), (lanes, vector)))
         row = builder.add(builder.load(builder.gep(b[0], [step])), b[1])
         address = builder.add(row, I64(vector * build.LANES * build.STORED_BYTES))
         if ahead.type == I64 and vector * build.LANES * build.STORED_BYTES % CACHE_LINE == 0:
@@ -101,12 +101,12 @@ def _register_tile(
             fetch_ahead(step)
             across = [b_vector(step, vector, vector == width - 1) for vector in range(width)]
             for row in range(height):
-                x = spread(builder, builder.load(_offset(builder, a[0], (a[1], row), (a[2], step))))
+                x = spread(builder, builder.load(offset(builder, a[0], (a[1], row), (a[2], step))))
                 yield from ((x, y) for y in across)
 
         sums = summed(builder, height * width, (depth, terms))
         targets = [
-            _offset(builder, c[0], (c[1], row), (lanes, vector))
+            offset(builder, c[0], (c[1], row), (lanes, vector))
             for row in range(height)
             for vector in range(width)
         ]
@@ -122,9 +122,9 @@ def _register_tile(
 
     def tiles_of_height(height: int) -> None:
         widths = range(1, (_NARROW_VECTORS if build.NARROW else _WIDE_VECTORS) + 1)
-        _for_each_size(builder, vectors, widths, lambda width: tile(height, width))
+        for_each_size(builder, vectors, widths, lambda width: tile(height, width))
 
-    _for_each_size(
+    for_each_size(
         builder,
         rows,
         range(1, ROWS + 1) if build.NARROW else (_TALL, ROWS),
@@ -190,7 +190,7 @@ def _dot_tile(
         for address in () if ahead is None else addresses:
             prefetch.source(builder, builder.add(address, ahead))
         across = [read_in_place(builder, address, count) for address in addresses]
-        down = [load_vector(builder, _offset(builder, row, (lanes, step))) for row in queries]
+        down = [load_vector(builder, offset(builder, row, (lanes, step))) for row in queries]
         return [(key, query) for key in across for query in down]
 
     tail = builder.zext(cgutils.is_not_null(builder, rest), I64), lambda _: terms(steps, rest)
@@ -219,9 +219,9 @@ def dots(
 
     def tile(height: int, first: Value) -> None:
         starts = _listed(builder, builder.gep(keys[0], [first]), range(DOT_KEYS))
-        down = [_offset(builder, queries[0], (queries[1], row)) for row in range(height)]
+        down = [offset(builder, queries[0], (queries[1], row)) for row in range(height)]
         sums = _dot_tile(builder, down, starts, size, ahead)
-        corner = _offset(builder, scores, (first, build.TILE))
+        corner = offset(builder, scores, (first, build.TILE))
         for start in range(0, len(sums), build.LANES):
             batch = sums[start : start + build.LANES]
             padded = batch + batch[-1:] * ((1 << (len(batch) - 1).bit_length()) - len(batch))
@@ -235,7 +235,7 @@ def dots(
         with cgutils.for_range_slice(builder, I64(0), keys[1], I64(DOT_KEYS)) as (first, _):
             tile(height, first)
 
-    _for_each_size(builder, rows, range(1, ROWS + 1), tiles)
+    for_each_size(builder, rows, range(1, ROWS + 1), tiles)
 
 
 @primitive

@@ -10,7 +10,7 @@ from typing import Any
 from framework.base.dtypes import ACCUMULATOR
 from framework.kernels.cpu.attention.records import TILE_BYTES
 from framework.kernels.cpu.host.compiler import Build, processor
-from framework.kernels.cpu.host.records import KINDS
+from framework.kernels.cpu.host.records import KINDS, cache_kind
 
 INSTRUCTIONS = processor().instructions
 # Numba freezes plain numbers, so these are what `@native` functions branch on.
@@ -18,6 +18,13 @@ MASKS_LOADS, EXP_RUN = INSTRUCTIONS.masks_loads, INSTRUCTIONS.exp_run
 KIND: int  # of the stored dtype
 REAL_KIND: int
 STORED_BYTES: int
+# Attention's keys and values may have scales, and dtypes other than the query's.
+HAS_OWN_STORAGE: bool
+KEY_KIND: int
+VALUE_KIND: int
+KEY_BYTES: int
+VALUE_BYTES: int
+CONVERTS_KEYS: bool  # as opposed to multiplying their words as they are stored
 REAL_BYTES: int
 LANES: int  # reals in a vector
 TILE: int  # reals in a tile's row of scores
@@ -35,7 +42,14 @@ _readers: list[dict[str, Any]] = []
 
 def configure(build: Build, hook: Any, products: Any) -> None:
     real = ACCUMULATOR[build.dtype]
+    key, value = build.storage or (build.dtype, build.dtype)
     _constants.update(
+        HAS_OWN_STORAGE=build.storage is not None,
+        KEY_KIND=cache_kind(key),
+        VALUE_KIND=cache_kind(value),
+        CONVERTS_KEYS=key != real and not build.is_paired,
+        KEY_BYTES=key.itemsize,
+        VALUE_BYTES=value.itemsize,
         KIND=KINDS[build.dtype],
         REAL_KIND=KINDS[real],
         STORED_BYTES=build.dtype.itemsize,

@@ -173,7 +173,7 @@ def native(function: Callable[..., Any]) -> Callable[..., Any]:
     return key
 
 
-def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+def inline(function: Callable[..., Any]) -> Any:
     """`@native`, always inlined: for what runs in inner loops."""
     function.inline = True  # type: ignore[attr-defined]
     return native(function)

@@ -11,8 +11,19 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from framework.kernels.cpu.host.records import BFLOAT, BOOLEAN, DOUBLE, HALF, SINGLE, Array, Vec
-from framework.kernels.cpu.simd import build, half
+from framework.kernels.cpu.host.records import (
+    BFLOAT,
+    BOOLEAN,
+    DOUBLE,
+    FLOAT8,
+    HALF,
+    OFFSET_BYTE,
+    SIGNED_BYTE,
+    SINGLE,
+    Array,
+    Vec,
+)
+from framework.kernels.cpu.simd import build, eight_bit, half
 from framework.kernels.cpu.simd.language import (
     F32,
     F64,
@@ -32,9 +43,12 @@ from framework.kernels.cpu.simd.language import (
 )
 from framework.kernels.cpu.simd.vectors import convert, shuffle, spread, suffix, vector_of
 
+_EIGHT_BIT = (SIGNED_BYTE, OFFSET_BYTE, FLOAT8)
 _STORED_AS = {HALF: I16, BFLOAT: I16, SINGLE: F32, DOUBLE: F64, BOOLEAN: I8}
+_STORED_AS |= dict.fromkeys(_EIGHT_BIT, I8)
 
-extend(operator.add, lambda builder, p, n: builder.gep(p, [n]), (types.CPointer, types.Integer))
+for _add in (operator.add, operator.iadd):
+    extend(_add, lambda builder, p, n: builder.gep(p, [n]), (types.CPointer, types.Integer))
 reals_at = primitive(lambda builder, address: builder.inttoptr(address, real_type().as_pointer()))
 doubles_at = primitive(lambda builder, address: builder.inttoptr(address, F64.as_pointer()))
 ints_at = primitive(lambda builder, address: builder.inttoptr(address, I64.as_pointer()))
@@ -87,6 +101,8 @@ def widen(builder: Builder, raw: Value, kind: int) -> Value:
     elif kind == BFLOAT:
         bits = builder.shl(builder.zext(raw, vector_of(I32)), _constant(I32, 16))
         raw = builder.bitcast(bits, vector_of(F32))
+    elif kind in _EIGHT_BIT:
+        raw = eight_bit.to_single(builder, raw, kind)
     elif kind == DOUBLE and real == F32:  # a finite mask value must stay finite
         size = call(builder, f"llvm.fabs.{suffix(raw.type)}", raw.type, raw)
         largest = _constant(F64, float(np.finfo(np.float32).max))
@@ -114,59 +130,80 @@ def narrow(builder: Builder, x: Value, kind: int) -> Value:
     return convert(builder, x, _STORED_AS[kind])
 
 
-def _first_lanes(builder: Builder, count: Value) -> Value:
-    numbers = vector_of(I32)([*range(build.LANES)])
-    return builder.icmp_signed("<", numbers, spread(builder, builder.trunc(count, I32)))
+def _first_lanes(builder: Builder, count: Value, lanes: int) -> Value:
+    numbers = ir.VectorType(I32, lanes)([*range(lanes)])
+    counts = spread(builder, builder.trunc(count, I32))
+    return builder.icmp_signed("<", numbers, shuffle(builder, counts, counts, [0] * lanes))
 
 
 def _typed(builder: Builder, address: Value, kind: int) -> Value:
     return builder.inttoptr(address, _STORED_AS[kind].as_pointer())
 
 
-def _load_first(builder: Builder, pointer: Value, count: Value) -> Value:
-    vector = vector_of(pointer.type.pointee)
-    name, mask = f"llvm.masked.load.{suffix(vector)}.p0", _first_lanes(builder, count)
+def load_stored(
+    builder: Builder, address: Value, kind: int, lanes: int, count: Value | None = None
+) -> Value:
+    """Dense elements, as they are stored. Those from `count` on are zero, and are not touched."""
+    vector = ir.VectorType(_STORED_AS[kind], lanes)
+    pointer = builder.inttoptr(address, vector.as_pointer())
+    if count is None:
+        return builder.load(pointer, align=1)
+    name, mask = f"llvm.masked.load.{suffix(vector)}.p0", _first_lanes(builder, count, lanes)
     return call(builder, name, vector, pointer, I32(1), mask, vector(None))
 
 
 def read_in_place(builder: Builder, address: Value, count: Value | None = None) -> Value:
     """A vector of a dense row. It stops after `count` elements only if `build.MASKS_LOADS`."""
-    kind = build.KIND
-    pointer = _typed(builder, address, kind)
-    if count is None or not build.MASKS_LOADS:
-        return widen(builder, load_vector(builder, pointer), kind)
-    return widen(builder, _load_first(builder, pointer, count), kind)
+    raw = load_stored(
+        builder, address, build.KIND, build.LANES, count if build.MASKS_LOADS else None
+    )
+    return widen(builder, raw, build.KIND)
+
+
+def _gathered(builder: Builder, kind: int, address: Value, stride: Value, count: Value) -> Value:
+    vector = vector_of(_STORED_AS[kind])
+    raw, element_bytes = (
+        cgutils.alloca_once(builder, vector),
+        cgutils.sizeof(builder, vector.element.as_pointer()),
+    )
+    is_dense = builder.icmp_signed("==", stride, element_bytes)
+    is_whole = builder.icmp_signed(">=", count, I64(build.LANES))
+    with builder.if_else(builder.and_(is_dense, is_whole), likely=True) as (whole, other):
+        with whole:
+            builder.store(load_stored(builder, address, kind, build.LANES), raw)
+        with other, builder.if_else(is_dense) as (tail, strided):
+            with tail:
+                builder.store(load_stored(builder, address, kind, build.LANES, count), raw)
+            with strided:
+                staged = cgutils.alloca_once(builder, vector.element, build.LANES)
+                store_vector(builder, staged, vector(None))
+                taken = builder.select(is_whole, I64(build.LANES), count)
+                with cgutils.for_range(builder, taken) as loop:
+                    source = builder.add(address, builder.mul(loop.index, stride))
+                    element = builder.load(_typed(builder, source, kind), align=1)
+                    builder.store(element, builder.gep(staged, [loop.index]))
+                builder.store(load_vector(builder, staged), raw)
+    return builder.load(raw)
 
 
 def _fetcher(kind_of: Callable[[], int]) -> Callable[..., Vec]:
     def emit(builder: Builder, address: Value, stride: Value, count: Value) -> Value:
-        kind = kind_of()
-        vector, pointer = vector_of(_STORED_AS[kind]), _typed(builder, address, kind)
-        raw = cgutils.alloca_once(builder, vector)
-        is_dense = builder.icmp_signed("==", stride, cgutils.sizeof(builder, pointer.type))
-        is_whole = builder.icmp_signed(">=", count, I64(build.LANES))
-        with builder.if_else(builder.and_(is_dense, is_whole), likely=True) as (whole, other):
-            with whole:
-                builder.store(load_vector(builder, pointer), raw)
-            with other, builder.if_else(is_dense) as (tail, strided):
-                with tail:
-                    builder.store(_load_first(builder, pointer, count), raw)
-                with strided:
-                    staged = cgutils.alloca_once(builder, vector.element, build.LANES)
-                    store_vector(builder, staged, vector(None))
-                    with cgutils.for_range(
-                        builder, builder.select(is_whole, I64(build.LANES), count)
-                    ) as loop:
-                        source = _typed(
-                            builder, builder.add(address, builder.mul(loop.index, stride)), kind
-                        )
-                        builder.store(
-                            builder.load(source, align=1), builder.gep(staged, [loop.index])
-                        )
-                    builder.store(load_vector(builder, staged), raw)
-        return widen(builder, builder.load(raw), kind)
+        return widen(builder, _gathered(builder, kind_of(), address, stride, count), kind_of())
 
     return primitive(emit)
+
+
+def _copier(kind_of: Callable[[], int]) -> Callable[..., None]:
+    def emit(builder: Builder, target: Value, address: Value, stride: Value, count: Value) -> None:
+        raw = _gathered(builder, kind_of(), address, stride, count)
+        store_vector(builder, _typed(builder, target, kind_of()), raw)
+
+    return primitive(emit)
+
+
+@primitive
+def single_at(builder: Builder, address: Value) -> Value:
+    return builder.load(_typed(builder, address, SINGLE), align=1)
 
 
 def _putter(kind_of: Callable[[], int]) -> Callable[..., None]:
@@ -179,7 +216,7 @@ def _putter(kind_of: Callable[[], int]) -> Callable[..., None]:
             with tail:
                 name, mask = (
                     f"llvm.masked.store.{suffix(raw.type)}.p0",
-                    _first_lanes(builder, count),
+                    _first_lanes(builder, count, build.LANES),
                 )
                 call(builder, name, ir.VoidType(), raw, pointer, I32(1), mask)
 
@@ -191,9 +228,12 @@ def _putter(kind_of: Callable[[], int]) -> Callable[..., None]:
 # to a dense row likewise. The `_reals` pair does the same for the accumulator dtype.
 fetch, put = _fetcher(lambda: build.KIND), _putter(lambda: build.KIND)
 fetch_reals, put_reals = (make(lambda: build.REAL_KIND) for make in (_fetcher, _putter))
-_fetch_f16, _fetch_bf16, _fetch_f32, _fetch_f64, _fetch_bool = (
+# Likewise for attention's keys and values. A `copy_` stores that vector in its own dtype.
+fetch_key, copy_key = (make(lambda: build.KEY_KIND) for make in (_fetcher, _copier))
+fetch_value, copy_value = (make(lambda: build.VALUE_KIND) for make in (_fetcher, _copier))
+_fetch_f16, _fetch_bf16, fetch_singles, _fetch_f64, _fetch_bool = (
     _fetcher(lambda kind=kind: kind)  # type: ignore[misc]
-    for kind in _STORED_AS
+    for kind in (HALF, BFLOAT, SINGLE, DOUBLE, BOOLEAN)
 )
 
 
@@ -203,7 +243,7 @@ def fetch_kind(kind: int, address: int, stride: int, count: int) -> Vec:
     if kind == BOOLEAN:
         return _fetch_bool(address, stride, count)
     if kind == SINGLE:
-        return _fetch_f32(address, stride, count)
+        return fetch_singles(address, stride, count)
     if kind == HALF:
         return _fetch_f16(address, stride, count)
     if kind == BFLOAT:

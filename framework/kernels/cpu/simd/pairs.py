@@ -7,8 +7,8 @@ from llvmlite import ir
 
 from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.families import FAMILY
-from framework.kernels.cpu.simd.language import I16, Builder, Value, primitive
-from framework.kernels.cpu.simd.vectors import shuffle
+from framework.kernels.cpu.simd.language import F32, I16, Builder, Value, primitive
+from framework.kernels.cpu.simd.vectors import shuffle, vector_of
 
 dot_pairs = FAMILY.dot_pairs
 
@@ -28,3 +28,12 @@ def pair_across(builder: Builder, x: Value, y: Value) -> Value:
     halves = builder.bitcast(FAMILY.bfloats(builder, x, y), ir.VectorType(I16, 2 * lanes))
     order = [lane + half for lane in range(lanes) for half in (0, lanes)]
     return builder.bitcast(shuffle(builder, halves, halves, order), x.type)
+
+
+def interleaved(builder: Builder, even: Value, odd: Value) -> list[Value]:
+    """From two vectors of bfloat16, two of words: (even0, odd0), (even1, odd1), ..."""
+    lanes, found = build.LANES, []
+    for first in (0, lanes):
+        order = [first + lane + side for lane in range(lanes) for side in (0, 2 * lanes)]
+        found.append(builder.bitcast(shuffle(builder, even, odd, order), vector_of(F32)))
+    return found

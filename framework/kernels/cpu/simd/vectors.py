@@ -227,18 +227,34 @@ def lane_maximum(builder: Builder, x: Value) -> Value:
     return _folded(builder, x, functools.partial(maximum.source, builder))
 
 
+def folded_pairs(builder: Builder, vectors: Sequence[Value]) -> list[Value]:
+    """The sums of neighbouring lanes, in order, in half as many vectors."""
+    size = 2 * vectors[0].type.count
+    return [
+        builder.fadd(*(shuffle(builder, x, y, range(odd, size, 2)) for odd in (0, 1)))
+        for x, y in zip(vectors[::2], vectors[1::2], strict=True)
+    ]
+
+
 def sums_of(builder: Builder, vectors: Sequence[Value]) -> Value:
     """A vector whose lane `n` is the sum of `vectors[n]`. Their count is a power of two."""
-    # Each round folds neighbouring lanes, and two vectors into one while there are several.
     sums = list(vectors)
-    while len(sums) > 1 or sums[0].type.count > len(vectors):
-        pairs = zip(sums[::2], sums[1::2], strict=True) if len(sums) > 1 else [(sums[0], sums[0])]
-        size = sums[0].type.count * min(len(sums), 2)
-        sums = [
-            builder.fadd(*(shuffle(builder, x, y, range(odd, size, 2)) for odd in (0, 1)))
-            for x, y in pairs
-        ]
-    return sums[0]
+    while len(sums) > 1:
+        sums = folded_pairs(builder, sums)
+    (x,) = sums
+    while (size := x.type.count) > len(vectors):
+        x = builder.fadd(*(shuffle(builder, x, x, range(odd, size, 2)) for odd in (0, 1)))
+    return x
+
+
+@primitive
+def permute(builder: Builder, x: Value, lanes: Value) -> Value:
+    """`x[lanes]`. LLVM makes one instruction of this, where there is one."""
+    result = x.type(ir.Undefined)
+    for n in map(I32, range(build.LANES)):
+        element = builder.extract_element(x, builder.extract_element(lanes, n))
+        result = builder.insert_element(result, element, n)
+    return result
 
 
 @primitive

@@ -59,7 +59,7 @@ def _launch(
     row_bytes = row * ACCUMULATOR[query.dtype].itemsize
     scratch_bytes = size_of(SparseWork, row_bytes) + spare_rows * row_bytes
     tasks = math.prod(tensor.shape[:2]) * ceil_div(tensor.shape[2], band)
-    path, build = f"sparse.kernels:{function}", Build(query.dtype, flags=("narrow",))
+    path, build = f"sparse.kernels:{function}", Build(query.dtype, flags=("narrow", "sparse"))
     launch_kernel(program, path, build, job, tasks, _work(problem), scratch_bytes)
 
 

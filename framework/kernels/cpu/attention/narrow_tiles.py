@@ -1,0 +1,174 @@
+"""The narrow kernel's register tiles. Both read the rows of a user's tensor in place.
+
+In `dot_tile`, a vector holds `width` words of each of several query rows, and meets copies of the
+same words of a key. So the more rows there are, the fewer lanes have to be summed at the end.
+"""
+
+from collections.abc import Callable, Sequence
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from framework.kernels.cpu.attention.records import KEY_RUN
+from framework.kernels.cpu.matmul.register_tiles import Terms, for_each_size, offset, summed
+from framework.kernels.cpu.simd import build
+from framework.kernels.cpu.simd.language import I64, Builder, Value, inline, primitive, real_type
+from framework.kernels.cpu.simd.memory import load_stored, load_vector, store_vector, widen
+from framework.kernels.cpu.simd.pairs import interleaved
+from framework.kernels.cpu.simd.vectors import folded_pairs, real, shuffle, spread
+
+_REGISTERS = build.INSTRUCTIONS.registers
+MOST_HEIGHT = 8 if _REGISTERS >= 32 else 6  # of `sum_tile`
+
+
+@inline
+def most_dot_rows() -> int:
+    return _REGISTERS // 8 if build.CONVERTS_KEYS else build.LANES
+
+
+@inline
+def dot_shape(rows: int) -> tuple[int, int]:
+    """The height and the width of the least `dot_tile` for these rows.
+
+    Converting a few words would cost as much as a whole vector, so such keys are read whole.
+    """
+    width = build.LANES
+    while rows * width > 3 * build.LANES and not build.CONVERTS_KEYS:
+        width >>= 1
+    in_vector = build.LANES // width
+    return (rows + in_vector - 1) & -in_vector, width
+
+
+def _key_words(builder: Builder, address: Value, width: int, count: Value | None) -> Value:
+    raw = load_stored(builder, address, build.KEY_KIND, width * build.DEPTH, count)
+    if build.CONVERTS_KEYS:
+        return widen(builder, raw, build.KEY_KIND)
+    words = builder.bitcast(raw, ir.VectorType(real_type(), width))
+    return shuffle(builder, words, words, [lane % width for lane in range(build.LANES)])
+
+
+def _dots(
+    builder: Builder, queries: Value, keys: Sequence[Value], size: Value, vectors: int, width: int
+) -> list[Value]:
+    """Vectors whose lanes are the products, `[key][row]`."""
+    per_step = I64(width * build.DEPTH)
+    steps, rest = builder.udiv(size, per_step), builder.urem(size, per_step)
+
+    def terms(step: Value, count: Value | None = None) -> Terms:
+        start = offset(builder, queries, (step, vectors * build.LANES))
+        down = [
+            load_vector(builder, offset(builder, start, (I64(n), build.LANES)))
+            for n in range(vectors)
+        ]
+        shift = builder.mul(step, I64(width * build.DEPTH * build.KEY_BYTES))
+        for key in keys:
+            words = _key_words(builder, builder.add(key, shift), width, count)
+            yield from ((query, words) for query in down)
+
+    loops: list[tuple[Value, Callable[[Value], Terms]]] = [(steps, terms)]
+    if build.MASKS_LOADS and width * build.DEPTH > 1:
+        has_tail = builder.zext(cgutils.is_not_null(builder, rest), I64)
+        loops.append((has_tail, lambda _: terms(steps, rest)))
+    sums = summed(builder, len(keys) * vectors, *loops)
+    for _ in range(width.bit_length() - 1):
+        sums = folded_pairs(builder, sums + sums[-1:] * (len(sums) % 2))
+    return sums
+
+
+@primitive
+def dot_tile(
+    builder: Builder,
+    rows: Value,
+    scores: Value,
+    queries: Value,
+    keys: Value,
+    size: Value,
+    factor: Value,
+) -> None:
+    """`scores[key][row] = query . key * factor`, for KEY_RUN keys and the rows of a `dot_shape`.
+
+    `queries` is `[step][row][width]`. Each key's lanes are overwritten up to a power of two.
+    """
+    lanes, factor = build.LANES, real.source(builder, factor)
+    widths = dict(map(dot_shape.source, range(1, most_dot_rows.source() + 1)))
+
+    def tile(height: int) -> None:
+        vectors, stored = height * widths[height] // lanes, 1 << (height - 1).bit_length()
+        together = KEY_RUN if vectors * (KEY_RUN + 1) + 2 <= _REGISTERS else KEY_RUN // 2
+        with cgutils.for_range_slice(builder, I64(0), I64(KEY_RUN), I64(together)) as (first, _):
+            listed = builder.gep(keys, [first])
+            starts = [builder.load(builder.gep(listed, [I64(n)])) for n in range(together)]
+            sums = _dots(builder, queries, starts, size, vectors, widths[height])
+            sums = [builder.fmul(x, factor) for x in sums + sums[-1:]]
+            for key in range(together):
+                number, lane = divmod(key * height, lanes)
+                products = shuffle(
+                    builder, sums[number], sums[number + 1], range(lane, lane + stored)
+                )
+                target = offset(builder, scores, (builder.add(first, I64(key)), build.TILE))
+                store_vector(builder, target, products)
+
+    for_each_size(builder, rows, [*widths], tile)
+
+
+@inline
+def sum_vectors(height: int) -> int:
+    """The vectors across a whole `sum_tile`."""
+    return 4 if 4 * (height + build.DEPTH) + 2 <= _REGISTERS else 2
+
+
+def _value_words(
+    builder: Builder, starts: Sequence[Value], vectors: int, count: Value | None
+) -> list[Value]:
+    """Words with a factor from each of `build.DEPTH` rows."""
+    found, kind, elements = [], build.VALUE_KIND, build.LANES * build.DEPTH
+    for n in range(vectors // build.DEPTH):
+        shift = I64(n * elements * build.VALUE_BYTES)
+        raw = [load_stored(builder, builder.add(x, shift), kind, elements, count) for x in starts]
+        found += interleaved(builder, *raw) if build.PAIRED else [widen(builder, raw[0], kind)]
+    return found
+
+
+@primitive
+def sum_tile(
+    builder: Builder,
+    rows: Value,
+    sums: list[Value],
+    weights: Value,
+    values: list[Value],
+    steps: Value,
+    columns: Value,
+) -> Value:
+    """`sums[row] += weights[step][row] * values[step]`. Gives how many of `columns` that covered.
+
+    `sums` is (start, row stride), and `values` (row addresses, bytes to add to each).
+    """
+    covered = cgutils.alloca_once(builder, I64)
+
+    def tile(height: int, vectors: int, count: Value | None) -> None:
+        def terms(step: Value) -> Terms:
+            listed = offset(builder, values[0], (step, build.DEPTH))
+            starts = [builder.load(builder.gep(listed, [I64(n)])) for n in range(build.DEPTH)]
+            starts = [builder.add(start, values[1]) for start in starts]
+            across = _value_words(builder, starts, vectors, count)
+            for row in range(height):
+                weight = builder.load(offset(builder, weights, (step, build.TILE), (I64(row), 1)))
+                yield from ((spread(builder, weight), words) for words in across)
+
+        for n, total in enumerate(summed(builder, height * vectors, (steps, terms))):
+            row, vector = divmod(n, vectors)
+            target = offset(builder, sums[0], (sums[1], row), (I64(vector), build.LANES))
+            store_vector(builder, target, builder.fadd(total, load_vector(builder, target)))
+        builder.store(I64(vectors * build.LANES), covered)
+
+    def tiles(height: int) -> None:
+        vectors = sum_vectors.source(height)
+        is_whole = builder.icmp_signed(">=", columns, I64(vectors * build.LANES))
+        with builder.if_else(is_whole) as (whole, rest):
+            with whole:
+                tile(height, vectors, None)
+            with rest:
+                tile(height, build.DEPTH, columns if build.MASKS_LOADS else None)
+
+    for_each_size(builder, rows, range(1, MOST_HEIGHT + 1), tiles)
+    return builder.load(covered)

@@ -1,0 +1,66 @@
+"""Every shape of the decoding kernel's register tiles, on every kind of stored row."""
+
+import numpy as np
+import pytest
+
+import framework
+from framework.base.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, FLOATS, INT8
+from framework.testing import CPU, TOLERANCE, assert_close
+from tests.support import check, normal, qkv, reference
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("size", [3, 64, 77, 176])
+def test_every_number_of_rows(dtype, size):
+    for group in (*range(1, 18), 24, 31):
+        arguments = qkv(1, 1, 141, 3 * group, 3, size, dtype)
+        expected = reference(framework.attention, **arguments)["out"]
+        assert_close(framework.attention(**arguments), expected, TOLERANCE[dtype], f"{group} rows")
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize("group", range(1, 9))
+def test_gradients_for_every_number_of_rows(dtype, group):
+    check(CPU, framework.attention, **qkv(3, 1, 141, 3 * group, 3, 40, dtype))
+
+
+@pytest.mark.parametrize("queries", [1, 50])
+@pytest.mark.parametrize("stored", [INT8, FLOAT8], ids=str)
+def test_every_8_bit_element_reads_as_its_value(stored, queries):
+    value = np.arange(256, dtype=np.uint8).view(stored).reshape(1, 1, 1, 256)
+    query, key = normal(1, queries, 1, 8), np.ones((1, 1, 1, 8), stored)
+    out = framework.attention(query, key, value, k_scale=0.0, v_scale=0.5)
+    np.testing.assert_array_equal(out, np.broadcast_to(value.astype(FLOAT32) / 2, out.shape))
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [(FLOAT32, INT8), (BFLOAT16, INT8)], ids=str)
+@pytest.mark.parametrize("queries", [1, 3, 50])
+@pytest.mark.parametrize("scales", [(), (5,), (2, 300, 5), "heads first"], ids=str)
+def test_each_lane_gets_its_own_key_heads_scale(dtype, stored, queries, scales):
+    arguments = qkv(2, queries, 300, 15, 5, 24, dtype)
+    exact = {"query": arguments["query"]}
+    for name in ("key", "value"):
+        shape = (2, 5, 300) if scales == "heads first" else scales
+        scale = np.asarray(0.01 + 0.03 * abs(normal(*shape, seed=len(name))), FLOAT32)
+        scale = scale.swapaxes(1, 2) if scales == "heads first" else scale
+        arguments[name] = (arguments[name].astype(FLOAT32) * 25).astype(stored)
+        arguments[f"{name[0]}_scale"] = scale
+        exact[name] = arguments[name].astype(np.float64) * scale[..., None]
+    expected = reference(framework.attention, **exact, causal=True)["out"]
+    assert_close(framework.attention(**arguments, causal=True), expected, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_an_infinite_last_value_stays_infinite(dtype):
+    arguments = qkv(1, 1, 7, 2, 1, 16, dtype)
+    arguments["value"][0, -1] = np.inf
+    assert np.isposinf(framework.attention(**arguments).astype(FLOAT32)).all()
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize("queries", [1, 2])
+def test_a_latent_caches_value_lies_within_its_key(dtype, queries):
+    cache, query = normal(2, 700, 1, 576, dtype=dtype), normal(2, queries, 16, 576, dtype=dtype)
+    arguments = {"query": query, "key": cache, "value": cache[..., :512], "causal": True}
+    expected = reference(framework.attention, **arguments)["out"]
+    assert_close(framework.attention(**arguments), expected, TOLERANCE[dtype])
