@@ -52,6 +52,8 @@ def _dots(
 ) -> list[Value]:
     """Vectors whose lanes are the products, `[key][row]`."""
     per_step = I64(width * build.DEPTH)
+    if not build.MASKS_LOADS:  # such rows were copied, and padded with zeros
+        size = builder.add(size, I64(width * build.DEPTH - 1))
     steps, rest = builder.udiv(size, per_step), builder.urem(size, per_step)
 
     def terms(step: Value, count: Value | None = None) -> Terms:
