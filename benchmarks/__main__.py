@@ -18,7 +18,7 @@ from benchmarks import idle, machine, report, sweep, tables, timing
 from benchmarks.best import roster
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-SUITES = ("table", "best", "tensors", "flex", "models", "sweep", "avx2")
+SUITES = ("table", "best", "serving", "tensors", "flex", "models", "sweep", "avx2")
 # Libraries read these as they load, so the suite runs in a process of its own.
 _ONLY_AVX2 = {
     "FRAMEWORK_CPU": "avx2",

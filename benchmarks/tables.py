@@ -8,6 +8,7 @@ from benchmarks.best.case import AgainstTheBest
 from benchmarks.dense import Dense
 from benchmarks.models import MINILM, SMOLLM, Model
 from benchmarks.others import Block, Ragged, Sparse
+from benchmarks.serving import Drafts, EightBit, Latent, Mixed, SharedPrefix
 
 
 class Row(NamedTuple):
@@ -72,6 +73,17 @@ def best() -> Iterator[Row]:
     yield from rows
     for work, case, target in rows:
         yield Row(f"{work}, bfloat16", replace(case, dtype="bfloat16"), target)
+
+
+def serving() -> Iterator[Row]:
+    half = {"dtype": "bfloat16"}
+    yield Row("int8 cache", EightBit(4, 1, 16384, 32, 8, 128, **half), 1.7)
+    yield Row("fp8 cache", EightBit(4, 1, 16384, 32, 8, 128, stored="float8_e4m3fn", **half), 1)
+    yield Row("four draft tokens", Drafts(1, 4, 16384, 32, 8, 128, **half), 0.7)
+    yield Row("latent cache", Latent(4, 1, 8192, 16, 1, 576, **half), 1)
+    yield Row("a chunk and 15 decodes", Mixed(16, 256, 2048, 32, 8, 128, **half), 1)
+    yield Row("a chunk and 15 decodes, float32", Mixed(16, 256, 1024, 9, 3, 64), 1)
+    yield Row("a shared prefix of 4,096", SharedPrefix(16, 1, 4352, 32, 8, 128, **half), 1)
 
 
 def flex() -> Iterator[Row]:

@@ -17,7 +17,10 @@ LAYOUTS = {
     "columns": lambda fences, x: fences.copy(x.T).T,
     "gapped": lambda fences, x: fences.copy(x.repeat(2, 1)[::-1])[::-1, 1::2],
 }
-sizes, layouts = st.integers(1, 150) | st.sampled_from([1, 4, 7, 16, 64]), st.sampled_from([*LAYOUTS])
+sizes, layouts = (
+    st.integers(1, 150) | st.sampled_from([1, 4, 7, 16, 64]),
+    st.sampled_from([*LAYOUTS]),
+)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -9,6 +9,7 @@ from framework.base.dtypes import ACCUMULATOR, DType, Tensor
 from framework.base.numbers import ceil_div, round_up
 from framework.kernels.cpu.attention.records import (
     BLOCK,
+    FEW_TILES,
     KEY_SUM_TERMS,
     LEAF_BLOCKS,
     TILE_BYTES,
@@ -184,7 +185,9 @@ def wide_forward(shapes: Shapes, threads: int) -> Schedule:
     full_units = math.ceil(shapes.longest_sequences) * shapes.key_heads
     tiling = _in_chunks(_whole_units(shapes, False, matrices=2), ceil_div(wanted, full_units))
     full_chunks = full_units * tiling.unit_chunks
-    tiling = _in_splits(tiling, shapes, LEAF_BLOCKS[1], ceil_div(wanted, full_chunks))
+    may_have_few = shapes.ragged_queries or tiling.unit_tiles * shapes.key_heads < FEW_TILES
+    leaf = LEAF_BLOCKS[1 if may_have_few else 2]
+    tiling = _in_splits(tiling, shapes, leaf, ceil_div(wanted, full_chunks))
     grain = 1
     if tiling.splits == 1:
         most = int(_TASK_WORK * full_chunks / shapes.work)
