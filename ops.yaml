@@ -385,7 +385,7 @@
   intermediate : softmax_state, seed_offset
   returned_when : {lse : return_lse}
   zeroed_when : {out : cu_seqlens_q, lse : cu_seqlens_q}
-  score :
+  score : &softcap_and_alibi
     - softcap * tanh(score * (1 / softcap))
     - score - alibi_slopes[h] * abs(i - j)
   infer_meta : {func : attention.attention}
@@ -530,6 +530,78 @@
     - {key_cache : [2, 4, 1, 8], value_cache : [2, 4, 1, 8], key : [1, 2, 1, 8],
        value : [1, 2, 1, 8], block_table : [[0, 2]], kv_lens : [5], raises : ValueError,
        match : page number}
+
+- op : key_weights
+  args : (Tensor query, Tensor key, Tensor lse = None, *, Tensor mask = None, bool causal = false,
+          float scale = None, Window window = None, float softcap = None,
+          Tensor alibi_slopes = None, Tensor sinks = None, IntArray kv_lens = None,
+          IntArray q_offset = None, IntArray block_table = None, IntArray cu_seqlens_q = None,
+          IntArray cu_seqlens_k = None, FloatArray k_scale = None)
+  output : Tensor(weights)
+  zeroed : weights
+  score : *softcap_and_alibi
+  infer_meta : {func : key_weights.key_weights}
+  kernel :
+    lower : lowering.key_weights.key_weights
+    batch_axes : {query : -4, key : -4, lse : -3, mask : -4, kv_lens : -1, q_offset : -1}
+    head_size : query
+    func : &key_weights
+      - {device : cpu, backend : flash, run : cpu.attention.key_weights_launch.run,
+         max_head_size : 256}
+      - {device : cpu, backend : mem_efficient, run : cpu.attention.key_weights_launch.run}
+      - {device : cuda, backend : flash, run : cuda.attention.launch.flash_key_weights,
+         dtypes : [float16, bfloat16], max_head_size : 256, min_capability : 80}
+      - {device : cuda, backend : mem_efficient, run : cuda.attention.launch.tiled_key_weights}
+      - {device : [cpu, cuda], backend : math, run : math.attention.key_weights}
+  doc : |
+    Each key's attention weights, summed over the queries of each head, as for cache eviction.
+
+    The keyword arguments are `attention`'s, and mean the same.
+
+    - `lse`: what `attention(..., return_lse=True)` gave. A weight is then `exp(score - lse)`, and
+      `sinks` count only through it. Without it, a first pass finds each row's softmax.
+
+    Returns `[batch, heads, key length]` in float32, or float64 for float64. For a paged cache the
+    last axis has the positions that `block_table` has room for. With `cu_seqlens_k` it is
+    `[heads, key tokens]`. A key that no query sees gets 0. There are no gradients.
+  samples :
+    - {query : [2, 70, 4, 16], key : [2, 140, 2, 16], window : [20, 3], sinks : [4],
+       kv_lens : [140, 51]}
+    - {query : [2, 23, 2, 16], key : [2, 67, 2, 16], causal : true, softcap : 2.0,
+       alibi_slopes : {values : [0.25, 0.0625], dtype : float32}, q_offset : [44, -3],
+       mask : {shape : [2, 1, 23, 67], hidden : 0.2}, lse : {shape : [2, 2, 23], dtype : float32}}
+    - {query : [26, 3, 32], key : [9, 7, 1, 32], causal : true, cu_seqlens_q : [0, 1, 25],
+       block_table : [[7, 1, -1, 99], [4, 0, 8, 2]], kv_lens : [13, 26], k_scale : [0.5]}
+    - {query : [9, 2, 8], key : [80, 2, 8], cu_seqlens_q : [0, 4, 4, 9],
+       cu_seqlens_k : [0, 70, 73, 79], lse : [2, 9]}
+    - {query : [1, 0, 2, 8], key : [1, 4, 2, 8]}
+    - {query : [1, 3, 2, 8], key : [1, 0, 2, 8]}
+    - {query : [1, 3, 2, 0], key : [1, 4, 2, 0]}
+    - {query : [1, 3, 2, 8], key : [1, 4, 2, 8], lse : [1, 3, 2], raises : ValueError,
+       match : lse must be}
+    - {query : [1, 3, 2, 8], key : [2, 4, 2, 8], block_table : [[0, 2]], kv_lens : [5],
+       raises : ValueError, match : page number}
+
+- op : calc_reduced_attention_scores
+  args : (Tensor query, Tensor key, Tensor softmax_lse)
+  output : Tensor(reduced_scores)
+  zeroed : reduced_scores
+  infer_meta : {func : key_weights.reduced_scores}
+  kernel :
+    lower : lowering.key_weights.reduced_scores
+    batch_axes : {query : -4, key : -4, softmax_lse : -3}
+    head_size : query
+    func : *key_weights
+  doc : |
+    `key_weights` under Paddle's name, with no mask and the scale `head size ** -0.5`.
+
+    `softmax_lse` is `[batch, heads, query length]`. Its last axis may be longer, as Paddle rounds
+    it up, and the rest is not read. Returns `[batch, heads, 1, key length]`.
+  samples :
+    - {query : [2, 37, 4, 16], key : [2, 70, 2, 16],
+       softmax_lse : {shape : [2, 4, 128], dtype : float32}}
+    - {query : [1, 5, 2, 8], key : [1, 4, 2, 8], softmax_lse : [1, 2, 4], raises : ValueError,
+       match : softmax_lse must be}
 
 - op : flashmask_attention
   args : (Tensor query, Tensor key, Tensor value, IntArray startend_row_indices = None, *,

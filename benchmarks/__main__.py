@@ -14,11 +14,13 @@ import torch
 from tqdm import tqdm
 
 import framework
-from benchmarks import idle, machine, report, sweep, tables, timing
+from benchmarks import idle, key_weights, machine, report, sweep, tables, timing
 from benchmarks.best import roster
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-SUITES = ("table", "best", "serving", "tensors", "flex", "models", "sweep", "avx2")
+# The suites that list their own rows.
+_MODULES = {"key_weights": key_weights}
+SUITES = ("table", "best", "serving", "tensors", "flex", "models", "sweep", "avx2", *_MODULES)
 # Libraries read these as they load, so the suite runs in a process of its own.
 _ONLY_AVX2 = {
     "FRAMEWORK_CPU": "avx2",
@@ -31,6 +33,8 @@ _ENVIRONMENT = dict(os.environ)  # before Paddle sets OMP_NUM_THREADS to 1
 def _rows(suite: str, options: argparse.Namespace) -> list[tuple[tables.Row, bool]]:
     if suite == "sweep":
         rows = list(sweep.draw(options.seed, options.cases))
+    elif suite in _MODULES:
+        rows = [(row, False) for row in _MODULES[suite].rows()]
     else:
         rows = [
             (row, False) for row in getattr(tables, options.device if suite == "table" else suite)()

@@ -9,9 +9,10 @@ _call = _g.call
 _call_with_lists = _g.call_with_lists
 
 __all__ = [
-    'attention', 'flash_attention', 'flash_attn_qkvpacked', 'flash_attn_unpadded',
-    'flash_attn_varlen_qkvpacked', 'flashmask_attention', 'fused_bias_dropout_residual_layer_norm',
-    'fused_feedforward', 'fused_linear', 'fused_multi_head_attention', 'fused_multi_transformer',
+    'attention', 'calc_reduced_attention_scores', 'flash_attention', 'flash_attn_qkvpacked',
+    'flash_attn_unpadded', 'flash_attn_varlen_qkvpacked', 'flashmask_attention',
+    'fused_bias_dropout_residual_layer_norm', 'fused_feedforward', 'fused_linear',
+    'fused_multi_head_attention', 'fused_multi_transformer', 'key_weights',
     'memory_efficient_attention', 'merge_attention', 'scaled_dot_product_attention',
     'sparse_attention', 'variable_length_memory_efficient_attention', 'write_kv_cache',
 ]
@@ -32,6 +33,11 @@ _backward_merge_attention = (_g.Kernel('framework.kernels.cpu.rowwise.merge_laun
 _forward_write_kv_cache = (_g.Kernel('framework.kernels.cpu.rowwise.paged_launch:write', ('cpu',), ('flash', 'mem_efficient'), builds=True),
     _g.Kernel('framework.kernels.math.paged:write', ('cpu',), ('math',)),
     _g.Kernel('framework.kernels.cuda.rowwise.paged:write', ('cuda',), ('flash', 'mem_efficient', 'math'), builds=True))
+_forward_key_weights = (_g.Kernel('framework.kernels.cpu.attention.key_weights_launch:run', ('cpu',), ('flash',), max_head_size=256, builds=True),
+    _g.Kernel('framework.kernels.cpu.attention.key_weights_launch:run', ('cpu',), ('mem_efficient',), builds=True),
+    _g.Kernel('framework.kernels.cuda.attention.launch:flash_key_weights', ('cuda',), ('flash',), dtypes=('float16', 'bfloat16'), max_head_size=256, min_capability=80, builds=True),
+    _g.Kernel('framework.kernels.cuda.attention.launch:tiled_key_weights', ('cuda',), ('mem_efficient',), builds=True),
+    _g.Kernel('framework.kernels.math.attention:key_weights', ('cpu', 'cuda'), ('math',)))
 _forward_sparse_attention = (_g.Kernel('framework.kernels.cpu.sparse.launch:forward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
     _g.Kernel('framework.kernels.cuda.sparse.launch:forward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
     _g.Kernel('framework.kernels.math.sparse:forward', ('cpu', 'cuda'), ('math',)))
@@ -451,6 +457,74 @@ def write_kv_cache(
     overlap the caches, and are read as they were. Returns the two caches.
     """
     return _call(_op_write_kv_cache, [key_cache, value_cache, key, value, block_table, kv_lens, new_lens, cu_seqlens_q, k_scale, v_scale])
+
+
+@_g.declares(_op_key_weights := _g.Op(name='key_weights',
+    args=_g.args('Tensor query', 'Tensor key', 'Tensor? lse', 'Tensor? mask', 'bool causal', 'float? scale', 'Window? window', 'float? softcap', 'Tensor? alibi_slopes',
+        'Tensor? sinks', 'IntArray? kv_lens', 'IntArray? q_offset', 'IntArray? block_table', 'IntArray? cu_seqlens_q', 'IntArray? cu_seqlens_k',
+        'FloatArray? k_scale'),
+    outputs=(_g.Output('weights', zeroed=True),),
+    infer_meta=_g.Function('framework.infermeta.key_weights:key_weights', ('query', 'key', 'lse', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'cu_seqlens_q', 'cu_seqlens_k', 'k_scale')),
+    kernels=_g.Kernels(_forward_key_weights, ('query', 'key', 'lse', 'mask', 'causal', 'scale', 'window', 'softcap', 'alibi_slopes', 'sinks', 'kv_lens', 'q_offset', 'block_table', 'cu_seqlens_q', 'cu_seqlens_k', 'k_scale'), lower='framework.kernels.lowering.key_weights:key_weights', lower_builds=True),
+    data_type='query', head_size=('query',), batch_axes=(('query', -4), ('key', -4), ('lse', -3), ('mask', -4), ('kv_lens', -1), ('q_offset', -1)),
+    variant=_g.Variant(((('softcap', 'alibi_slopes'),
+                _g.Hook(reals=('softcap',), ints=(), tensors=(_g.HookTensor('alibi_slopes', True, ('h',)),),
+                    score=_g.Program((('t0', 'at(tensor0, h)'),), ('((real0 * tanh((score * (real(1) / real0)))) - (t0 * real(absolute((i - j)))))',)),
+                    score_grad=_g.Program((('t0', 'real(1)'), ('t1', '(t0 / real0)'), ('t2', 'tanh((score * t1))')), ('(grad * (real0 * ((t0 - (t2 * t2)) * t1)))', '(grad * (real(-1) * real(absolute((i - j)))))', 'h')),
+                    scatters=(0,), keep=None, bounds=None)),
+            (('alibi_slopes',),
+                _g.Hook(reals=(), ints=(), tensors=(_g.HookTensor('alibi_slopes', True, ('h',)),),
+                    score=_g.Program((('t0', 'at(tensor0, h)'),), ('(score - (t0 * real(absolute((i - j)))))',)),
+                    score_grad=_g.Program((), ('grad', '(grad * (real(-1) * real(absolute((i - j)))))', 'h')), scatters=(0,), keep=None, bounds=None)),
+            (('softcap',),
+                _g.Hook(reals=('softcap',), ints=(), tensors=(), score=_g.Program((), ('(real0 * tanh((score * (real(1) / real0))))',)),
+                    score_grad=_g.Program((('t0', 'real(1)'), ('t1', '(t0 / real0)'), ('t2', 'tanh((score * t1))')), ('(grad * (real0 * ((t0 - (t2 * t2)) * t1)))',)),
+                    scatters=(), keep=None, bounds=None))),),
+    samples=({'query': [2, 70, 4, 16], 'key': [2, 140, 2, 16], 'window': [20, 3], 'sinks': [4], 'kv_lens': [140, 51]},
+        {'query': [2, 23, 2, 16], 'key': [2, 67, 2, 16], 'causal': True, 'softcap': 2.0, 'alibi_slopes': {'values': [0.25, 0.0625], 'dtype': 'float32'}, 'q_offset': [44, -3], 'mask': {'shape': [2, 1, 23, 67], 'hidden': 0.2}, 'lse': {'shape': [2, 2, 23], 'dtype': 'float32'}},
+        {'query': [26, 3, 32], 'key': [9, 7, 1, 32], 'causal': True, 'cu_seqlens_q': [0, 1, 25], 'block_table': [[7, 1, -1, 99], [4, 0, 8, 2]], 'kv_lens': [13, 26], 'k_scale': [0.5]},
+        {'query': [9, 2, 8], 'key': [80, 2, 8], 'cu_seqlens_q': [0, 4, 4, 9], 'cu_seqlens_k': [0, 70, 73, 79], 'lse': [2, 9]},
+        {'query': [1, 0, 2, 8], 'key': [1, 4, 2, 8]}, {'query': [1, 3, 2, 8], 'key': [1, 0, 2, 8]}, {'query': [1, 3, 2, 0], 'key': [1, 4, 2, 0]},
+        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'lse': [1, 3, 2], 'raises': 'ValueError', 'match': 'lse must be'},
+        {'query': [1, 3, 2, 8], 'key': [2, 4, 2, 8], 'block_table': [[0, 2]], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'page number'})))
+def key_weights(
+    query: Tensor, key: Tensor, lse: Tensor | None = None, *, mask: Tensor | None = None,
+    causal: bool = False, scale: float | None = None,
+    window: int | tuple[int | None, int | None] | None = None, softcap: float | None = None,
+    alibi_slopes: Tensor | None = None, sinks: Tensor | None = None, kv_lens: Tensor | None = None,
+    q_offset: Tensor | None = None, block_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None, cu_seqlens_k: Tensor | None = None,
+    k_scale: Tensor | None = None,
+) -> Tensor:
+    """Each key's attention weights, summed over the queries of each head, as for cache eviction.
+
+    The keyword arguments are `attention`'s, and mean the same.
+
+    - `lse`: what `attention(..., return_lse=True)` gave. A weight is then `exp(score - lse)`, and
+      `sinks` count only through it. Without it, a first pass finds each row's softmax.
+
+    Returns `[batch, heads, key length]` in float32, or float64 for float64. For a paged cache the
+    last axis has the positions that `block_table` has room for. With `cu_seqlens_k` it is
+    `[heads, key tokens]`. A key that no query sees gets 0. There are no gradients.
+    """
+    return _call(_op_key_weights, [query, key, lse, mask, causal, scale, window, softcap, alibi_slopes, sinks, kv_lens, q_offset, block_table, cu_seqlens_q, cu_seqlens_k, k_scale])
+
+
+@_g.declares(_op_calc_reduced_attention_scores := _g.Op(name='calc_reduced_attention_scores', args=_g.args('Tensor query', 'Tensor key', 'Tensor softmax_lse'), outputs=(_g.Output('reduced_scores', zeroed=True),),
+    infer_meta=_g.Function('framework.infermeta.key_weights:reduced_scores', ('query', 'key', 'softmax_lse')),
+    kernels=_g.Kernels(_forward_key_weights, ('query', 'key', 'softmax_lse'), lower='framework.kernels.lowering.key_weights:reduced_scores', lower_builds=True),
+    data_type='query', head_size=('query',), batch_axes=(('query', -4), ('key', -4), ('softmax_lse', -3)),
+    samples=({'query': [2, 37, 4, 16], 'key': [2, 70, 2, 16], 'softmax_lse': {'shape': [2, 4, 128], 'dtype': 'float32'}},
+        {'query': [1, 5, 2, 8], 'key': [1, 4, 2, 8], 'softmax_lse': [1, 2, 4], 'raises': 'ValueError', 'match': 'softmax_lse must be'})))
+def calc_reduced_attention_scores(
+    query: Tensor, key: Tensor, softmax_lse: Tensor,
+) -> Tensor:
+    """`key_weights` under Paddle's name, with no mask and the scale `head size ** -0.5`.
+
+    `softmax_lse` is `[batch, heads, query length]`. Its last axis may be longer, as Paddle rounds
+    it up, and the rest is not read. Returns `[batch, heads, 1, key length]`.
+    """
+    return _call(_op_calc_reduced_attention_scores, [query, key, softmax_lse])
 
 
 @_g.declares(_op_flashmask_attention := _g.Op(name='flashmask_attention',

@@ -30,14 +30,24 @@ step() {
     echo $? >"$out/$name.status"
 }
 
+# The least proven kernels have steps of their own, in this order, so that time runs out elsewhere.
+newest_tests=(
+    tests/kernels/cuda/test_serving.py
+    tests/kernels/cuda/test_paged_write.py
+    tests/kernels/test_key_weights.py
+    tests/kernels/test_rotation.py
+    tests/kernels/cuda/test_decode.py
+)
 # The Hopper tests run apart, since a mistake in a barrier hangs its process.
 hopper_tests=(tests/kernels/cuda/test_hopper_emulator.py tests/kernels/cuda/test_hopper.py)
-others=("${hopper_tests[@]/#/--ignore=}")
+others=("${newest_tests[@]/#/--ignore=}" "${hopper_tests[@]/#/--ignore=}")
 pytest=(-q -p no:cacheprovider -m gpu)
 seconds=${TEST_SECONDS:-280}
 step hopper "$seconds" "$python" -m pytest "${pytest[@]}" "${hopper_tests[@]}" &
-step tests "$seconds" "$python" -m pytest "${pytest[@]}" --numprocesses 8 --dist worksteal \
-    tests "${others[@]}" &
+parallel=("$python" -m pytest "${pytest[@]}" --dist worksteal --numprocesses)
+step newest "$seconds" "${parallel[@]}" 2 "${newest_tests[@]}" &
+step ops "$seconds" "${parallel[@]}" 3 tests/test_ops.py &
+step tests "$seconds" "${parallel[@]}" 5 tests "${others[@]}" --ignore=tests/test_ops.py &
 
 # CuPy's memory pool would hide overruns and stale reads inside its own large blocks.
 unpooled='import sys, cupy, pytest; cupy.cuda.set_allocator(None); sys.exit(pytest.main(sys.argv[1:]))'
@@ -46,6 +56,7 @@ for tool in memcheck racecheck initcheck; do
     sanitized=(compute-sanitizer --tool "$tool" --error-exitcode 1 "$python" -c "$unpooled"
         "${pytest[@]}" -k "not ($too_slow)")
     step "$tool" "$seconds" "${sanitized[@]}" tests/kernels/cuda "${others[@]}" &
+    step "newest_$tool" "$seconds" "${sanitized[@]}" "${newest_tests[@]}" &
     step "hopper_$tool" "$seconds" "${sanitized[@]}" "${hopper_tests[@]}" &
 done
 wait
@@ -53,7 +64,7 @@ wait
 step benchmarks 280 "$python" -m benchmarks --device cuda --rounds 3 "$@"
 
 failed=0
-for name in tests {,hopper_}{memcheck,racecheck,initcheck} hopper benchmarks; do
+for name in newest ops tests {newest_,,hopper_}{memcheck,racecheck,initcheck} hopper benchmarks; do
     status=$(cat "$out/$name.status")
     case $status in
         0) verdict=passed ;;

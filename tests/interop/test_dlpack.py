@@ -31,9 +31,11 @@ def test_jax_arrays_match_numpy(op, dtype):
                 continue
             expected = Expected(op, kwargs, np.array([5, 0]))
             framework.seed(5)
-            result, pullback = framework.vjp(op, **given)
-            grads = tuple(map(jax.numpy.array, expected.output_grads.values()))
-            found = pullback(grads) if expected.grads else {}
+            if expected.grads:
+                result, pullback = framework.vjp(op, **given)
+                found = pullback(tuple(map(jax.numpy.array, expected.output_grads.values())))
+            else:
+                result = op.function(**given)
         for output, truth in zip(listed(result), expected.outputs, strict=True):
             assert_same(output, truth, np.asarray, jax.Array)
         for name, truth in expected.grads.items():

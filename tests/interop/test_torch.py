@@ -311,7 +311,8 @@ def test_every_op_runs_under_autocast(op):
     kwargs = good_calls(op)[0]
     with torch.autocast("cpu", torch.bfloat16):
         out = listed(op.function(**tensors(kwargs)))[0]
-    assert to_array(out).dtype == (FLOAT32 if op.outputs[0].inplace else BFLOAT16)
+    in_bfloat16 = listed(framework.infer_meta(op, **good_calls(op, BFLOAT16)[0]))[0]
+    assert to_array(out).dtype == (FLOAT32 if op.outputs[0].inplace else in_bfloat16.dtype)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds may lack GNU OpenMP")

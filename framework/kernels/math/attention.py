@@ -153,6 +153,21 @@ def forward(problem: Problem) -> None:
 
 
 @np.errstate(all="ignore")
+def key_weights(problem: Problem, sums: Tensor) -> None:
+    if problem.lse is None:
+        forward(problem)
+    scores = _Scores(problem)
+    xp, queries, keys = scores.xp, scores.queries, scores.keys
+    figures: Tensor = problem.state if problem.lse is None else problem.lse[..., None]
+    figures = queries.gather(figures.transpose(0, 2, 1, 3), scores.real)
+    shift, total = figures[..., :1], figures[..., 1:] if problem.lse is None else 1
+    weights = xp.exp(scores.score - xp.where(shift == -np.inf, np.inf, shift)) / total
+    weights = xp.where(scores.score == -np.inf, 0, weights)
+    by_key = sums.transpose(0, 2, 1)[..., None]
+    keys.scatter(_sum(weights, 2).swapaxes(2, 3), by_key, queries.bad | keys.bad)
+
+
+@np.errstate(all="ignore")
 def backward(problem: Problem, grads: Problem) -> None:
     with adding_both_uses(grads, device_of(problem.query).xp.zeros, operator.call) as apart:
         _backward(problem, apart)

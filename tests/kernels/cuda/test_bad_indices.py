@@ -3,8 +3,19 @@
 import numpy as np
 import pytest
 
+import framework
 from framework.kernels.lowering.problem import Rows
-from tests.kernels.cuda.harness import both_backends, check, compare, expected, make, page, run
+from tests import support
+from tests.kernels.cuda.harness import (
+    both_backends,
+    check,
+    compare,
+    expected,
+    make,
+    normal,
+    page,
+    run,
+)
 
 
 @both_backends
@@ -62,3 +73,14 @@ def test_offsets_at_the_ends_of_int64(cuda, xp, backend, dtype):
     found = run(cuda, xp, backend, problem)
     problem.offset = np.array([-1000, 1000])
     compare(found, expected(problem), dtype)
+
+
+@pytest.mark.parametrize("backend", ["mem_efficient", "math"])
+def test_bad_indices_spoil_a_sequences_key_weights(cuda, backend):
+    arguments = {"query": normal((3, 2, 4, 16), "f4"), "key": normal((9, 8, 2, 16), "f4")}
+    arguments["block_table"] = np.array([[0, 1, 2], [3, 99, 5], [6, 7, 8]])
+    arguments["kv_lens"] = np.array([25, 20, 20])
+    found = support.run(cuda, framework.key_weights, backend, **arguments)["out"]
+    assert np.isnan(found[0]).all()
+    assert np.isnan(found[1, :, :20]).all()
+    np.testing.assert_allclose(found[2].sum(-1), 2, rtol=1e-5)

@@ -90,7 +90,7 @@ def test_rows_are_converted_to_the_bits_that_math_gives(cuda, dtype, stored, siz
         framework.write_kv_cache(*arrays, **options)
     pairs = zip([*there[0], *there[1].values()], [*arrays, *options.values()], strict=True)
     for array, wanted in pairs:
-        found, bits = array.get(), f"u{wanted.itemsize}"
+        found, bits = cuda.to_host(array), f"u{wanted.itemsize}"
         is_same = found.view(bits) == wanted.view(bits)
         assert (is_same | (np.isnan(found) & np.isnan(wanted))).all()
 

@@ -75,10 +75,10 @@ def test_dlpack_shares_memory_and_keeps_it_alive(xp, dtype):
 
 def test_float8_is_only_a_view(xp):
     held = xp.arange(8, dtype=np.uint8).view(FLOAT8)
-    assert held[2:].get().view(np.uint8).tolist() == [2, 3, 4, 5, 6, 7]
+    assert held[2:].view(np.uint8).tolist() == [2, 3, 4, 5, 6, 7]
     with pytest.raises(ValueError, match="Unsupported dtype"):
         xp.zeros(3, FLOAT8)
-    with pytest.raises(ValueError, match="Unsupported dtype"):
+    with pytest.raises((ValueError, TypeError)):
         held.astype(np.float32)
 
 

@@ -73,8 +73,7 @@ def _forward_fields(
 
 
 def _narrow_forward(program: Builder, problem: Problem, shapes: schedule.Shapes) -> None:
-    # However few tokens there are, each sequence may have one, and reads its keys.
-    work = replace(shapes, tokens=shapes.tokens * shapes.query_length).work
+    work = shapes.work
     scheduled = schedule.narrow_forward(shapes, thread_count(program, work))
     sizes = shapes.sequences, shapes.key_heads, shapes.rows
     fields = _forward_fields(program, problem, scheduled, *sizes)
@@ -100,15 +99,8 @@ def _wide_forward(program: Builder, problem: Problem, shapes: schedule.Shapes) -
 
 
 def _forward(program: Builder, problem: Problem) -> None:
-    """Each sequence gets the kernel that suits its own number of queries."""
-    shapes = shapes_of(problem)
-    if not (shapes.sequences and shapes.query_length and shapes.tokens):
-        return
-    if shapes.query_length > shapes.narrow_length:
-        _wide_forward(program, problem, shapes)
-    few = min(shapes.query_length, shapes.narrow_length)
-    if few == shapes.query_length or (few and shapes.ragged_queries):
-        _narrow_forward(program, problem, replace(shapes, query_length=few))
+    for shapes, narrow in schedule.by_kernel(shapes_of(problem)):
+        (_narrow_forward if narrow else _wide_forward)(program, problem, shapes)
 
 
 def _sink_grad(sinks: Tensor, state: Tensor, delta: Tensor, grad: Tensor) -> None:

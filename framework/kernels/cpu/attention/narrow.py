@@ -139,22 +139,24 @@ def add_weighted_rows(
 
 
 @inline
-def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
-    # The values may lie within the keys, or be those that another sequence has just read.
-    is_at_hand = work.value_rows[0] == work.key_rows[0] or work.value_rows[0] == work.last_values
-    count, row_bytes = 0 if is_at_hand else work.key1, job.tiling.value_size * build.VALUE_BYTES
-    ahead = streaming.aim(work, job.value, work.value_rows, count, work.tile_heads, row_bytes)
-    work.last_values = work.value_rows[0]
-    keys = job.key, work.key_rows
-    dot_rows(job, work, tile, work.scores, tile.queries, keys, job.scale, ahead)
-
-
-@inline
 def stream_later_keys(job: Job, work: Work) -> int:
     row_bytes = job.tiling.size * build.KEY_BYTES
     return streaming.aim(
         work, job.key, work.later_rows, work.later_count, work.later_heads, row_bytes
     )
+
+
+@inline
+def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
+    # The values may lie within the keys, or be those that another sequence has just read.
+    is_at_hand = work.value_rows[0] == work.key_rows[0] or work.value_rows[0] == work.last_values
+    count, row_bytes = 0 if is_at_hand else work.key1, job.tiling.value_size * build.VALUE_BYTES
+    ahead = streaming.aim(work, job.value, work.value_rows, count, work.tile_heads, row_bytes)
+    if not row_bytes:  # there is no second product to stream the next keys during
+        ahead = stream_later_keys(job, work)
+    work.last_values = work.value_rows[0]
+    keys = job.key, work.key_rows
+    dot_rows(job, work, tile, work.scores, tile.queries, keys, job.scale, ahead)
 
 
 @inline

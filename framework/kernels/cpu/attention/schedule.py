@@ -1,7 +1,8 @@
 """Cuts an attention problem into tiles, chunks and tasks, from its shapes alone."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from framework.base.addresses import CACHE_LINE
@@ -28,6 +29,8 @@ _NARROW_TASKS_PER_THREAD = 8
 _MOST_NARROW_ROWS, _FEW_QUERIES = 24, 8
 _MOST_STREAMED_BYTES = 4096  # of a key's heads in one narrow tile, so that two blocks fit in L2
 _MOST_NARROW_BACKWARD_ROWS = 8
+# A task of key weights packs each tile once for so many blocks, if its sums stay in the L2 cache.
+_MOST_SUMMED_BLOCKS, _MOST_SUMS_BYTES = 16, 128 << 10
 _MEMORY_BOUND_ROWS = 16  # reading a key takes as long as multiplying it with this many queries
 
 
@@ -163,6 +166,18 @@ def _in_splits(tiling: Tiling, shapes: Shapes, leaf: int, at_least: int) -> Tili
     )
 
 
+def by_kernel(shapes: Shapes) -> Iterator[tuple[Shapes, bool]]:
+    """Each sequence gets the kernel that suits its own number of queries: narrow, or not."""
+    if not (shapes.sequences and shapes.query_length and shapes.tokens):
+        return
+    if shapes.query_length > shapes.narrow_length:
+        yield shapes, False
+    few = min(shapes.query_length, shapes.narrow_length)
+    if few == shapes.query_length or (few and shapes.ragged_queries):
+        # However few tokens there are, each sequence may have one, and reads its keys.
+        yield replace(shapes, query_length=few, tokens=shapes.tokens * few), True
+
+
 def narrow_forward(shapes: Shapes, threads: int) -> Schedule:
     """For the sequences that have at most `shapes.query_length` queries."""
     leaves = ceil_div(_blocks(shapes), LEAF_BLOCKS[0])
@@ -195,6 +210,21 @@ def wide_forward(shapes: Shapes, threads: int) -> Schedule:
     chunks = shapes.sequences * shapes.key_heads * tiling.unit_chunks
     tiling = tiling._replace(chunks=chunks, grain=grain)
     return _scheduled(tiling, False, ceil_div(chunks * tiling.splits, grain))
+
+
+def key_weights(shapes: Shapes, narrow: bool, threads: int) -> Schedule:
+    """A task is a span of keys, of a unit or of a narrow tile's units."""
+    tiling = _whole_units(shapes, narrow, matrices=1)
+    tiling = tiling._replace(chunks=shapes.sequences * shapes.key_heads)
+    if narrow:
+        tiling = _in_head_groups(tiling, shapes, shapes.rows, 1)
+    wanted = 1 if threads == 1 else _TASKS_PER_THREAD * threads
+    block_bytes = tiling.tile_heads * shapes.group * BLOCK * 8  # of doubles
+    shared_out = _blocks(shapes) * tiling.chunks // wanted
+    span = max(1, min(_MOST_SUMMED_BLOCKS, _MOST_SUMS_BYTES // block_bytes, shared_out))
+    tiling = tiling._replace(span=span, narrow_length=shapes.narrow_length)
+    tasks = tiling.chunks * ceil_div(shapes.key_length, span * BLOCK)
+    return _scheduled(tiling, narrow, tasks, BLOCK * TILE_BYTES + (span + 1) * block_bytes)
 
 
 def backward(shapes: Shapes, threads: int, most_tasks: int | None) -> Schedule:

@@ -41,7 +41,9 @@ struct GroupRows {
     return {array.at<char>(span.entry, span.first + q.index, q.head), q.index < span.length};
   }
 
-  INLINE Row operator()(const Strided<4>& array, int row) const { return (*this)(array, query(row)); }
+  INLINE Row operator()(const Strided<4>& array, int row) const {
+    return (*this)(array, query(row));
+  }
 };
 
 struct Sequence {

@@ -93,8 +93,9 @@ INLINE Fresh packed_around(const PagedWriteParams& p, i64 token) {
 extern "C" __global__ void write_pages(const PagedWriteParams p) {
   const i64 entry = blockIdx.x / p.tokens, token = blockIdx.x % p.tokens;
   const Fresh fresh = p.bounds.given() ? packed_around(p, token) : Fresh(p, entry);
+  if (!fresh.has(token, p.tokens)) return;
   const i64 length = p.kv_lens(fresh.b);
-  if (!fresh.has(token, p.tokens) || length < 0 || length > p.pages_per_sequence * p.page_size) return;
+  if (length < 0 || length > p.pages_per_sequence * p.page_size) return;
   const i64 position = length - (fresh.end - token);
   if (position < 0) return;
   const i64 page = p.block_table(fresh.b, position / p.page_size);

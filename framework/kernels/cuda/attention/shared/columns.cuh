@@ -12,7 +12,9 @@ struct PerColumn {
 
   template <class Read>
   INLINE void load(Read read) {
-    UNROLL for (int n = 0; n < kHeld; ++n) held[n] = read(lesser(32 * n + lane_index(), kColumns - 1));
+    UNROLL for (int n = 0; n < kHeld; ++n) {
+      held[n] = read(lesser(32 * n + lane_index(), kColumns - 1));
+    }
   }
 
   // That of a fragment's column `c`. All lanes ask together.
