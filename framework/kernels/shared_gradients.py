@@ -39,11 +39,13 @@ def adding_both_uses(
 def needs_exact_deltas(problem: Problem, grads: Problem) -> bool:
     """Whether `dO . O` from an output that was rounded to a half type is too coarse.
 
-    A gradient of a few numbers may be what is left when large terms cancel, and their errors do
-    not. Kernels subtract the gradient of `lse` from `dO . O`, so a correction can go in there.
+    Kernels subtract the gradient of `lse` from `dO . O`, so a correction can go in there.
     """
-    if problem.query.itemsize > 2:
-        return False
+    return problem.query.itemsize <= 2 and may_cancel(grads)
+
+
+def may_cancel(grads: Problem) -> bool:
+    """A gradient of a few numbers may be what is left when large terms cancel. Errors do not."""
     mask = grads.mask
     return (
         any(grad is not None for grad in grads.hook_tensors)

@@ -12,10 +12,8 @@ from framework.kernels.cpu.attention.addressing import (
     expect_tile,
     is_next_listed,
     list_keys,
-    listed_rows,
     open_unit,
     open_work,
-    query_rows,
     tile_in_slot,
 )
 from framework.kernels.cpu.attention.long_sums import add_to, carry, carry_sums, is_due, settle_sums
@@ -27,10 +25,7 @@ from framework.kernels.cpu.attention.score_grads import (
     put_query_grads,
 )
 from framework.kernels.cpu.attention.scores import (
-    add_weighted_keys,
-    keys_times_lanes,
     open_chunk,
-    start_scores,
 )
 from framework.kernels.cpu.attention.visibility import (
     first_kept,
@@ -40,14 +35,8 @@ from framework.kernels.cpu.attention.visibility import (
 from framework.kernels.cpu.host.records import Ints, Reals
 from framework.kernels.cpu.matmul.packing import (
     clear,
-    operand,
-    pack_lanes,
-    pack_rows,
-    pair_lanes,
     put_row,
-    words,
 )
-from framework.kernels.cpu.matmul.register_tiles import matmul
 from framework.kernels.cpu.simd import build, lookahead
 from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.language import inline, native
@@ -73,42 +62,9 @@ def _close_tile(job: Job, work: Work, tile: Tile) -> None:
 
 @native
 def _load_tile(job: Job, work: Work, tile: Tile) -> None:
-    grads, row = job.grads, job.tiling.row
-    queries = query_rows(work, tile, job.query)
-    pack_lanes(tile.queries, tile.query_rows, row, queries, job.scale)
-    if build.PAIRED:
-        pack_rows(tile.query_rows, row, queries)
-    rows = query_rows(work, tile, grads.out)
-    pack_lanes(tile.out_grads, tile.out_grad_rows, row, rows, 1.0)
-    if build.PAIRED:
-        pack_rows(tile.out_grad_rows, row, rows)
+    build.products.load_for_gradients(job, work, tile)
     load_rows(job, work, tile)
-    clear(tile.sums, tile.count * row)
-
-
-@native
-def _add_weighted_lanes(
-    job: Job,
-    work: Work,
-    tile: Tile,
-    sums: Reals,
-    weights: Reals,
-    rows: Reals,
-    size: int,
-) -> None:
-    """`sums[key][feature] += weights rows`, summed over the patch's lanes."""
-    row, sums_row = job.tiling.row, job.tiling.sums_row
-    matmul(
-        (sums + work.key0 * sums_row, sums_row),
-        (pair_lanes(work.pairs, weights, work), build.TILE, 1),
-        (rows + words(work.lane0) * row, row),
-        work.key1 - work.key0,
-        size,
-        words(min(work.lane1, tile.count) - work.lane0),
-        1.0,
-        True,
-        work.ahead,
-    )
+    clear(tile.sums, tile.count * job.tiling.row)
 
 
 @inline
@@ -119,18 +75,9 @@ def _value_sums(job: Job, sums: Reals) -> Reals:
 
 @native
 def _patch(job: Job, work: Work, tile: Tile, sums: Reals) -> None:
-    size, value_size = job.tiling.size, job.tiling.value_size
-    scores, grads = work.scores, work.score_grads
-    start_scores(job, work, tile)
-    values = work.values_at, work.values_row
-    keys_times_lanes(work, grads, values, (tile.out_grads, tile.width), value_size, 1.0)
+    build.products.multiply_keys_and_values(job, work, tile)
     differentiate(job, work, tile)
-    _add_weighted_lanes(
-        job, work, tile, _value_sums(job, sums), scores, tile.out_grad_rows, value_size
-    )
-    _add_weighted_lanes(job, work, tile, sums, grads, tile.query_rows, size)
-    keys = work.keys_by_rows if build.PAIRED else work.keys_at, work.keys_row
-    add_weighted_keys(job, work, tile, (tile.sums, True), grads, keys, size)
+    build.products.add_gradients(job, work, tile, sums, _value_sums(job, sums))
     if is_due(tile):
         carry_sums(job, tile)
 
@@ -140,18 +87,8 @@ def _pack_block(job: Job, work: Work, sums: Reals) -> None:
     tiling = job.tiling
     if work.count < 0:
         list_keys(job, work)
-    keys = listed_rows(work, work.key_rows, job.key)
-    by_rows = not build.PAIRED  # one copy then serves both products
-    work.keys_at, work.keys_row = operand(
-        work, work.keys, tiling.row, keys, by_rows, 2 * tiling.tiles
-    )
-    if build.PAIRED:
-        pack_rows(work.keys_by_rows, tiling.row, keys)
-    values = listed_rows(work, work.value_rows, job.value)
+    build.products.pack_for_gradients(job, work)
     work.is_packed = 1
-    work.values_at, work.values_row = operand(
-        work, work.values, tiling.row, values, False, tiling.tiles
-    )
     expect_block(job, work, work.block + tiling.parts)
     if not work.is_one_chunk:
         list_evenly(

@@ -161,7 +161,8 @@ def launch(
         right=OPEN if problem.right is None else problem.right,
         **fields,
     )
-    hook, flags = problem.hook and problem.hook.code, ("narrow",) if scheduled.narrow else ()
+    flags = ("narrow",) if scheduled.narrow else ("int16",) if job.score_error else ()
+    hook = problem.hook and problem.hook.code
     storage = (problem.key.dtype, problem.value.dtype) if problem.has_own_storage else None
     build = Build(problem.query.dtype, hook, flags, storage)
     launch_kernel(

@@ -9,6 +9,7 @@ from framework.base.dtypes import ACCUMULATOR, BYTE, FLOAT32, FLOAT64, INT64, DT
 from framework.base.numbers import ceil_div
 from framework.base.view import View
 from framework.kernels.cpu.attention import schedule
+from framework.kernels.cpu.attention.int16_launch import objection_to_int16, product_fields
 from framework.kernels.cpu.attention.job import (
     Fields,
     hook_table,
@@ -24,7 +25,7 @@ from framework.kernels.lowering.problem import Problem
 from framework.kernels.lowering.storage import backward_in_one_dtype
 from framework.kernels.math.attention import refuse_bad_indices
 from framework.kernels.program import Builder
-from framework.kernels.shared_gradients import adding_both_uses, needs_exact_deltas
+from framework.kernels.shared_gradients import adding_both_uses, may_cancel, needs_exact_deltas
 
 _COPY_BYTES = 256 << 20  # for the tasks' own copies of a shared gradient, beyond two copies
 # Putting the longest sequences first, and leaving out empty tasks, takes 10 us of Python.
@@ -77,18 +78,21 @@ def _narrow_forward(program: Builder, problem: Problem, shapes: schedule.Shapes)
     scheduled = schedule.narrow_forward(shapes, thread_count(program, work))
     sizes = shapes.sequences, shapes.key_heads, shapes.rows
     fields = _forward_fields(program, problem, scheduled, *sizes)
+    fields |= product_fields(program, problem, narrow=True, exact=False)
     launch(program, "narrow_forward", problem, scheduled, fields, scheduled.tasks, work)
 
 
-def _wide_forward(program: Builder, problem: Problem, shapes: schedule.Shapes) -> None:
+def _wide_forward(program: Builder, problem: Problem, shapes: schedule.Shapes, exact: bool) -> None:
     work = shapes.work
-    scheduled = schedule.wide_forward(shapes, thread_count(program, work))
+    products = product_fields(program, problem, narrow=False, exact=exact)
+    scheduled = schedule.wide_forward(shapes, thread_count(program, work), bool(products))
     tiling, chunks = scheduled.tiling, scheduled.tiling.chunks
     is_worth_ordering = work > _LEAST_ORDERED_WORK or scheduled.tasks > _MOST_UNORDERED_TASKS
     if is_ordered := shapes.ragged_queries and is_worth_ordering:
         chunks = _most_chunks(problem, tiling)
     sizes = chunks, tiling.tiles, schedule.lanes_per_tile(shapes.dtype)
     fields = _forward_fields(program, problem, scheduled, *sizes)
+    fields |= products
     if is_ordered:
         order = fields["order"] = longest_first(program, fields)
         fields["task_ends"] = program.derive(
@@ -98,9 +102,12 @@ def _wide_forward(program: Builder, problem: Problem, shapes: schedule.Shapes) -
     launch(program, "forward", problem, scheduled, fields, tasks, work)
 
 
-def _forward(program: Builder, problem: Problem) -> None:
+def _forward(program: Builder, problem: Problem, exact: bool = False) -> None:
     for shapes, narrow in schedule.by_kernel(shapes_of(problem)):
-        (_narrow_forward if narrow else _wide_forward)(program, problem, shapes)
+        if narrow:
+            _narrow_forward(program, problem, shapes)
+        else:
+            _wide_forward(program, problem, shapes, exact)
 
 
 def _sink_grad(sinks: Tensor, state: Tensor, delta: Tensor, grad: Tensor) -> None:
@@ -125,18 +132,19 @@ def _rounding_error(exact: Tensor, out: Tensor, out_grad: Tensor, lse_grad: Tens
         return error if lse_grad is None else lse_grad + error
 
 
-def _with_exact_deltas(program: Builder, problem: Problem, grads: Problem) -> Problem:
-    """`grads`, with a gradient of `lse` that also makes up for the output's rounding."""
+def _with_exact_deltas(
+    program: Builder, problem: Problem, grads: Problem
+) -> tuple[Problem, Problem]:
+    """With an exact softmax state, and a gradient of `lse` that makes up for the output's error."""
     wide: dict[str, Tensor] = {
         name: program.dense(getattr(problem, name), FLOAT32) for name in ("query", "key", "value")
     }
-    out = program.zeros(problem.out.shape, FLOAT32)
-    _forward(program, replace(problem, **wide, out=out, state=None, lse=None))
+    out, state = (program.zeros(x.shape, FLOAT32) for x in (problem.out, problem.state))
+    _forward(program, replace(problem, **wide, out=out, state=state, lse=None), exact=True)
     entries, rows, heads, _ = out.shape
     given = out, problem.out, grads.out, grads.lse
-    return replace(
-        grads, lse=program.derive((entries, heads, rows), FLOAT32, _rounding_error, *given)
-    )
+    lse_grad = program.derive((entries, heads, rows), FLOAT32, _rounding_error, *given)
+    return replace(problem, state=state), replace(grads, lse=lse_grad)
 
 
 def backward(program: Builder, problem: Problem, grads: Problem) -> None:
@@ -144,8 +152,10 @@ def backward(program: Builder, problem: Problem, grads: Problem) -> None:
         backward_in_one_dtype(program, problem, grads, forward, backward)
         return
     problem = guarded(problem)
-    if needs_exact_deltas(problem, grads):
-        grads = _with_exact_deltas(program, problem, grads)
+    if needs_exact_deltas(problem, grads) or (
+        may_cancel(grads) and not objection_to_int16(program, problem)
+    ):
+        problem, grads = _with_exact_deltas(program, problem, grads)
     with adding_both_uses(grads, program.zeros, program.call) as apart:
         _backward(program, problem, apart)
 
@@ -165,6 +175,7 @@ def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
     tiling, tasks = scheduled.tiling, scheduled.tasks
 
     fields = optional_fields(program, problem, tiling, scheduled.narrow)
+    fields |= product_fields(program, problem, scheduled.narrow, may_cancel(grads))
     if (shapes.ragged_queries or shapes.ragged_keys) and work > _LEAST_ORDERED_WORK:
         fields["order"] = longest_first(program, fields)
     hook_copies = [

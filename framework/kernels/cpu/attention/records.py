@@ -6,7 +6,16 @@ Queries lie along the SIMD lanes, in tiles. Keys come in blocks. A tile's scores
 
 from typing import Annotated, NamedTuple
 
-from framework.kernels.cpu.host.records import ABSENT, Array, Int32s, Ints, Lookahead, Matrix, Reals
+from framework.kernels.cpu.host.records import (
+    ABSENT,
+    Array,
+    Int32s,
+    Ints,
+    Lookahead,
+    Matrix,
+    Reals,
+    size_of,
+)
 
 TILE_BYTES = 256  # a tile has this many bytes of lanes: 64 in float32, 32 in float64
 BLOCK = 64  # keys
@@ -110,6 +119,7 @@ class Job(NamedTuple):
     seed_offset: Array = ABSENT
     threshold: int = 0
     gain: float = 1.0
+    score_error: float = 0.0  # the most that int16 products may leave in a score
     hook: int = 0  # HOOK_SLOTS doubles, as many integers, then a HookOperand for each tensor
     order: Array = ABSENT  # the sequences, longest first
     task_ends: Array = ABSENT
@@ -117,6 +127,36 @@ class Job(NamedTuple):
     arrivals: Ints = ABSENT  # [place, part]: the splits that have ended; 0 between runs
     grads: Gradients = ABSENT
     phase: int = 0
+
+
+class Rounded:
+    """Up to 64 rows of reals, with the steps and the places of their int16 forms."""
+
+    reals: Reals  # [row][feature]
+    row: int
+    count: int
+    size: int
+    is_finite: int
+    # For sums over features.
+    by_features: Reals  # a block's [row][word], or a tile's [word][lane]
+    steps: PerLane
+    inverse_steps: PerLane
+    final_steps: PerLane  # times any scale that the products get later
+    # For sums over rows, where each weight is multiplied by its row's gain.
+    by_rows: Reals  # [word][feature]
+    gains: PerLane
+    inverse_coarse_steps: PerLane
+    # Only a tile has these.
+    least_step: float
+    most_step: float
+    turned: Reals  # the reals as [feature][lane], once they have been needed
+    is_turned: int
+    # A vector for each lane, on its way to being folded into that lane.
+    peaks: Annotated[Reals, 4 * TILE_BYTES]
+    sums: Annotated[Reals, 4 * TILE_BYTES]
+
+
+RoundedRows = Annotated[Rounded, Rounded, size_of(Rounded)]
 
 
 class Tile:
@@ -168,12 +208,16 @@ class Tile:
     maximum: PerLane
     total: PerLane  # backward keeps its reciprocal here
     delta: PerLane
+    rounded_queries: RoundedRows
+    rounded_out_grads: RoundedRows
     queries: Matrix  # [feature][lane]; in the narrow kernel see `arrange_rows`
     sums: Matrix  # [lane][feature]: of the output, or of the query's gradient
     out_grads: Matrix
     query_rows: Matrix
     out_grad_rows: Matrix
     carried: Matrix  # what was moved out of `sums`
+    query_words: Matrix
+    out_grad_words: Matrix
     held_states: Matrix  # the last field: it runs on to the next tile
 
 
@@ -247,7 +291,11 @@ class Work:
     other_factors: PerLane  # and the other side's, in a merge
     logs: PerLane  # log-sum-exps on their way out
     amounts: PerLane  # that a hook's gradient scatters
+    rounded_keys: RoundedRows
+    rounded_values: RoundedRows
     spare: Matrix
     keys: Matrix
     values: Matrix
-    keys_by_rows: Matrix
+    keys_by_rows: Matrix  # in forward's int16 products, the values
+    key_words: Matrix
+    value_words: Matrix

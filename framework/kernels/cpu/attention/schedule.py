@@ -22,6 +22,7 @@ from framework.kernels.cpu.host.records import size_of
 
 _CHUNK_BYTES = 256 << 10  # of tile matrices in a chunk, which should stay in the L2 cache
 _MAX_TILES = 8
+_INT16_CHUNKS = 2  # times as long: a block takes longer to round than to pack, and less to multiply
 _MAX_GRAIN, _TASK_WORK = 16, 3e8
 _TASKS_PER_THREAD = 4  # enough to even out unequal tasks
 _NARROW_TASKS_PER_THREAD = 8
@@ -195,10 +196,13 @@ def narrow_forward(shapes: Shapes, threads: int) -> Schedule:
     return _scheduled(tiling._replace(tiles=turns, chunks=chunks), True, chunks * tiling.splits)
 
 
-def wide_forward(shapes: Shapes, threads: int) -> Schedule:
+def wide_forward(shapes: Shapes, threads: int, is_int16: bool) -> Schedule:
     wanted = 1 if threads == 1 else _TASKS_PER_THREAD * threads
     full_units = math.ceil(shapes.longest_sequences) * shapes.key_heads
-    tiling = _in_chunks(_whole_units(shapes, False, matrices=2), ceil_div(wanted, full_units))
+    tiling = _whole_units(shapes, False, matrices=2)
+    if is_int16:
+        tiling = tiling._replace(tiles=_INT16_CHUNKS * tiling.tiles)
+    tiling = _in_chunks(tiling, ceil_div(wanted, full_units))
     full_chunks = full_units * tiling.unit_chunks
     may_have_few = shapes.ragged_queries or tiling.unit_tiles * shapes.key_heads < FEW_TILES
     leaf = LEAF_BLOCKS[1 if may_have_few else 2]

@@ -27,7 +27,8 @@ from framework.kernels.cpu.matmul.packing import (
 )
 from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.dropout import kept
-from framework.kernels.cpu.simd.elementary import exp
+from framework.kernels.cpu.simd.elementary import weight_of
+from framework.kernels.cpu.simd.int16 import nearest
 from framework.kernels.cpu.simd.language import inline, native
 from framework.kernels.cpu.simd.memory import doubles_at, load, locate, reals_at, store
 from framework.kernels.cpu.simd.rows import get, open_row
@@ -38,14 +39,17 @@ from framework.kernels.cpu.simd.vectors import fma, lane_sum, real, where
 @native
 def load_rows(job: Job, work: Work, tile: Tile) -> None:
     """Each row's softmax state, and its delta: dO . O, less the gradient of the log-sum-exp."""
-    grads, size = job.grads, job.tiling.value_size
+    grads, size, rounded = job.grads, job.tiling.value_size, tile.rounded_out_grads
     rows = query_rows(work, tile, grads.out)[0]
     for lane in range(tile.count):
         start = locate(job.out, work.sequence, work.query_start + tile.row[lane], tile.head[lane])
         out, total = open_row(start, job.out.strides[3], size), real(0)
         out_grad = open_row(rows[lane], grads.out.strides[3], size)
         for at in range(0, size, build.LANES):
-            total = fma(get(out, at), get(out_grad, at), total)
+            x = get(out_grad, at)
+            if build.INT16:  # as `dO . V` has it, so that their rounding cancels
+                x = nearest(x, rounded.steps[lane], rounded.inverse_steps[lane])
+            total = fma(get(out, at), x, total)
         tile.delta[lane] = lane_sum(total)
     if given(grads.lse):
         cells = figure_rows(work, tile, grads.lse)
@@ -86,7 +90,7 @@ def _score_gradients(job: Job, work: Work, tile: Tile) -> None:
         scores, grads = work.scores + lane, work.score_grads + lane
         for n in range(work.key0, (work.key1 + 3) & -4):
             at = n * build.TILE
-            weight = exp(load(scores + at) - shift) * reciprocal
+            weight = weight_of(load(scores + at) - shift) * reciprocal
             dropped = weight
             if drops:
                 dropped = where(kept(low, high, index[n], threshold), weight * gain, 0)

@@ -67,14 +67,19 @@ def keys_times_lanes(
 
 
 @inline
-def start_scores(job: Job, work: Work, tile: Tile) -> None:
-    """The patch's scaled products. Its piece of the mask is fetched meanwhile."""
+def expect_mask(job: Job, work: Work, tile: Tile) -> None:
     stride = column_stride(job.mask) if work.is_masked and not job.pads_keys else 0
     if 0 < stride <= 8:
         first, size = work.index[work.key0] * stride, (work.key1 - work.key0) * stride
         lookahead.expect(
             work.ahead, tile.mask_rows + work.lane0, work.lane1 - work.lane0, first, size
         )
+
+
+@inline
+def start_scores(job: Job, work: Work, tile: Tile) -> None:
+    """The patch's scaled products. Its piece of the mask is fetched meanwhile."""
+    expect_mask(job, work, tile)
     keys, queries = (work.keys_at, work.keys_row), (tile.queries, tile.width)
     keys_times_lanes(work, work.scores, keys, queries, job.tiling.size, job.scale)
 

@@ -10,7 +10,7 @@ from framework.kernels.cpu.attention.records import Job, Tile, Work
 from framework.kernels.cpu.host.records import Reals, Vec
 from framework.kernels.cpu.matmul.packing import clear, put_row
 from framework.kernels.cpu.simd import build
-from framework.kernels.cpu.simd.elementary import exp, exp_in_step, log
+from framework.kernels.cpu.simd.elementary import exp, exp_in_step, log, weight_of
 from framework.kernels.cpu.simd.language import I64, Builder, Value, inline, native, primitive
 from framework.kernels.cpu.simd.memory import (
     fetch_kind,
@@ -82,7 +82,8 @@ def _rescale(job: Job, work: Work, tile: Tile, lane: int, factors: Vec) -> None:
 def _weigh_run(builder: Builder, column: Value, shift: Value) -> Value:
     """Turn a run of a column's scores into weights, and give their sum."""
     cells = [builder.gep(column, [I64(n * build.TILE)]) for n in range(_RUN)]
-    weights = exp_in_step(builder, [builder.fsub(load_vector(builder, c), shift) for c in cells])
+    shifted = [builder.fsub(load_vector(builder, cell), shift) for cell in cells]
+    weights = exp_in_step(builder, shifted, for_weights=True)
     for cell, weight in zip(cells, weights, strict=True):
         store_vector(builder, cell, weight)
     while len(weights) > 1:
@@ -120,7 +121,7 @@ def update(job: Job, work: Work, tile: Tile) -> None:
             added += _weigh_run(column + n, shift)
             n += _RUN * row
         while n < end:
-            weight = exp(load(column + n) - shift)
+            weight = weight_of(load(column + n) - shift)
             store(column + n, weight)
             added, n = added + weight, n + row
         # Padding keys weigh nothing.

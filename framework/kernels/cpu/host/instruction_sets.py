@@ -20,6 +20,8 @@ class InstructionSet(NamedTuple):
     masks_loads: bool = False  # a load can stop short of a whole vector
     converts_float16: bool = True
     multiplies_pairs: bool = False  # of bfloat16
+    multiplies_int16: bool = False  # in pairs, at about twice the rate of float32
+    adds_int16_products: bool = False  # to their sums, in the same instruction
 
 
 _AVX512 = InstructionSet(
@@ -34,7 +36,12 @@ _AVX512 = InstructionSet(
     exp_run=8,
     steps_per_prefetch=1,
     masks_loads=True,
+    multiplies_int16=True,
 )
+_AVX512_VNNI = _AVX512._replace(
+    name="AVX-512 VNNI", needs=(*_AVX512.needs, "avx512vnni"), adds_int16_products=True
+)
+_AVX2 = InstructionSet("AVX2", "x86", ("avx2", "f16c"), vector_bytes=32, multiplies_int16=True)
 _NEON = InstructionSet(
     "NEON",
     "arm",
@@ -48,10 +55,13 @@ _NEON = InstructionSet(
 
 # The best comes first. The last is plain LLVM vectors.
 INSTRUCTION_SETS = (
-    _AVX512._replace(
-        name="AVX-512 BF16", needs=(*_AVX512.needs, "avx512bf16"), multiplies_pairs=True
+    _AVX512_VNNI._replace(
+        name="AVX-512 BF16", needs=(*_AVX512_VNNI.needs, "avx512bf16"), multiplies_pairs=True
     ),
+    _AVX512_VNNI,
     _AVX512,
+    _AVX2._replace(name="AVX-VNNI", needs=(*_AVX2.needs, "avxvnni"), adds_int16_products=True),
+    _AVX2,
     InstructionSet("AVX with F16C", "x86", ("avx", "f16c"), vector_bytes=32),
     InstructionSet("AVX", "x86", ("avx",), vector_bytes=32, converts_float16=False),
     InstructionSet("SSE2", "x86", ("sse2",), vector_bytes=16, converts_float16=False),

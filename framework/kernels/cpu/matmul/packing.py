@@ -144,12 +144,15 @@ def operand(
     """The start and row stride of a block's keys or values, for products with this many tiles.
 
     Evenly spaced reals may be read in place. A product that sums over rows loads them as vectors,
-    which are mostly misaligned, so for several tiles a copy pays.
+    which are mostly misaligned, so for several tiles a copy pays. Rounding to int16 loads all rows
+    as vectors, but only once.
     """
     addresses, count, size, stride = rows
     is_plain = build.KIND == build.REAL_KIND and stride == build.REAL_BYTES and work.is_even
     is_plain &= count == work.count and (addresses[0] | addresses[1]) % build.REAL_BYTES == 0
-    if is_plain and not (by_rows and (size % build.LANES or tiles > _FEW_TILES)):
+    if by_rows or build.INT16:
+        is_plain &= size % build.LANES == 0 and (tiles <= _FEW_TILES or build.INT16)
+    if is_plain:
         return reals_at(addresses[0]), (addresses[1] - addresses[0]) // build.REAL_BYTES
     if by_rows:
         pack_rows(target, target_row, rows)

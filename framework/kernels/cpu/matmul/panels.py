@@ -1,5 +1,7 @@
 """`out = a @ b`. Each task packs panels of `b`, one tile wide, and runs a band of `a` past them."""
 
+from collections.abc import Callable
+
 from framework.kernels.cpu.attention.long_sums import TERMS, add_to, carry
 from framework.kernels.cpu.host.records import Reals
 from framework.kernels.cpu.matmul.packing import (
@@ -26,7 +28,8 @@ from framework.kernels.cpu.simd.structs import cancelled, viewer
 Axis = tuple[int, int]  # size, stride
 Span = tuple[int, int]  # first, count
 Piece = tuple[int, Axis, Axis]  # its address, the axis that is kept, and the one that is summed
-_as_work = viewer(ProductWork)
+Step = Callable[..., None]
+as_work = viewer(ProductWork)
 
 
 @native
@@ -57,14 +60,14 @@ def pack_left(job: ProductJob, index: int, scratch: int) -> None:
     a, first = job.a, index * build.TILE
     rows = min(build.TILE, a.shape[0] - first), a.strides[0]
     piece = row_of(a, first), rows, (a.shape[1], a.strides[1])
-    _pack(_as_work(scratch), reals_at(row_of(job.words, first)), job.words.shape[1], piece, False)
+    _pack(as_work(scratch), reals_at(row_of(job.words, first)), job.words.shape[1], piece, False)
 
 
 @inline
-def _panel(job: ProductJob, first: int, column: int) -> Piece:
+def _panel(job: ProductJob, first: int, reach: int, column: int) -> Piece:
     b = job.b
     columns = min(build.TILE, b.shape[1] - column), b.strides[1]
-    depth = min(PANEL_DEPTH * build.DEPTH, b.shape[0] - first), b.strides[0]
+    depth = min(reach, b.shape[0] - first), b.strides[0]
     return row_of(b, first) + column * b.strides[1], columns, depth
 
 
@@ -78,16 +81,26 @@ def _expect(work: ProductWork, piece: Piece) -> None:
         lookahead.expect(work.ahead, work.addresses, count, 0, inner[0] * build.STORED_BYTES)
 
 
+@inline
+def is_last_panel(job: ProductJob, depths: Span) -> bool:
+    return depths[0] + depths[1] == job.a.shape[1]
+
+
+@inline
+def expect_out(job: ProductJob, work: ProductWork, rows: Span, columns: Span) -> None:
+    """It leaves the addresses of the strip's pieces of `out` in `work.addresses`."""
+    start = row_of(job.out, rows[0]) + columns[0] * build.STORED_BYTES
+    list_evenly(work.addresses, start, rows[1], job.out.strides[0])
+    lookahead.expect(work.ahead, work.addresses, rows[1], 0, columns[1] * build.STORED_BYTES)
+
+
 @native
-def _strip(
+def multiply_strip(
     job: ProductJob, work: ProductWork, sums: Reals, rows: Span, columns: Span, depths: Span
-) -> None:
-    """Some rows times the packed panel. After the last panel of a column, they go to `out`."""
-    out, size = job.out, columns[1] * build.STORED_BYTES
-    is_last = depths[0] + depths[1] == job.a.shape[1]
-    if is_last:
-        list_evenly(work.addresses, row_of(out, rows[0]), rows[1], out.strides[0])
-        lookahead.expect(work.ahead, work.addresses, rows[1], columns[0] * build.STORED_BYTES, size)
+) -> Reals:
+    """Some rows times the packed panel. Gives where the first one's sums are."""
+    if is_last_panel(job, depths):
+        expect_out(job, work, rows, columns)
     # Products take rows in fours, so the matrix's last strip may start early.
     early = max(0, rows[0] + (rows[1] + 3 & -4) - job.words.shape[0])
     a = reals_at(row_of(job.words, rows[0] - early)) + words(depths[0])
@@ -102,9 +115,16 @@ def _strip(
         depths[0] > 0,
         work.ahead,
     )
-    for n in range(rows[1] if is_last else 0):
-        target = work.addresses[n] + columns[0] * build.STORED_BYTES
-        put_row(target, sums + (early + n) * build.TILE, columns[1], 1.0)
+    return sums + early * build.TILE
+
+
+@inline
+def _strip(
+    job: ProductJob, work: ProductWork, sums: Reals, rows: Span, columns: Span, depths: Span
+) -> None:
+    sums = multiply_strip(job, work, sums, rows, columns, depths)
+    for n in range(rows[1] if is_last_panel(job, depths) else 0):
+        put_row(work.addresses[n], sums + n * build.TILE, columns[1], 1.0)
 
 
 @inline
@@ -116,33 +136,53 @@ def _carry_sums(job: ProductJob, work: ProductWork, panels_done: int, is_last: b
         add_to(work.sums, work.sums + size, size)
 
 
-@native
-def task(job: ProductJob, index: int, scratch: int) -> None:
-    work, (height, depth) = _as_work(scratch), (job.a.shape[0], job.a.shape[1])
-    width, span, reach = job.b.shape[1], job.panels * build.TILE, PANEL_DEPTH * build.DEPTH
-    band, group = divmod(index, ceil_div(width, span))
-    top, bottom = band * job.band, min(height, (band + 1) * job.band)
-    end = min(width, (group + 1) * span)
-    work.matrix_bytes = 0
-    for column in range(group * span, end, build.TILE):
+@inline
+def as_packed(job: ProductJob, work: ProductWork, rows: Span, columns: Span, depths: Span) -> None:
+    pass
+
+
+def sweeper(panel_depth: int, prepare: Step, strip: Step) -> Step:
+    """A function that takes a band of rows down one tile of columns.
+
+    `prepare` gets each panel once it is packed, and then `strip` gets it with each strip of rows.
+    """
+
+    @native
+    def sweep(job: ProductJob, work: ProductWork, band: Span, column: int, has_next: bool) -> None:
+        depth, reach, (top, height) = job.a.shape[1], panel_depth * build.DEPTH, band
         for first in range(0, depth, reach):
             if cancelled(job):
                 return
-            piece, is_last = _panel(job, first, column), first + reach >= depth
+            piece, is_last = _panel(job, first, reach, column), first + reach >= depth
+            columns, depths = (column, piece[1][0]), (first, piece[2][0])
             _pack(work, work.panel, build.TILE, piece, True)
+            prepare(job, work, band, columns, depths)
             lookahead.forget(work.ahead)
             if not is_last:
-                _expect(work, _panel(job, first + reach, column))
-            elif column + build.TILE < end:
-                _expect(work, _panel(job, 0, column + build.TILE))
+                _expect(work, _panel(job, first + reach, reach, column))
+            elif has_next:
+                _expect(work, _panel(job, 0, reach, column + build.TILE))
             _carry_sums(job, work, first // reach, is_last)
-            for row in range(top, bottom, PRODUCT_STRIP):
-                sums = work.sums + (row - top if depth > reach else 0) * build.TILE
-                _strip(
-                    job,
-                    work,
-                    sums,
-                    (row, min(PRODUCT_STRIP, bottom - row)),
-                    (column, piece[1][0]),
-                    (first, piece[2][0]),
-                )
+            for row in range(0, height, PRODUCT_STRIP):
+                sums = work.sums + (row if depth > reach else 0) * build.TILE
+                rows = top + row, min(PRODUCT_STRIP, height - row)
+                strip(job, work, sums, rows, columns, depths)
+
+    return sweep
+
+
+def task_of(sweep: Step) -> Step:
+    @native
+    def task(job: ProductJob, index: int, scratch: int) -> None:
+        work, width, span = as_work(scratch), job.b.shape[1], job.panels * build.TILE
+        band, group = divmod(index, ceil_div(width, span))
+        top, end = band * job.band, min(width, (group + 1) * span)
+        work.matrix_bytes = 0
+        for column in range(group * span, end, build.TILE):
+            rows = top, min(job.band, job.a.shape[0] - top)
+            sweep(job, work, rows, column, column + build.TILE < end)
+
+    return task
+
+
+task = task_of(sweeper(PANEL_DEPTH, as_packed, _strip))

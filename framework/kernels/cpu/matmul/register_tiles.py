@@ -8,6 +8,8 @@ from framework.base.addresses import CACHE_LINE
 from framework.kernels.cpu.host.records import Ints, Reals
 from framework.kernels.cpu.simd import build, lookahead
 from framework.kernels.cpu.simd.counts import ceil_div
+from framework.kernels.cpu.simd.families import FAMILY
+from framework.kernels.cpu.simd.int16 import shrunk
 from framework.kernels.cpu.simd.language import (
     I32,
     I64,
@@ -19,7 +21,7 @@ from framework.kernels.cpu.simd.language import (
 )
 from framework.kernels.cpu.simd.memory import load_vector, prefetch, read_in_place, store_vector
 from framework.kernels.cpu.simd.pairs import dot_pairs
-from framework.kernels.cpu.simd.vectors import fma, real, spread, sums_of, vector_of
+from framework.kernels.cpu.simd.vectors import convert, fma, real, spread, sums_of, vector_of
 
 Terms = Iterable[tuple[Value, Value]]
 ROWS = 4
@@ -30,14 +32,17 @@ _ROW_DOT_KEYS = 8  # as many addresses as stay in registers
 
 
 def summed(
-    builder: Builder, count: int, *loops: tuple[Value, Callable[[Value], Terms]]
+    builder: Builder,
+    count: int,
+    *loops: tuple[Value, Callable[[Value], Terms]],
+    is_int16: bool = False,
 ) -> list[Value]:
     """`count` sums of products, kept in registers.
 
     Each loop is its number of steps, and what lists a step's product for each sum.
     """
-    zero = vector_of(real_type())(None)
-    multiply_add = dot_pairs if build.PAIRED else fma.source
+    zero = vector_of(I32 if is_int16 else real_type())(None)
+    multiply_add = FAMILY.dot_int16 if is_int16 else dot_pairs if build.PAIRED else fma.source
     sums = [cgutils.alloca_once_value(builder, zero) for _ in range(count)]
     for steps, terms in loops:
         with cgutils.for_range(builder, steps) as loop:
@@ -69,6 +74,26 @@ def offset(builder: Builder, pointer: Value, *terms: tuple[Value, Value | int]) 
     return pointer
 
 
+def _scaled(
+    builder: Builder, sums: list[Value], width: int, scales: list[Value], corner: list[Value]
+) -> Terms:
+    """A register tile's int32 sums, each as two real factors. `matmul` describes the scales."""
+    down, *across = (
+        builder.gep(start, [first]) for start, first in zip(scales, corner, strict=False)
+    )
+    columns = [
+        load_vector(builder, builder.gep(start, [I64(vector * build.LANES)]))
+        for start in across
+        for vector in range(width)
+    ]
+    for number, total in enumerate(sums):
+        row, vector = divmod(number, width)
+        if vector == 0:
+            scale = spread(builder, builder.load(builder.gep(down, [I64(row)])))
+        x = convert(builder, total, real_type())
+        yield (builder.fmul(x, scale), columns[vector]) if across else (shrunk(builder, x), scale)
+
+
 @primitive
 def _register_tile(
     builder: Builder,
@@ -78,12 +103,12 @@ def _register_tile(
     a: list[Value],
     b: list[Value],
     depth: Value,
-    factor: Value,
+    factor: Value | list[Value],
+    corner: list[Value],
     add: Value,
     ahead: Value,
 ) -> None:
-    lanes = I64(build.LANES)
-    factor = real.source(builder, factor)
+    lanes, is_int16 = I64(build.LANES), isinstance(factor, list)
     fetch_ahead = (lambda step: None) if build.NARROW else lookahead.fetcher(builder, ahead, depth)
 
     def b_vector(step: Value, vector: int, is_last: bool) -> Value:
@@ -104,7 +129,7 @@ def _register_tile(
                 x = spread(builder, builder.load(offset(builder, a[0], (a[1], row), (a[2], step))))
                 yield from ((x, y) for y in across)
 
-        sums = summed(builder, height * width, (depth, terms))
+        sums = summed(builder, height * width, (depth, terms), is_int16=is_int16)
         targets = [
             offset(builder, c[0], (c[1], row), (lanes, vector))
             for row in range(height)
@@ -113,12 +138,18 @@ def _register_tile(
         with builder.if_else(add) as branches:
             for adds, branch in zip((True, False), branches, strict=True):
                 with branch:
-                    for total, target in zip(sums, targets, strict=True):
-                        if adds:
-                            total = builder.fadd(total, load_vector(builder, target))
-                        elif build.PAIRED:
-                            total = builder.fmul(total, factor)
-                        store_vector(builder, target, total)
+                    put(sums, width, targets, adds)
+
+    def put(sums: list[Value], width: int, targets: list[Value], adds: bool) -> None:
+        if isinstance(factor, list):
+            terms = _scaled(builder, sums, width, factor, corner)
+        else:
+            scale = real.source(builder, factor if build.PAIRED and not adds else I64(1))
+            terms = ((total, scale) for total in sums)
+        for (x, scale), target in zip(terms, targets, strict=True):
+            earlier = load_vector(builder, target) if adds else None
+            total = fma.source(builder, x, scale, earlier) if adds else builder.fmul(x, scale)
+            store_vector(builder, target, total)
 
     def tiles_of_height(height: int) -> None:
         widths = range(1, (_NARROW_VECTORS if build.NARROW else _WIDE_VECTORS) + 1)
@@ -140,13 +171,15 @@ def matmul(
     rows: int,
     columns: int,
     depth: int,
-    factor: float,
+    factor: float | tuple[Reals, ...],
     add: bool,
     ahead: Ints | int | None,
 ) -> None:
     """`C = A B`, or if `add`, `C += A B`. Columns round up to a vector.
 
-    A product of pairs is stored times `factor`, as scaling an operand would round it again.
+    A product of pairs is stored times `factor`, as scaling an operand would round it again. For
+    int16 operands `factor` lists scales: the rows' and the columns'. With only the rows', the sums
+    are also divided by `2**SHRINK_BITS`.
 
     `c` is (start, row stride) and `a` (start, row stride, depth stride). In wide kernels `b` is
     (start, depth stride), and rows round up to ROWS. In narrow ones it is (row addresses, 0) of a
@@ -168,7 +201,10 @@ def matmul(
         while row < rows:
             height = _TALL if row < tall_rows else min(ROWS, rows - row)
             target, source = (c[0] + (row * c[1] + column), c[1]), (a[0] + row * a[1], a[1], a[2])
-            _register_tile(height, vectors, target, source, panel, depth, factor, add, ahead)
+            corner = row, column
+            _register_tile(
+                height, vectors, target, source, panel, depth, factor, corner, add, ahead
+            )
             row += height
         column += vectors * build.LANES
 

@@ -2,13 +2,15 @@
 
 from typing import Annotated, NamedTuple
 
-from framework.kernels.cpu.attention.records import TILE_BYTES
+from framework.kernels.cpu.attention.records import TILE_BYTES, PerLane, RoundedRows
 from framework.kernels.cpu.host.records import ABSENT, Array, Ints, Lookahead, Matrix, Reals
 
 STRETCH = 64  # the stored entries that a sparse row takes at a time
 MOST_LANES = 16  # a row padded to a multiple of this is whole vectors on any processor
 PANEL_DEPTH = 512  # words: a packed panel of a product stays in the second-level cache
+INT16_PANEL_DEPTH = 256  # reals: rounding's error grows with the square root of this
 PRODUCT_STRIP = 12  # rows, which make whole register tiles
+MOST_BAND = 86 * PRODUCT_STRIP
 _LIST_BYTES = 8 * STRETCH
 
 
@@ -112,6 +114,10 @@ class ProductJob(NamedTuple):
     words: Array  # `a` as products read it: itself, or a copy
     band: int  # the rows of one task
     panels: int  # and its columns, in tiles
+    # For int16 products.
+    rounded: Array = ABSENT  # `a` as [panel][row][word]
+    steps: Array = ABSENT  # [panel][row]
+    error: float = 0.0  # the most, relative to a row's results in one tile of columns
 
 
 class ProductWork:
@@ -120,6 +126,10 @@ class ProductWork:
     ahead: Lookahead
     spare: Annotated[Reals, STRETCH * TILE_BYTES]
     panel: Annotated[Reals, PANEL_DEPTH * TILE_BYTES]
+    rounded: RoundedRows
+    column_steps: PerLane
+    variances: Annotated[Reals, 4 * (MOST_BAND + MOST_LANES)]  # of the errors in a band's rows
+    doubts: int  # how many of those are too large
     sums: Matrix  # of a band, and then where long ones are carried
 
 

@@ -32,9 +32,10 @@ TILE: int  # reals in a tile's row of scores
 PAIRED: bool
 DEPTH: int
 NARROW: bool
+INT16: bool  # whether operands are rounded to int16 where they can be; the rest are reals
 # Modules of `@native` functions.
 hook: Any
-products: Any  # `wide` or `narrow`
+products: Any  # `wide`, `int16` or `narrow`
 
 _constants: dict[str, Any] = {}
 _readers: list[dict[str, Any]] = []
@@ -59,6 +60,7 @@ def configure(build: Build, hook: Any, products: Any) -> None:
         PAIRED=build.is_paired,
         DEPTH=2 if build.is_paired else 1,
         NARROW="narrow" in build.flags,
+        INT16="int16" in build.flags,
         hook=hook,
         products=products,
     )

@@ -41,12 +41,17 @@ _SMALL = 0.35  # below this, tanh by way of exp would lose digits
 _MOST_REDUCED = 2.0**22  # up to this angle, taking off whole turns is exact enough
 
 
-def _one_plus_x_times(function: Callable[[Any], Any], end: float, degrees: dict[int, int]) -> Any:
-    """A primitive for `1 + x * function(x)` on [0, end]. `degrees` go by the dtype's size."""
+def _one_plus_x_times(
+    function: Callable[[Any], Any], end: float, degrees: dict[int, int], start: float = 0
+) -> Any:
+    """A primitive for `1 + x * function(x)` on [0, end]. `degrees` go by the dtype's size.
+
+    Near 0 the factor `x` hides an error, so a fit may gain by a later `start`.
+    """
 
     @functools.cache
     def coefficients(degree: int) -> list[float]:
-        fit = Chebyshev.interpolate(function, degree - 1, domain=[0, end])
+        fit = Chebyshev.interpolate(function, degree - 1, domain=[start, end])
         return [1.0, *map(float, fit.convert(kind=Polynomial).coef)]
 
     def horner(builder: Builder, xs: Sequence[Value]) -> list[Value]:
@@ -64,6 +69,7 @@ def _one_plus_x_times(function: Callable[[Any], Any], end: float, degrees: dict[
 
 # 2**x, atanh(r) / r and tanh(r) / r, where r is the square root of x.
 _exp2_fraction = _one_plus_x_times(lambda x: np.expm1(x * LN_2) / x, 1, {2: 4, 4: 5, 8: 10})
+_rough_exp2_fraction = _one_plus_x_times(lambda x: np.expm1(x * LN_2) / x, 1, {2: 3, 4: 3}, 0.2)
 _atanh_ratio = _one_plus_x_times(
     lambda x: sum(x**n / (2 * n + 3) for n in range(16)), 0.03, {2: 3, 4: 3, 8: 7}
 )
@@ -81,7 +87,12 @@ _cos_of_root, _sin_ratio = (
 )
 
 
-def exp_in_step(builder: Builder, xs: Sequence[Value]) -> list[Value]:
+def _fraction(for_weights: bool) -> Any:
+    """Weights that are to be rounded to int16 need only be within 1e-4."""
+    return _rough_exp2_fraction if for_weights and build.INT16 else _exp2_fraction
+
+
+def exp_in_step(builder: Builder, xs: Sequence[Value], for_weights: bool) -> list[Value]:
     """AVX-512's exp of several vectors, a stage at a time so that their latencies overlap.
 
     VREDUCE gives x - floor(x), and VSCALEF multiplies by 2**floor(x). Both handle infinities.
@@ -96,11 +107,9 @@ def exp_in_step(builder: Builder, xs: Sequence[Value]) -> list[Value]:
         return call(builder, name, kind, *operands, operands[0], every_lane, current_mode)
 
     xs = [builder.fmul(x, kind([LOG2_E] * build.LANES)) for x in xs]
-    powers = _exp2_fraction.in_step(builder, [apply("reduce", x, round_down) for x in xs])
+    fractions = [apply("reduce", x, round_down) for x in xs]
+    powers = _fraction(for_weights).in_step(builder, fractions)
     return [apply("scalef", power, x) for power, x in zip(powers, xs, strict=True)]
-
-
-_exp_by_scaling = primitive(lambda builder, x: exp_in_step(builder, [x])[0])
 
 
 @inline
@@ -109,17 +118,28 @@ def _float_format() -> tuple[int, int]:
     return (23, 127) if build.REAL_BYTES == 4 else (52, 1023)
 
 
-@inline
-def exp(x: Vec) -> Vec:
-    if build.EXP_RUN:
-        return _exp_by_scaling(real(x))
-    x = real(x) * LOG2_E
-    mantissa, bias = _float_format()
-    x = minimum(bias + 1, maximum(-bias, x))
-    whole = floor(x)
-    # The sum leaves the biased exponent in the low bits. At -bias the power of two reads as 0.
-    power = from_bits(bits_of(whole + float((1 << mantissa) + bias)) << mantissa)
-    return _exp2_fraction(x - whole) * power
+def _exp(for_weights: bool) -> Callable[[Vec], Vec]:
+    by_scaling = primitive(lambda builder, x: exp_in_step(builder, [x], for_weights)[0])
+    of_fraction = primitive(lambda builder, x: _fraction(for_weights).source(builder, x))
+
+    @inline
+    def exp(x: Vec) -> Vec:
+        if build.EXP_RUN:
+            return by_scaling(real(x))
+        mantissa, bias = _float_format()
+        x = maximum(-bias, real(x) * LOG2_E)
+        if not for_weights:
+            x = minimum(bias + 1, x)
+        whole = floor(x)
+        # The sum leaves the biased exponent in the low bits. At -bias the power of two reads as 0.
+        power = from_bits(bits_of(whole + float((1 << mantissa) + bias)) << mantissa)
+        return of_fraction(x - whole) * power
+
+    return exp
+
+
+# `weight_of` is `exp` of a score less its row's maximum, which cannot overflow.
+exp, weight_of = _exp(for_weights=False), _exp(for_weights=True)
 
 
 @inline

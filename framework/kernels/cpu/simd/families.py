@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from llvmlite import ir
 
 from framework.kernels.cpu.simd import build
-from framework.kernels.cpu.simd.language import I32, I64, Builder, Value, call
+from framework.kernels.cpu.simd.language import I16, I32, I64, Builder, Value, call
 from framework.kernels.cpu.simd.vectors import shuffle
 
 _VOID = ir.VoidType()
@@ -39,6 +39,10 @@ class Family:
         """Adds two products of bfloat16 to each lane. `a` and `b` are any full vectors' bits."""
         raise NotImplementedError(f"{build.INSTRUCTIONS.name} does not multiply pairs")
 
+    def dot_int16(self, builder: Builder, a: Value, b: Value, total: Value) -> Value:
+        """Likewise for int16, where `total` holds int32."""
+        raise NotImplementedError(f"{build.INSTRUCTIONS.name} does not multiply int16")
+
     def bfloats(self, builder: Builder, x: Value, y: Value) -> Value:
         """One vector of `x`'s lanes and then `y`'s, rounded to bfloat16."""
         return builder.fptrunc(shuffle(builder, x, y, range(_BFLOATS.count)), _BFLOATS)
@@ -62,6 +66,15 @@ class X86(Family):
     def dot_pairs(self, builder: Builder, a: Value, b: Value, total: Value) -> Value:
         a, b = builder.bitcast(a, _BFLOATS), builder.bitcast(b, _BFLOATS)
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, a, b)
+
+    def dot_int16(self, builder: Builder, a: Value, b: Value, total: Value) -> Value:
+        kind, bits = total.type, 8 * build.INSTRUCTIONS.vector_bytes
+        if build.INSTRUCTIONS.adds_int16_products:
+            a, b = builder.bitcast(a, kind), builder.bitcast(b, kind)
+            return call(builder, f"llvm.x86.avx512.vpdpwssd.{bits}", kind, total, a, b)
+        a, b = (builder.bitcast(x, ir.VectorType(I16, bits // 16)) for x in (a, b))
+        name = "llvm.x86.avx512.pmaddw.d.512" if bits == 512 else "llvm.x86.avx2.pmadd.wd"
+        return builder.add(total, call(builder, name, kind, a, b))
 
     def bfloats(self, builder: Builder, x: Value, y: Value) -> Value:
         return call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _BFLOATS, y, x)

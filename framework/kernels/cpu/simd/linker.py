@@ -104,7 +104,7 @@ def optimised_module(path: str, job: type | None, chosen: Build) -> Any:
         hook = importlib.import_module("framework.kernels.cpu.attention.hooks").compile_hook(
             chosen.hook
         )
-        kind = "narrow" if "narrow" in chosen.flags else "wide"
+        kind = next((flag for flag in ("narrow", "int16") if flag in chosen.flags), "wide")
         products = importlib.import_module(f"framework.kernels.cpu.attention.{kind}")
     build.configure(chosen, hook, products)
     function = pkgutil.resolve_name(path)

@@ -227,11 +227,13 @@ def lane_maximum(builder: Builder, x: Value) -> Value:
     return _folded(builder, x, functools.partial(maximum.source, builder))
 
 
-def folded_pairs(builder: Builder, vectors: Sequence[Value]) -> list[Value]:
-    """The sums of neighbouring lanes, in order, in half as many vectors."""
-    size = 2 * vectors[0].type.count
+def folded_pairs(
+    builder: Builder, vectors: Sequence[Value], combine: Callable[..., Value] | None = None
+) -> list[Value]:
+    """Neighbouring lanes, added or combined, in order, in half as many vectors."""
+    size, combine = 2 * vectors[0].type.count, combine or builder.fadd
     return [
-        builder.fadd(*(shuffle(builder, x, y, range(odd, size, 2)) for odd in (0, 1)))
+        combine(*(shuffle(builder, x, y, range(odd, size, 2)) for odd in (0, 1)))
         for x, y in zip(vectors[::2], vectors[1::2], strict=True)
     ]
 
