@@ -37,8 +37,10 @@ def variant_batch_axes(variant: Variant, names: Collection[str]) -> Axes:
             nodes = list(ast.walk(ast.parse(code)))
             other_uses = sum(map(_is_b, nodes))
             for node in nodes:
-                if isinstance(node, ast.Call) and ast.unparse(node.func) == "at":
+                if isinstance(node, ast.Call) and ast.unparse(node.func) in ("at", "among"):
                     tensor, *indices = node.args
+                    if ast.unparse(node.func) == "among":  # it searches the last axis for a value
+                        indices[-1] = ast.Slice()
                     axes = [n for n, index in enumerate(indices, -len(indices)) if _is_b(index)]
                     found[tensors[ast.unparse(tensor)]].update(axes or [None])
                     other_uses -= len(axes)

@@ -22,13 +22,6 @@ LAYERS = (
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 # A string such as "framework.a.b:name" is an import that is put off. One table's may point up.
 TABLE_OF_NAMES = "framework.base.libraries"
-# Under a tracer the adapter's call becomes a custom op, whose body calls the adapter again.
-CALLS_BACK = {
-    "framework.interop.torch.library": (
-        "framework.interop.torch.custom_ops",
-        "framework.interop.torch.dynamo",
-    )
-}
 PATH = re.compile(r"(framework(?:\.\w+)+)(?::[\w.]*)?")
 
 
@@ -95,7 +88,7 @@ def a_cycle(sources):
     graph = {}
     for module, text in sources.items():
         targets = {module_of(x, sources) for x in statements(module, without_type_checking(text))}
-        graph[module] = targets - {module, *CALLS_BACK.get(module, ())}
+        graph[module] = targets - {module}
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:

@@ -10,7 +10,8 @@ from framework.base.registry import Op
 def _register(op: Op) -> bool:
     """An unsupported PyTorch must not break the imports of a program that passes us no tensors."""
     try:
-        importlib.import_module("framework.interop.torch.custom_ops").custom_op(op)
+        # Through the library's adapter, which `torch.compile` must find loaded.
+        importlib.import_module("framework.interop.torch.library").custom_op(op)
     except (AttributeError, ImportError, RuntimeError, TypeError, ValueError) as error:
         warnings.warn(
             f"framework could not register {op.name} with this PyTorch, so saved programs that use "

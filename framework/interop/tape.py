@@ -11,6 +11,7 @@ from framework.base.dtypes import Tensor
 from framework.base.registry import Op
 from framework.runtime.adapter import Adapter
 from framework.runtime.autodiff import has_gradient, is_read_by_backward, keep_as_checked
+from framework.runtime.selection import Policy
 
 NO_SECOND_DERIVATIVE = "{}: there is no second derivative, so its gradients have no gradients"
 
@@ -78,20 +79,28 @@ class Tape:
             outputs[index] = returned[number]
         return self.op.result(outputs, self._plan.returned)
 
-    def backward(
-        self, saved: Sequence[Tensor], grads: Sequence[Tensor | None], wanted: Sequence[bool]
-    ) -> list[Tensor | None]:
-        """One gradient, or None, for each input tensor."""
+    @property
+    def policy(self) -> Policy:
+        return self._plan.policy
+
+    def known(self, saved: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Any]:
+        """Backward's values: the arguments, the outputs, and the outputs' gradients."""
         op, roles, tensors = self.op, self._roles, iter(saved)
-        values, names = self._args + [None] * (2 * len(op.outputs)), []
+        values = self._args + [None] * (2 * len(op.outputs))
         for position in self.inputs:
             values[position] = next(tensors)
-            names.append(op.names[position])
         for index in roles.saved:
             values[len(op.args) + index] = next(tensors)
         for number, index in enumerate(roles.returned):
             if index not in roles.constant:
                 values[len(op.names) + index] = grads[number]
-        wrt = tuple(itertools.compress(names, wanted))
-        found = self.adapter.backward(op, values, self._plan.policy, wrt, True)
+        return values
+
+    def backward(
+        self, saved: Sequence[Tensor], grads: Sequence[Tensor | None], wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """One gradient, or None, for each input tensor."""
+        names = [*map(self.op.names.__getitem__, self.inputs)]
+        values, wrt = self.known(saved, grads), tuple(itertools.compress(names, wanted))
+        found = self.adapter.backward(self.op, values, self._plan.policy, wrt, True)
         return [*map(found.get, names)]

@@ -64,7 +64,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
 
     def __str__(self) -> str:
-        function = self.args[0] if self.function is _store_result else self.function
+        function = self.args[0] if self.function is store_result else self.function
         function = getattr(function, "func", function)
         module = (getattr(function, "__module__", None) or "").removeprefix("framework.kernels.")
         return f"Python: {module}.{getattr(function, '__name__', type(function).__name__)}"
@@ -98,11 +98,11 @@ class Program(NamedTuple):
         )
 
 
-def _store(target: Tensor, source: Tensor) -> None:
+def store(target: Tensor, source: Tensor) -> None:
     target[...] = source
 
 
-def _store_result(function: Callable[..., Tensor], target: Tensor, *args: Any) -> None:
+def store_result(function: Callable[..., Tensor], target: Tensor, *args: Any) -> None:
     target[...] = function(*args)
 
 
@@ -217,7 +217,7 @@ class Builder(ABC):
         if isinstance(source, View) and source.device != target.device:
             self.call(_upload, target.device, target, source)
         elif target.size:
-            self.call(_store, target, source)
+            self.call(store, target, source)
 
     def _once(self, key: tuple[Any, ...], make: Callable[[], View]) -> View:
         """Backward lowers a call twice. What follows from inputs alone serves both times."""
@@ -236,7 +236,7 @@ class Builder(ABC):
 
         def make() -> View:
             target = self._temporary(Allocation(tuple(shape), dtype), args[0].device)
-            self.call(_store_result, function, target, *args)
+            self.call(store_result, function, target, *args)
             return target
 
         return self._once((function, dtype, *args), make)

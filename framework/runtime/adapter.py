@@ -32,7 +32,7 @@ Maker = Callable[[], tuple[Tensor, int]]  # gives a new tensor and its address
 _MOST_LISTED = 64  # for so few, Python is faster than NumPy's reductions
 
 
-def _bounds(indices: np.ndarray) -> tuple[int | None, int | None]:
+def bounds_of(indices: np.ndarray) -> tuple[int | None, int | None]:
     """`Memory.ceiling` and `Memory.steepest`."""
     size, rise = indices.size, None
     if not size or (size > 1 and size != len(indices)) or indices.dtype.kind not in "iu":
@@ -183,7 +183,7 @@ class Adapter:
             array = values[position] = self.admit(op, position, array, self._as_indices)
             if type(array) is not np.ndarray:
                 return self.describe_data(op, values, (position,), key)[0]
-        key[position] = array.shape, array.strides, array.dtype, None, _bounds(array)
+        key[position] = array.shape, array.strides, array.dtype, None, bounds_of(array)
         return data_pointer(id(array) >> 3)
 
     def describe_factors(self, op: Op, values: list[Any], position: int, key: list[Any]) -> int:
@@ -283,7 +283,7 @@ def runner_on_arrays(kernel: Callable[..., None], *operands: Any) -> Callable[[]
         if not is_native(value):
             return value
         arrays.append(value)
-        bounds = _bounds(value) if isinstance(value, np.ndarray) else ()
+        bounds = bounds_of(value) if isinstance(value, np.ndarray) else ()
         return _view_of(value, "an operand", len(arrays) - 1, bounds)
 
     views = mapped(operands, as_view)

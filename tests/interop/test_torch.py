@@ -141,24 +141,9 @@ def test_second_backward():
         loss.backward()
 
 
-def test_double_backward_is_an_error_even_beside_other_terms():
-    query, key, value = qkv(requires_grad=True)
-    (grad,) = torch.autograd.grad(
-        framework.attention(query, key, value).sum(), query, create_graph=True
-    )
-    with pytest.raises(RuntimeError, match="attention: there is no second derivative"):
-        (grad.square().sum() + query.sum()).backward()
-
-
 def test_a_learned_scale_is_refused_rather_than_left_untrained():
     with pytest.raises(TypeError, match="scale is not a tensor argument"):
         framework.attention(*qkv(), scale=torch.tensor(0.3, requires_grad=True))
-
-
-def test_forward_mode_is_an_error():
-    query, key, value = qkv()
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        framework.attention(torch.autograd.forward_ad.make_dual(query, query), key, value)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

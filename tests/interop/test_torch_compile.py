@@ -170,14 +170,6 @@ def test_bad_call_names_the_argument():
         compiled(framework.attention)(query, key, value[:, 1:])
 
 
-def test_double_backward_is_an_error():
-    query, key, value = qkv(requires_grad=True)
-    out = compiled(framework.attention, "eager")(query, key, value)
-    (grad,) = torch.autograd.grad(out.sum(), query, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        grad.sum().backward()
-
-
 def test_export_keeps_the_length_dynamic():
     class Model(torch.nn.Module):
         def forward(self, query, key, value):

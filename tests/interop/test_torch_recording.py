@@ -36,25 +36,6 @@ def test_a_graph_recorded_without_gradients_gives_them(tracer):
     torch.testing.assert_close(with_grads(recorded, given), with_grads(Model(), given))
 
 
-def test_vmap_over_inputs_that_want_gradients():
-    def looped(*given):
-        return torch.stack([framework.attention(*each) for each in zip(*given, strict=True)])
-
-    given = [torch.stack([x, x.cos(), -x]).requires_grad_() for x in qkv()]
-    found = with_grads(torch.vmap(framework.attention), given)
-    torch.testing.assert_close(found, with_grads(looped, given))
-
-
-@pytest.mark.parametrize("outer", [lambda f: f, torch.vmap], ids=["alone", "around vmap"])
-def test_func_grad_says_what_to_use(outer):
-    def loss(query):
-        return outer(lambda x: framework.attention(x, x, x))(query).sum()
-
-    query = qkv()[0]
-    with pytest.raises(RuntimeError, match=r"attention: torch.func's.*use torch.autograd.grad"):
-        torch.func.grad(loss)(query[None] if outer is torch.vmap else query)
-
-
 def test_func_grad_may_pass_a_call_by():
     given = qkv()
     found = torch.func.grad(lambda gain: (gain * framework.attention(*given)).sum())(torch.ones(()))

@@ -260,6 +260,14 @@ def test_function_transforms(shape):
         compare(lambda x: torch.func.jvp(loss, (x,), (x,))[1], x[0])
 
 
+def test_second_derivatives_wherever_pytorch_has_them():
+    def penalty(*inputs):
+        grads = torch.autograd.grad(sdpa(*inputs).sin().sum(), inputs, create_graph=True)
+        return sum(grad.square().mean() for grad in grads)
+
+    assert compare(penalty, *qkv(3, 9, 8)).taken == 1
+
+
 def test_jagged_tensors():
     rows = [torch.randn(n, 3, 8) for n in (4, 9)]
     x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)

@@ -13,11 +13,11 @@ import torch
 
 from framework.base.registry import FIXED_SEED_ARG, HOST_TYPES, SEED_OUTPUT, Op
 from framework.interop.tape import NO_SECOND_DERIVATIVE, refuse_inplace, tensor_positions
-from framework.interop.torch import schema, shapes, transforms
-from framework.interop.torch.library import TORCH, refuse_lazy
-from framework.runtime.autodiff import has_gradient
+from framework.interop.torch import flops, schema, shapes, transforms
+from framework.interop.torch.adapter import ADAPTER, refuse_lazy, repeatable_state
+from framework.runtime.autodiff import has_gradient, is_read_by_backward
 from framework.runtime.lists import FlatOp, flat_op, flattened
-from framework.runtime.selection import BACKENDS, PRECISIONS, policy_of, under
+from framework.runtime.selection import BACKENDS, PRECISIONS, Policy, policy_of, under
 
 # A replayed graph would skip the choice of backend and the checks of host indices.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -35,6 +35,10 @@ def _unused_name(op: Op) -> str:
     return f"framework::{name}"
 
 
+def _number(policy: Policy) -> torch.Tensor:
+    return torch.tensor(_POLICIES.index(policy), device="cpu")
+
+
 def _standard(tensor: torch.Tensor) -> torch.Tensor:
     """NumPy gives an empty array other strides than a fake tensor has."""
     return tensor if tensor.numel() else tensor.new_empty(tensor.shape)
@@ -43,7 +47,7 @@ def _standard(tensor: torch.Tensor) -> torch.Tensor:
 def _check_devices(op: Op, args: Sequence[Any]) -> None:
     """PyTorch would give a call with any meta tensor to the fake kernel, and so return garbage."""
     home = args[op.lead].device
-    for position in tensor_positions(TORCH, op, args):
+    for position in tensor_positions(ADAPTER, op, args):
         arg, device = op.args[position], args[position].device
         if device != home and not (arg.type in HOST_TYPES and device.type == "cpu"):
             raise TypeError(
@@ -74,9 +78,10 @@ class CustomOp:
             tags=_TAGS,
         )
         self.forward.register_fake(self._fake)
+        flops.register(name, self._flops)
         if written:
             return
-        self.forward.register_autograd(self._differentiate, setup_context=self._save)
+        self.forward.register_autograd(self._differentiate, setup_context=self.save)
         self.backward = torch.library.custom_op(
             f"{name}_grad",
             self._run_backward,
@@ -86,38 +91,36 @@ class CustomOp:
             tags=_TAGS,
         )
         self.backward.register_fake(self._fake_backward)
+        flops.register(f"{name}_grad", self._flops)
         self.backward.register_autograd(functools.partial(_refuse_second_derivative, op))
 
     def arguments(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """The forward op's arguments, from one value for each of `op.args`."""
         op = self.op
-        TORCH.converted(op, args, TORCH.meta)  # refuses other kinds of tensor
+        ADAPTER.converted(op, args, ADAPTER.meta)  # refuses other kinds of tensor
         args = schema.decode(op, schema.encode(op, args))
         _check_devices(op, args)
         for position in op.forward_positions.written:
             if args[position] is not None:
-                TORCH.admit(op, position, args[position], refuse_lazy)
+                ADAPTER.admit(op, position, args[position], refuse_lazy)
                 shapes.fix_offset(args[position])
-        values = schema.encode(op, TORCH.autocast(op, args))
+        values = schema.encode(op, ADAPTER.autocast(op, args))
         wants_gradient = torch.is_grad_enabled() and any(
-            values[position].requires_grad for position in tensor_positions(TORCH, op, values)
+            transforms.wants_gradient(values[p]) for p in tensor_positions(ADAPTER, op, values)
         )
-        if torch.is_grad_enabled():
-            for position in tensor_positions(TORCH, op, values):
-                transforms.refuse_func_grad(op, values[position])
         if wants_gradient:
             refuse_inplace(op)
         # Drawn outside the op, which is then a pure function that a compiler may run again.
         metas = shapes.checked_outputs(op, schema.decode(op, values))
         is_fixed = FIXED_SEED_ARG in op.position and values[op.position[FIXED_SEED_ARG]] is not None
         needs_seed = metas.get(SEED_OUTPUT) is not None and not is_fixed
-        seed = transforms.repeatable_state(values[op.lead].device) if needs_seed else None
+        seed = repeatable_state(values[op.lead].device) if needs_seed else None
         return *values, seed, wants_gradient
 
     def call(self, args: Sequence[Any]) -> Any:
         """The public function's result, from one value for each of `op.args`."""
         op, values = self.op, self.arguments(args)
-        results = self.forward(*values)
+        results = transforms.forward(self, values)
         args = schema.decode(op, values[: self.count])
         names, outputs = self._names(args, for_backward=False), []
         for output in op.outputs:
@@ -142,13 +145,13 @@ class CustomOp:
     def _run(self, *values: Any) -> Any:
         op, (seed, for_backward) = self.op, values[self.count :]
         args = schema.decode(op, values[: self.count])
-        plan, outputs = TORCH.forward(op, args, for_backward, seed, repeatable=True)
+        plan, outputs = ADAPTER.forward(op, args, for_backward, seed, repeatable=True)
         like, results = args[op.lead], []
         for index, (output, tensor) in enumerate(zip(op.outputs, outputs, strict=True)):
             if not output.inplace:
                 is_kept = tensor is not None and (index in plan.returned or for_backward)
                 results.append(_standard(tensor) if is_kept else like.new_empty(0))
-        policy = torch.tensor(_POLICIES.index(plan.policy), device="cpu")
+        policy = _number(plan.policy)
         return (*results, policy) if results else policy
 
     def _fake(self, *values: Any) -> Any:
@@ -164,13 +167,19 @@ class CustomOp:
         policy = like.new_empty((), dtype=torch.int64, device="cpu")
         return (*results, policy) if results else policy
 
-    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+    def _flops(self, *values: Any) -> int:
+        seed, _, *of_backward = values[self.count :]
+        args = schema.decode(self.op, values[: self.count])
+        return flops.count(self.op, [*args, seed], is_backward=bool(of_backward))
+
+    def save(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
         op = self.op
         seed, ctx.for_backward = inputs[self.count :]
-        ctx.positions = tensor_positions(TORCH, op, inputs)
+        ctx.positions = tensor_positions(ADAPTER, op, inputs)
         ctx.values = [None if isinstance(x, torch.Tensor) else x for x in inputs[: self.count]]
+        args = schema.decode(op, inputs[: self.count])
         if op.backward is not None:
-            names = self._names(schema.decode(op, inputs[: self.count]), for_backward=False)
+            names = self._names(args, for_backward=False)
             ctx.mark_non_differentiable(
                 *(
                     tensor
@@ -179,37 +188,48 @@ class CustomOp:
                 )
             )
         ctx.set_materialize_grads(False)
+        ctx.made = self._names(args, ctx.for_backward)
         tensors = (inputs[position] for position in ctx.positions)
         ctx.save_for_backward(None if ctx.for_backward else seed, *tensors, *output)
 
     def _differentiate(self, ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
-        found = self._gradients(ctx, grads, ctx.needs_input_grad)
+        found = self.gradients(ctx, grads, ctx.needs_input_grad)
         return tuple(found.get(position) for position in range(self.count + 2))
 
-    def _gradients(self, ctx: Any, grads: Sequence[Any], is_needed: Any) -> dict[int, torch.Tensor]:
+    def gradients(self, ctx: Any, grads: Sequence[Any], is_needed: Any) -> dict[int, torch.Tensor]:
         """By position among the arguments, as `is_needed` is."""
         values, (seed, *saved) = list(ctx.values), ctx.saved_tensors
         for position, tensor in zip(ctx.positions, saved, strict=False):
             values[position] = tensor
         wrt = [position for position in ctx.positions if is_needed[position]]
-        results = saved[len(ctx.positions) :]
-        found = self.backward(*values, seed, ctx.for_backward, results, grads[:-1], wrt)
-        return dict(zip(wrt, found, strict=True))
+        *results, policy = saved[len(ctx.positions) :]
+        for output, tensor in zip(self.op.outputs, results, strict=True):
+            values.append(tensor if output.name in ctx.made else None)
+        pull = transforms.Pull(self, wrt, ctx.for_backward)
+        return dict(zip(wrt, pull([*values, *grads[:-1], policy, seed]), strict=True))
+
+    def eager_gradients(self, known: Sequence[Any], policy: Policy, wrt: list[int]) -> Any:
+        """For a call that ran eagerly. `known` has its arguments, outputs and their gradients."""
+        values = [*schema.encode(self.op, known[: self.count]), *known[self.count :]]
+        return transforms.Pull(self, wrt, True)([*values, _number(policy), None])
 
     def _run_backward(self, *values: Any) -> list[torch.Tensor]:
         op, (seed, for_backward, (*results, number), grads, wrt) = self.op, values[self.count :]
         policy = _POLICIES[int(number)]
-        if not for_backward:  # under `vmap`, or in a graph that was recorded without gradients
+        if not for_backward:  # in a graph that was recorded without gradients
             with under(policy.backends, policy.precision):
                 *results, _ = self._run(*values[: self.count], seed, True)
         args = schema.decode(op, values[: self.count])
-        known = [*args, *results]
+        known = args + [
+            tensor if is_read_by_backward(op, output.name) else None
+            for output, tensor in zip(op.outputs, results, strict=True)
+        ]
         known += [
             grad if has_gradient(op, output.name) else None
             for output, grad in zip(op.outputs, grads, strict=True)
         ]
         names = tuple(op.args[position].name for position in wrt)
-        found = TORCH.backward(op, known, policy, names, skip_unused=True)
+        found = ADAPTER.backward(op, known, policy, names, skip_unused=True)
         return [
             _standard(found[name])
             if name in found
@@ -230,7 +250,7 @@ class _FlatCall(CustomOp):
         self.forward, self.backward = self._forward, self._backward
 
     def _packed(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        op, given = self.op, tensor_positions(TORCH, self.op, values)
+        op, given = self.op, tensor_positions(ADAPTER, self.op, values)
         written = set(op.forward_positions.written)
         reads, writes = [p for p in given if p not in written], [p for p in given if p in written]
         return (
@@ -270,6 +290,7 @@ class ListCustomOp:
                 name + suffix, run, mutates_args=mutated, schema=text, tags=_TAGS
             )
             custom.register_fake(fake)
+            flops.register(name + suffix, lambda *packed: CustomOp._flops(*self._unpacked(*packed)))
             return custom
 
         def listing(method: Any) -> Any:
@@ -303,11 +324,11 @@ class ListCustomOp:
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
         ctx.call, *values = self._unpacked(*inputs)
-        ctx.call._save(ctx, values, output)
+        ctx.call.save(ctx, values, output)
 
     def _differentiate(self, ctx: Any, grads: list[torch.Tensor | None]) -> tuple[Any, ...]:
         read, *rest = ctx.needs_input_grad
-        found = ctx.call._gradients(ctx, grads, dict(zip(ctx.positions, read, strict=True)))
+        found = ctx.call.gradients(ctx, grads, dict(zip(ctx.positions, read, strict=True)))
         # To PyTorch, any empty list is one of tensors.
         return [*map(found.get, ctx.positions)], *([] if x == [] else None for x in rest)
 

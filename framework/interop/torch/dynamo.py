@@ -24,7 +24,14 @@ def _node(key: str, *args: Any) -> Any:
     return custom_ops.custom_op(OPS[key]).call(args)
 
 
+@torch.compiler.disable(reason="forward mode reads the values of tensors")
+def _untraced(op: Op, args: list[Any]) -> Any:
+    return custom_ops.custom_op(op).call(op.unpacked(args))
+
+
 def call(op: Op, args: list[Any]) -> Any:
+    if torch.autograd.forward_ad._current_level >= 0:
+        return _untraced(op, args)
     if op.unpack is not None:
         module, name = _located(op.unpack.func)
         position = op.position[op.unpack.arg]

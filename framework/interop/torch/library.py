@@ -1,126 +1,26 @@
 """Calls with PyTorch tensors. Plain eager ones go straight to the kernels."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
-from framework.base.devices import CPU, Device
-from framework.base.dtypes import BFLOAT16, DType, Tensor
 from framework.base.registry import Op
-from framework.base.view import ALIGNMENT
-from framework.infermeta.meta_tensor import MetaTensor
-from framework.interop.autocast import autocast
-from framework.interop.tape import Tape, refuse_inplace, tensor_positions
-from framework.interop.torch import cuda, threads, views
+from framework.interop.tape import Tape, refuse_inplace
+from framework.interop.torch.adapter import PLAIN_TYPES, TorchAdapter
 from framework.interop.torch.autograd import Recorded
-from framework.kernels.cpu.host.openmp import OpenMpTeam
-from framework.kernels.program import Allocation
-from framework.runtime.adapter import BY_TYPE, Adapter, Maker, Result
+from framework.interop.torch.custom_ops import custom_op
+from framework.interop.torch.transforms import may_have_tangents
+from framework.runtime.adapter import BY_TYPE
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-STATE_LIMIT = 2**62
 _modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _is_transformed = torch._C._are_functorch_transforms_active
 
 
-def _cast(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
-    return tensor.to(views.TORCH_DTYPES[dtype])
-
-
-def refuse_lazy(tensor: torch.Tensor) -> None:
-    """For a tensor that is to be written."""
-    if tensor.is_neg() or tensor._is_zerotensor():
-        raise TypeError(
-            "is a lazily negated or zero tensor, whose memory does not hold its values; "
-            "write into its clone()"
-        )
-
-
-class TorchLibrary(Adapter):
-    kind = "a PyTorch tensor"
-    tensor_type = torch.Tensor
-    counts_elements = True
-    to_array = staticmethod(views.to_array)
-
-    def describe_data(
-        self, op: Op, values: list[Any], positions: Sequence[int], key: list[Any]
-    ) -> list[int]:
-        addresses = []
-        for position in positions:
-            if (tensor := values[position]) is None:
-                continue
-            try:
-                is_plain = type(tensor) in PLAIN_TYPES and not tensor.is_neg()
-                shape, address = (tensor.shape, tensor.data_ptr()) if is_plain else ((), 0)
-            except RuntimeError:  # sparse or nested
-                address = 0
-            if not address:
-                tensor = values[position] = self.admit(op, position, tensor, views.readable)
-                shape, address = tensor.shape, tensor.data_ptr()
-            addresses.append(address)
-            place = None if tensor.is_cpu else (tensor.device, address % ALIGNMENT)
-            key[position] = shape, tensor.stride(), tensor.dtype, place
-        key.append(torch.get_num_threads())
-        return addresses
-
-    def maker(self, device: Device, allocation: Allocation) -> Maker:
-        shape, dtype, zeroed = allocation
-        if device is not CPU:
-            make = torch.zeros if zeroed else torch.empty
-            kind, home = views.TORCH_DTYPES[dtype], torch.device(str(device))
-            return lambda: (x := make(shape, dtype=kind, device=home), x.data_ptr())
-        # NumPy allocates faster, and asks for huge pages.
-        array, wrap = np.zeros if zeroed else np.empty, torch.from_numpy
-        if dtype == BFLOAT16:
-            return lambda: (x := wrap(array(shape, np.int16)).view(torch.bfloat16), x.data_ptr())
-        return lambda: (x := wrap(array(shape, dtype)), x.data_ptr())
-
-    def next_seed(self, device: Device) -> tuple[Tensor, int]:
-        """From the device's generator, which checkpointing restores."""
-        return (state := torch.randint(STATE_LIMIT, (2,), device=str(device))), state.data_ptr()
-
-    def team(self) -> OpenMpTeam | None:
-        return threads.team(torch.get_num_threads())
-
-    def within(
-        self, device: Device, allocates: bool, function: Callable[..., Result], *args: Any
-    ) -> Result:
-        if device is CPU:
-            return function(*args)
-        with cuda.allocating_from_torch(torch.device(str(device))) if allocates else nullcontext():
-            return cuda.on_current_stream(device.ordinal, lambda: function(*args))
-
-    def mark_written(self, op: Op, position: int, tensor: Tensor) -> None:
-        self.admit(op, position, tensor, refuse_lazy)
-        torch.autograd.graph.increment_version(tensor)
-
-    def copy(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().clone()
-
-    def is_on_host(self, tensor: Tensor) -> bool:
-        return tensor.is_cpu
-
-    def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
-        return torch.cat(list(tensors), axis)
-
-    def meta(self, tensor: Tensor) -> MetaTensor:
-        """A symbolic size is unknown."""
-        sizes = [size if isinstance(size, int) else None for size in tensor.shape]
-        return MetaTensor(sizes, views.numpy_dtype(tensor))
-
-    def autocast(self, op: Op, args: list[Any]) -> list[Any]:
-        device = args[op.lead].device.type
-        if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
-            return args
-        return autocast(self, op, args, views.NUMPY_DTYPES[torch.get_autocast_dtype(device)], _cast)
-
+class TorchLibrary(TorchAdapter):
     def call(self, op: Op, args: list[Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            import framework.interop.torch.dynamo as dynamo
+            import framework.interop.torch.dynamo as dynamo  # it loads the compiler
 
             return dynamo.call(op, args)
         if op.unpack is not None:
@@ -134,12 +34,14 @@ class TorchLibrary(Adapter):
                 wants_gradient = wants_gradient or value.requires_grad
             elif isinstance(value, torch.Tensor):
                 is_plain = False
-        if forward_ad._current_level >= 0:
-            self._refuse_tangents(op, args)
-        if not is_plain:
-            import framework.interop.torch.custom_ops as custom_ops
+        if not is_plain or (forward_ad._current_level >= 0 and may_have_tangents(args)):
+            return custom_op(op).call(args)
+        if profiler._is_profiler_enabled:
+            with profiler.record_function(f"framework::{op.name}"):
+                return self._eager(op, args, wants_gradient)
+        return self._eager(op, args, wants_gradient)
 
-            return custom_ops.custom_op(op).call(args)
+    def _eager(self, op: Op, args: list[Any], wants_gradient: bool) -> Any:
         if torch._C._is_any_autocast_enabled():
             args = self.autocast(op, args)
         if not (wants_gradient and torch.is_grad_enabled()):
@@ -152,11 +54,6 @@ class TorchLibrary(Adapter):
         if torch.compiler.is_dynamo_compiling():  # the graph's node takes the lists as they are
             return self.call(op, args)
         return super().call_with_lists(op, args)
-
-    def _refuse_tangents(self, op: Op, args: list[Any]) -> None:
-        for position in tensor_positions(self, op, args):
-            if forward_ad.unpack_dual(args[position]).tangent is not None:
-                raise NotImplementedError(f"{op.name}: there is no forward-mode derivative")
 
 
 TORCH = BY_TYPE[torch.Tensor] = TorchLibrary()

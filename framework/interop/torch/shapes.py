@@ -7,14 +7,14 @@ needs; if the size is their product it stays symbolic, and otherwise they are fi
 import functools
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from framework.base.registry import Op
 from framework.infermeta.meta_tensor import MetaTensor
-from framework.interop.torch.library import TORCH
+from framework.interop.torch.adapter import ADAPTER
 from framework.interop.torch.schema import is_symbolic
 from framework.interop.torch.views import TORCH_DTYPES, numpy_dtype
 from framework.runtime.planning import infer
@@ -33,6 +33,14 @@ def _example(value: Any) -> Any:
     if isinstance(value, torch.SymInt):
         return _STAND_IN if value.node.hint is None else int(value.node.hint)
     return value
+
+
+def examples(values: Iterable[Any]) -> list[Any]:
+    return [*map(_example, values)]
+
+
+def example_meta(tensor: torch.Tensor) -> MetaTensor:
+    return MetaTensor(examples(tensor.shape), numpy_dtype(tensor))
 
 
 def _shifted(value: Any) -> Any:
@@ -68,7 +76,7 @@ class _Call:
             shape = [n if isinstance(n, int) else sizes.get(str(n)) for n in tensor.shape]
             return MetaTensor(shape, numpy_dtype(tensor))
 
-        metas = infer(self.op, TORCH.converted(self.op, [*map(_example, args or self.args)], meta))
+        metas = infer(self.op, ADAPTER.converted(self.op, examples(args or self.args), meta))
         return {output.name: metas[output.name] for output in self.op.outputs}
 
     def attempt(self, sizes: Mapping[str, int], args: Sequence[Any] | None = None) -> Metas | None:

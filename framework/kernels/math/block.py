@@ -14,7 +14,7 @@ from framework.kernels.program import Builder
 
 
 @np.errstate(all="ignore")  # rows of padding may hold anything
-def _matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
+def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
     real = ACCUMULATOR[out.dtype]
     step.store(out, product(a.astype(real, copy=False), b.astype(real, copy=False)))
 
@@ -22,7 +22,7 @@ def _matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
 def _tools(program: Builder) -> Tools:
     return Tools(
         program,
-        matmul=partial(program.call, _matmul),
+        matmul=partial(program.call, matmul),
         forward=partial(program.call, step.forward),
         backward=partial(program.call, step.backward),
         stages=partial(stages, program),

@@ -45,7 +45,7 @@ def _counts(xp: Any, problem: SparseProblem) -> tuple[Tensor, Tensor]:
     return counts[..., :-1], ~valid | overlapping | (counts[..., -1] > 0)
 
 
-def _dense(problem: SparseProblem) -> tuple[Problem, Tensor]:
+def as_dense(problem: SparseProblem) -> tuple[Problem, Tensor]:
     """The dense problem, and its rows that must be NaN as `[B, H, Sq, 1]`."""
     xp, real = device_of(problem.query).xp, ACCUMULATOR[problem.query.dtype]
     counts, malformed = _counts(xp, problem)
@@ -59,19 +59,19 @@ def _dense(problem: SparseProblem) -> tuple[Problem, Tensor]:
     if key_mask is not None:  # padding may hold NaN
         present = key_mask.astype(BOOL).swapaxes(2, 3)
         key, value = (xp.where(present, x, xp.zeros((), x.dtype)) for x in (key, value))
-    dense = _length_first(problem._replace(key=key, value=value))
+    dense = length_first(problem._replace(key=key, value=value))
     dense.mask = xp.where(spoiled, np.nan, bias)
     return dense, spoiled
 
 
-def _length_first(problem: SparseProblem) -> Problem:
+def length_first(problem: SparseProblem) -> Problem:
     query, key, value, out = (x.swapaxes(1, 2) for x in (*problem[:3], problem.out))
     return Problem(query, key, value, out, problem.scale, problem.state)
 
 
 @np.errstate(all="ignore")
 def forward(problem: SparseProblem) -> None:
-    dense, spoiled = _dense(problem)
+    dense, spoiled = as_dense(problem)
     attention.forward(dense)
     if problem.key.shape[2] == 0:  # there is no score to carry the NaN
         problem.out[...] = device_of(spoiled).xp.where(spoiled, np.nan, 0).astype(problem.out.dtype)
@@ -79,4 +79,4 @@ def forward(problem: SparseProblem) -> None:
 
 @np.errstate(all="ignore")
 def backward(problem: SparseProblem, grads: SparseProblem) -> None:
-    attention.backward(_dense(problem)[0], _length_first(grads))
+    attention.backward(as_dense(problem)[0], length_first(grads))

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from framework.infermeta.checks import broadcasts
 from framework.interop import switch
-from framework.interop.torch.library import PLAIN_TYPES
+from framework.interop.torch.adapter import PLAIN_TYPES
 from framework.interop.torch.switch import limits
 from framework.ops import scaled_dot_product_attention
 
