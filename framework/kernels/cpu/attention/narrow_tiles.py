@@ -12,10 +12,11 @@ from numba.core import cgutils
 from framework.kernels.cpu.attention.records import KEY_RUN
 from framework.kernels.cpu.matmul.register_tiles import Terms, for_each_size, offset, summed
 from framework.kernels.cpu.simd import build
+from framework.kernels.cpu.simd.families import FAMILY
 from framework.kernels.cpu.simd.language import I64, Builder, Value, inline, primitive, real_type
 from framework.kernels.cpu.simd.memory import load_stored, load_vector, store_vector, widen
 from framework.kernels.cpu.simd.pairs import interleaved
-from framework.kernels.cpu.simd.vectors import folded_pairs, real, shuffle, spread
+from framework.kernels.cpu.simd.vectors import folded_pairs, real, shuffle
 
 _REGISTERS = build.INSTRUCTIONS.registers
 MOST_HEIGHT = 8 if _REGISTERS >= 32 else 6  # of `sum_tile`
@@ -154,8 +155,9 @@ def sum_tile(
             starts = [builder.add(start, values[1]) for start in starts]
             across = _value_words(builder, starts, vectors, count)
             for row in range(height):
-                weight = builder.load(offset(builder, weights, (step, build.TILE), (I64(row), 1)))
-                yield from ((spread(builder, weight), words) for words in across)
+                at = offset(builder, weights, (step, build.TILE), (I64(row), 1))
+                weight = FAMILY.factor_at(builder, at)
+                yield from ((weight, words) for words in across)
 
         for n, total in enumerate(summed(builder, height * vectors, (steps, terms))):
             row, vector = divmod(n, vectors)

@@ -126,7 +126,7 @@ def _register_tile(
             fetch_ahead(step)
             across = [b_vector(step, vector, vector == width - 1) for vector in range(width)]
             for row in range(height):
-                x = spread(builder, builder.load(offset(builder, a[0], (a[1], row), (a[2], step))))
+                x = FAMILY.factor_at(builder, offset(builder, a[0], (a[1], row), (a[2], step)))
                 yield from ((x, y) for y in across)
 
         sums = summed(builder, height * width, (depth, terms), is_int16=is_int16)

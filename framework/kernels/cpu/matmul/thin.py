@@ -16,6 +16,7 @@ from framework.kernels.cpu.matmul.register_tiles import Terms, summed
 from framework.kernels.cpu.matmul.thin_records import DOT_STREAMS, STRIP_WORDS, ThinJob, ThinWork
 from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.counts import ceil_div
+from framework.kernels.cpu.simd.families import FAMILY
 from framework.kernels.cpu.simd.language import (
     I16,
     I32,
@@ -43,7 +44,7 @@ from framework.kernels.cpu.simd.memory import (
 from framework.kernels.cpu.simd.pairs import dot_pairs, pair_across
 from framework.kernels.cpu.simd.rows import list_evenly, row_of
 from framework.kernels.cpu.simd.structs import given, viewer
-from framework.kernels.cpu.simd.vectors import fma, shuffle, spread, sums_of, vector_of
+from framework.kernels.cpu.simd.vectors import fma, shuffle, sums_of, vector_of
 
 _VECTORS = build.INSTRUCTIONS.wide_vectors  # across a tile of `strips`
 _MOST_HEIGHT = 6 * _VECTORS // DOT_STREAMS  # of a tile of `dots`, whose sums fill the registers
@@ -177,7 +178,7 @@ def _add_products(
         totals = [load_vector(builder, place) for place in places]
         factors = _moved(builder, *a, builder.mul(loop.index, I64(STRIP_WORDS)))
         for word in range(STRIP_WORDS):
-            x = spread(builder, builder.load(_moved(builder, factors, a[1], word)))
+            x = FAMILY.factor_at(builder, _moved(builder, factors, a[1], word))
             pairs = zip(weights[word * _VECTORS :], totals, strict=False)
             totals = [multiply_add(builder, x, y, total) for y, total in pairs]
         for place, total in zip(places, totals, strict=True):

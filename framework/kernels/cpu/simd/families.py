@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.language import I16, I32, I64, Builder, Value, call
-from framework.kernels.cpu.simd.vectors import shuffle
+from framework.kernels.cpu.simd.vectors import shuffle, spread, suffix, vector_of
 
 _VOID = ir.VoidType()
 
@@ -34,6 +34,10 @@ class Family:
 
     def pause(self, builder: Builder) -> None:
         """One turn of a spinning wait."""
+
+    def factor_at(self, builder: Builder, pointer: Value) -> Value:
+        """One word in every lane, as the first operand of a register tile's products."""
+        return spread(builder, builder.load(pointer))
 
     def dot_pairs(self, builder: Builder, a: Value, b: Value, total: Value) -> Value:
         """Adds two products of bfloat16 to each lane. `a` and `b` are any full vectors' bits."""
@@ -95,9 +99,18 @@ class Arm(Family):
         """YIELD takes no time on a core with one thread. ISB does, as x86's PAUSE does."""
         call(builder, "llvm.aarch64.isb", _VOID, I32(self._FULL_BARRIER))
 
+    def factor_at(self, builder: Builder, pointer: Value) -> Value:
+        """Products can read one lane. Without the fence, LD1R would take one of their slots."""
+        word = builder.load(pointer)
+        x = builder.insert_element(vector_of(word.type)(ir.Undefined), word, I32(0))
+        kind, name = (_BFLOATS, "v8bf16") if build.PAIRED else (x.type, suffix(x.type))
+        fenced = call(builder, f"llvm.arithmetic.fence.{name}", kind, builder.bitcast(x, kind))
+        x = builder.bitcast(fenced, x.type)
+        return shuffle(builder, x, x, [0] * build.LANES)
+
     def dot_pairs(self, builder: Builder, a: Value, b: Value, total: Value) -> Value:
         a, b = builder.bitcast(a, _BFLOATS), builder.bitcast(b, _BFLOATS)
-        return call(builder, "llvm.aarch64.neon.bfdot.v4f32.v8bf16", total.type, total, a, b)
+        return call(builder, "llvm.aarch64.neon.bfdot.v4f32.v8bf16", total.type, total, b, a)
 
 
 FAMILY = {"x86": X86, "arm": Arm, "other": Family}[build.INSTRUCTIONS.family]()
