@@ -4,8 +4,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 # Each core has a test process, so BLAS's own threads would only spin.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 BENCHMARK_PEERS ?= build/peers
+PLATFORMS ?= build/platforms
 
-.PHONY: demo check test lint benchmark peers
+.PHONY: demo check test test-platforms lint benchmark peers
 
 demo: .venv/library
 	$(BIN)/python examples/demo.py
@@ -15,6 +16,10 @@ check: lint
 
 test: lint
 	$(PYTEST)
+
+test-platforms: .venv/development
+	tests/platforms/install.sh $(PLATFORMS) $(BIN)/python
+	$(BIN)/python -m tests.platforms $(PLATFORMS) $(if $(SHORT),--short) $(MACHINES)
 
 lint: .venv/development
 	$(BIN)/python -m codegen --check
