@@ -1,12 +1,13 @@
-"""Greedy text generation with SmolLM2, in plain array code around a batched, paged KV cache.
+"""Greedy text generation with SmolLM2: one call for all the layers, and one for the head.
 
 pip install ".[examples]"
-python examples/generate.py "What is the capital of France?" "Name three fruits."
+python examples/generate.py --dtype bfloat16 "What is the capital of France?"
 """
 
 import argparse
 import importlib
 import json
+import time
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  teaches NumPy the bfloat16 that the weights are stored in
@@ -14,121 +15,99 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 import framework
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAGE_SIZE = 16
-
-
-class PagedCache:
-    """A pool of pages for each layer. Sequences take pages as they grow."""
-
-    def __init__(self, xp, layers, key_heads, head_size, capacities):
-        pages = [-(-capacity // PAGE_SIZE) for capacity in capacities]
-        self.pools = xp.empty((layers, 2, sum(pages), PAGE_SIZE, key_heads, head_size), np.float32)
-        self.free = list(range(sum(pages)))
-        self.table = np.full((len(pages), max(pages)), -1)
-        self.lengths = np.zeros(len(pages), int)
-
-    def grow(self, sequences, counts):
-        self.lengths[sequences] += counts
-        for sequence in sequences:
-            used = self.table[sequence, : -(-self.lengths[sequence] // PAGE_SIZE)]
-            for slot in np.flatnonzero(used < 0):
-                used[slot] = self.free.pop()
 
 
 class Llama:
-    def __init__(self, name=MODEL, xp=np):
-        self.xp = xp
-        self.config = config = json.loads(Path(hf_hub_download(name, "config.json")).read_bytes())
-        weights = load_file(hf_hub_download(name, "model.safetensors"))
-        self.weights = {key: xp.asarray(w.astype(np.float32)) for key, w in weights.items()}
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
-        self.head_size = config["hidden_size"] // config["num_attention_heads"]
-        self.frequencies = config["rope_theta"] ** -(
-            np.arange(0, self.head_size, 2) / self.head_size
-        )
+    def __init__(self, dtype="float32", xp=np):
+        config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_bytes())
+        stored = load_file(hf_hub_download(MODEL, "model.safetensors"))
+        layers, width = config["num_hidden_layers"], config["hidden_size"]
+        key_heads, size = config["num_key_value_heads"], width // config["num_attention_heads"]
 
-    def linear(self, x, name):
-        weight = self.weights[f"model.{name}.weight"]
-        return (x.reshape(-1, x.shape[-1]) @ weight.T).reshape(*x.shape[:-1], -1)
+        def stacked(*names):  # one large array gets huge pages, which stream faster
+            rows = [stored[f"model.layers.{n}.{x}.weight"] for n in range(layers) for x in names]
+            joined = xp.asarray(np.concatenate(rows).astype(dtype))
+            return joined.reshape(layers, -1, *rows[0].shape[1:])
 
-    def norm(self, x, name):
-        variance = (x * x).mean(axis=-1, keepdims=True) + self.config["rms_norm_eps"]
-        return x / self.xp.sqrt(variance) * self.weights[f"model.{name}.weight"]
-
-    def rotate(self, x, cos, sin):
-        low, high = x[..., : self.head_size // 2], x[..., self.head_size // 2 :]
-        return self.xp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
-
-    def next_tokens(self, new_tokens, sequences, cache):
-        """Feed each of `sequences` its new tokens, which are padded on the left to one length."""
-        xp, counts = self.xp, [len(tokens) for tokens in new_tokens]
-        tokens = np.array([[0] * (max(counts) - len(row)) + row for row in new_tokens])
-        cache.grow(sequences, counts)
-        table, lengths = cache.table[sequences], cache.lengths[sequences]
-        positions = lengths[:, None] + np.arange(-tokens.shape[1], 0)
-        angles = positions[:, :, None, None] * self.frequencies
-        cos, sin = (xp.asarray(f(angles), np.float32) for f in (np.cos, np.sin))
-
-        x = self.weights["model.embed_tokens.weight"][xp.asarray(tokens)]
-        for number, (keys, values) in enumerate(cache.pools):
-            layer = f"layers.{number}"
-            h = self.norm(x, f"{layer}.input_layernorm")
-            q, k, v = (
-                self.linear(h, f"{layer}.self_attn.{name}_proj").reshape(
-                    *tokens.shape, -1, self.head_size
-                )
-                for name in "qkv"
-            )
-            q, k = self.rotate(q, cos, sin), self.rotate(k, cos, sin)
-            framework.write_kv_cache(keys, values, k, v, table, lengths, counts)
-            h = framework.attention(
-                q, keys, values, block_table=table, kv_lens=lengths, causal=True
-            )
-            x = x + self.linear(h.reshape(x.shape), f"{layer}.self_attn.o_proj")
-
-            h = self.norm(x, f"{layer}.post_attention_layernorm")
-            gate, up = (self.linear(h, f"{layer}.mlp.{name}_proj") for name in ("gate", "up"))
-            x = x + self.linear(gate * (1 + xp.tanh(gate / 2)) / 2 * up, f"{layer}.mlp.down_proj")
-        return self.linear(self.norm(x[:, -1], "norm"), "embed_tokens").argmax(axis=1).tolist()
+        qkv = stacked("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+        frequencies = config["rope_theta"] ** -(np.arange(0, size, 2) / size)
+        angles = np.arange(config["max_position_embeddings"])[None, None, :, None] * frequencies
+        self.layers = {
+            **dict.fromkeys(["ln_biases", "qkv_biases", "linear_biases"]),
+            **dict.fromkeys(["ffn_ln_biases", "ffn1_biases", "ffn2_biases"]),
+            "ln_scales": list(stacked("input_layernorm")),
+            "qkv_weights": list(qkv.reshape(layers, -1, size, width)),
+            "linear_weights": [weight.T for weight in stacked("self_attn.o_proj")],
+            "ffn_ln_scales": list(stacked("post_attention_layernorm")),
+            "ffn1_weights": [weight.T for weight in stacked("mlp.gate_proj", "mlp.up_proj")],
+            "ffn2_weights": [weight.T for weight in stacked("mlp.down_proj")],
+            "rotary_embs": xp.asarray(np.array([np.cos(angles), np.sin(angles)], np.float32)),
+            "rotary_emb_dims": 1,
+            "use_neox_rotary_style": True,
+            "gqa_group_size": key_heads,
+            "activation": "swiglu",
+            "norm_type": "rmsnorm",
+            "epsilon": config["rms_norm_eps"],
+        }
+        self.embeddings = xp.asarray(stored["model.embed_tokens.weight"].astype(dtype))
+        self.scale = xp.asarray(stored["model.norm.weight"].astype(np.float32))
+        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+        self.xp, self.end, self.sizes = xp, config["eos_token_id"], (layers, key_heads, size)
 
     def encode(self, question):
         chat = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
         return self.tokenizer.encode(chat).ids
 
-    def generate(self, prompts, most_tokens):
-        """Each prompt's continuation, as token numbers. A finished sequence leaves the batch."""
-        config, capacities = self.config, [len(prompt) + most_tokens for prompt in prompts]
-        layers, key_heads = config["num_hidden_layers"], config["num_key_value_heads"]
-        cache = PagedCache(self.xp, layers, key_heads, self.head_size, capacities)
-        answers, pending = [[] for _ in prompts], dict(enumerate(prompts))
-        for _ in range(most_tokens):
-            chosen = self.next_tokens(list(pending.values()), list(pending), cache)
-            for sequence, token in zip(list(pending), chosen, strict=True):
-                answers[sequence].append(token)
-                pending[sequence] = [token]
-                if token == config["eos_token_id"]:
-                    del pending[sequence]
-            if not pending:
-                break
-        return answers
+    def new_caches(self, batch, slots):
+        layers, key_heads, size = self.sizes
+        return list(
+            self.xp.empty((layers, 2, batch, key_heads, slots, size), self.embeddings.dtype)
+        )
+
+    def logits(self, tokens, caches, time_step=None):
+        """For what follows `[batch, length]` tokens: a prompt, or one token after `time_step`."""
+        x = self.embeddings[self.xp.asarray(tokens)]
+        out, _ = framework.fused_multi_transformer(
+            x, **self.layers, cache_kvs=caches, time_step=time_step
+        )
+        last = out[:, -1].astype(np.float32)
+        last *= self.scale / ((last * last).mean(1, keepdims=True) + self.layers["epsilon"]) ** 0.5
+        logits = framework.fused_linear(
+            last.astype(x.dtype), self.embeddings, transpose_weight=True
+        )
+        return logits.astype(np.float32, copy=False)
+
+    def generate(self, prompt, most_tokens):
+        caches, tokens, time_step = self.new_caches(1, len(prompt) + most_tokens), prompt, None
+        for count in range(most_tokens):
+            yield (token := int(self.logits([tokens], caches, time_step).argmax()))
+            if token == self.end:
+                return
+            tokens, time_step = [token], len(prompt) + count
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "questions", nargs="*", default=["What is attention?", "Name three fruits."]
-    )
-    parser.add_argument("--tokens", type=int, default=48, help="the most to generate for each")
+    parser.add_argument("questions", nargs="*", default=["What is attention?"])
+    parser.add_argument("--tokens", type=int, default=128, help="the most to generate for each")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--arrays", choices=["numpy", "cupy"], default="numpy")
     options = parser.parse_args()
-    model = Llama(xp=importlib.import_module(options.arrays))
-    answers = model.generate([model.encode(q) for q in options.questions], options.tokens)
-    for question, answer in zip(options.questions, answers, strict=True):
-        print(f"> {question}\n{model.tokenizer.decode(answer)}\n")
+    model = Llama(options.dtype, importlib.import_module(options.arrays))
+    for question in options.questions:
+        print(f"> {question}")
+        text, times = DecodeStream(skip_special_tokens=True), []
+        for token in model.generate(model.encode(question), options.tokens):
+            print(text.step(model.tokenizer, token) or "", end="", flush=True)
+            times.append(time.perf_counter())
+        if len(times) > 2:  # the first two tokens wait for their kernels
+            print(f"\n[{(len(times) - 2) / (times[-1] - times[1]):.0f} tokens a second]")
+        print()
 
 
 if __name__ == "__main__":

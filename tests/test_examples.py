@@ -20,6 +20,19 @@ def test_training_lowers_the_loss():
     assert np.mean(losses[-10:]) < losses[0] / 10
 
 
+def test_served_requests_equal_calls_of_their_own():
+    errors = re.findall(r"error: (\S+)", python("examples/serve.py").stdout)
+    assert len(errors) == 3
+    assert max(map(float, errors)) < 2e-2
+
+
+def test_generation_in_bfloat16_prints_its_text_and_rate():
+    pytest.importorskip("transformers")
+    question = "What is the capital of France?"
+    printed = python("examples/generate.py", "--dtype=bfloat16", "--tokens=12", question).stdout
+    assert re.search(r"Paris.*\[\d+ tokens a second\]", printed, re.DOTALL)
+
+
 def test_greedy_tokens_equal_those_of_transformers(one_torch_thread):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     example = runpy.run_path(ROOT / "examples/generate.py")
@@ -31,7 +44,7 @@ def test_greedy_tokens_equal_those_of_transformers(one_torch_thread):
     ]
     prompts = [model.encode(question) for question in questions]
     with framework.sdpa_kernel("flash"):
-        answers = model.generate(prompts, 20)
+        answers = [list(model.generate(prompt, 20)) for prompt in prompts]
 
     theirs = transformers.AutoModelForCausalLM.from_pretrained(
         example["MODEL"], dtype=torch.float32

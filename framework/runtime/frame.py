@@ -24,6 +24,7 @@ from framework.base.devices import CPU
 from framework.base.dtypes import BYTE, Tensor
 from framework.base.view import Slot
 from framework.kernels.cpu.host import workspace
+from framework.kernels.cpu.host.chain_launch import chained
 from framework.kernels.program import (
     SCRATCH,
     ZEROS,
@@ -136,7 +137,9 @@ def _with_constants(count: int, words: dict[int, Word]) -> np.ndarray:
 
 
 def load(routine: Routine, adapter: "Adapter") -> Frame:
-    program, makers, team = routine.program, _makers(routine, adapter), adapter.team()
+    program = routine.program._replace(steps=tuple(chained(routine.program.steps)))
+    routine = routine._replace(program=program)
+    makers, team = _makers(routine, adapter), adapter.team()
     nonzero = {at: word for at, word in enumerate(program.words) if word}
     words, arrays = _with_constants(len(program.words), nonzero), Arrays(program, adapter.to_array)
     names: dict[str, Any] = {

@@ -15,7 +15,7 @@ from framework.kernels.program import Builder, Record, Word
 # `work` is counted in floating-point operations, or what would take as long.
 WORK_PER_THREAD = 6e5  # below this, handing over costs more than it saves
 LONG_WORK = 2e10  # above this, the main thread stays free to take Ctrl-C
-_PAGE = 4096
+PAGE = 4096
 
 
 def thread_count(program: Builder, work: float) -> int:
@@ -51,7 +51,11 @@ class KernelLaunch(NamedTuple):
     tasks: int
     threads: int
     scratch_bytes: int  # for each thread
-    is_long: bool
+    work: float
+
+    @property
+    def is_long(self) -> bool:
+        return self.work > LONG_WORK
 
     def starter(self, words: Tensor, team: OpenMpTeam | None) -> Callable[[], None]:
         entry = compiler.kernel(self.path, self.job, self.build)
@@ -80,7 +84,5 @@ def launch_kernel(
     """Run a `compiler.kernel` on `tasks` tasks. Each thread gets `scratch_bytes` of its own."""
     record = program.record([0] * (JOB_OFFSET // 8) + _words(program, job))
     threads = max(1, min(thread_count(program, work), tasks))
-    size = round_up(scratch_bytes, _PAGE)
-    program.launch(
-        KernelLaunch(path, type(job), build, record, tasks, threads, size, work > LONG_WORK)
-    )
+    size = round_up(scratch_bytes, PAGE)
+    program.launch(KernelLaunch(path, type(job), build, record, tasks, threads, size, work))

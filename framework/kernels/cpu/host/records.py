@@ -99,5 +99,22 @@ class Launch(NamedTuple):
     scratch_bytes: int  # for each thread
 
 
+class Link(NamedTuple):
+    """One launch in a chain."""
+
+    entry: int
+    launch: int  # the address of its `Launch`
+    tasks: int
+    threads: int
+    scratch_bytes: int
+
+
+class ChainJob(NamedTuple):
+    launch: int  # the chain's own, whose scratch memory every link uses
+    board: Ints  # like the pool's. WORKERS is 1 until the last link is done.
+    links: int  # their address
+    length: int
+
+
 CANCELLED, LATE = map(Launch._fields.index, ("cancelled", "late"))
 JOB_OFFSET = 2 * CACHE_LINE  # keeps the job off the line that threads contend for

@@ -40,15 +40,40 @@ _pause = primitive(FAMILY.pause)
 
 
 @native
+def _took_seat(board: Ints) -> bool:
+    """If a seat is on offer, work on its job until no task is left."""
+    seats = _read(board + SEATS)
+    if seats <= 0 or not _replace(board + SEATS, seats, seats - 1):
+        return False
+    _invoke(board[FUNCTION], board[ARGUMENT])
+    atomic_add(board + FINISHED, 1)
+    return True
+
+
+@native
+def _rest(board: Ints, waited: int) -> None:
+    if waited < _SPINS:
+        _pause()
+    else:
+        _invoke(board[YIELD])
+
+
+@native
+def serve_while(board: Ints, cell: Ints) -> None:
+    """For a board that is in use only briefly, whose workers therefore never sleep."""
+    idle = 0
+    while _read(cell):
+        idle = 0 if _took_seat(board) else idle + 1
+        _rest(board, idle)
+
+
+@native
 def serve(board: Ints) -> None:
     asleep = board + (FIRST_WORKER + 2 * atomic_add(board + WORKERS, 1))
     _invoke(board[ACQUIRE], asleep[1], 1)
     idle = 0
     while board[ACQUIRE]:
-        seats = _read(board + SEATS)
-        if seats > 0 and _replace(board + SEATS, seats, seats - 1):
-            _invoke(board[FUNCTION], board[ARGUMENT])
-            atomic_add(board + FINISHED, 1)
+        if _took_seat(board):
             idle = 0
         elif idle < _SPINS:
             _pause()
@@ -76,10 +101,7 @@ def lead(board: Ints) -> None:
     waited = 0
     while _read(board + FINISHED) < seated:
         waited += 1
-        if waited < _SPINS:
-            _pause()
-        else:
-            _invoke(board[YIELD])
+        _rest(board, waited)
 
 
 @native

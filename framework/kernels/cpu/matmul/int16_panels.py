@@ -175,11 +175,11 @@ _sweep_reals = panels.sweeper(PANEL_DEPTH, panels.as_packed, _redo_strip)
 
 
 @inline
-def _sweep(job: ProductJob, work: ProductWork, band: Span, column: int, has_next: bool) -> None:
+def _sweep(job: ProductJob, work: ProductWork, band: Span, column: int, later: int) -> None:
     work.doubts = 0
-    _sweep_int16(job, work, band, column, has_next)
+    _sweep_int16(job, work, band, column, later)
     if work.doubts:
-        _sweep_reals(job, work, band, column, False)
+        _sweep_reals(job, work, band, column, panels.NO_COLUMN)
 
 
 task = panels.task_of(_sweep)

@@ -21,7 +21,8 @@ from framework.kernels.cpu.rowwise.records import (
 from framework.kernels.cpu.simd import build, lookahead
 from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.language import inline, native
-from framework.kernels.cpu.simd.memory import reals_at
+from framework.kernels.cpu.simd.memory import load, put_reals, reals_at
+from framework.kernels.cpu.simd.pairs import pair_neighbours
 from framework.kernels.cpu.simd.rows import list_evenly, row_of
 from framework.kernels.cpu.simd.structs import cancelled, viewer
 
@@ -29,6 +30,7 @@ Axis = tuple[int, int]  # size, stride
 Span = tuple[int, int]  # first, count
 Piece = tuple[int, Axis, Axis]  # its address, the axis that is kept, and the one that is summed
 Step = Callable[..., None]
+NO_COLUMN = -1
 as_work = viewer(ProductWork)
 
 
@@ -118,13 +120,33 @@ def multiply_strip(
     return sums + early * build.TILE
 
 
+@native
+def _expect_rows(job: ProductJob, work: ProductWork, top: int, depths: Span) -> None:
+    if (count := min(PRODUCT_STRIP, job.a.shape[0] - top)) > 0:
+        list_evenly(work.addresses, row_of(job.words, top), count, job.words.strides[0])
+        first, size = words(depths[0]) * build.REAL_BYTES, words(depths[1]) * build.REAL_BYTES
+        lookahead.expect(work.ahead, work.addresses, count, first, size)
+
+
+@inline
+def _put_sums(address: int, sums: Reals, size: int) -> None:
+    if not build.PAIRED or size < build.TILE:
+        put_row(address, sums, size, 1.0)
+        return
+    for at in range(0, build.TILE, 2 * build.LANES):  # one instruction rounds two vectors
+        pairs = pair_neighbours(load(sums + at), load(sums + (at + build.LANES)))
+        put_reals(address + at * build.STORED_BYTES, pairs, build.LANES)
+
+
 @inline
 def _strip(
     job: ProductJob, work: ProductWork, sums: Reals, rows: Span, columns: Span, depths: Span
 ) -> None:
+    if job.fetches_rows:
+        _expect_rows(job, work, rows[0] + rows[1], depths)
     sums = multiply_strip(job, work, sums, rows, columns, depths)
     for n in range(rows[1] if is_last_panel(job, depths) else 0):
-        put_row(work.addresses[n], sums + n * build.TILE, columns[1], 1.0)
+        _put_sums(work.addresses[n], sums + n * build.TILE, columns[1])
 
 
 @inline
@@ -145,10 +167,11 @@ def sweeper(panel_depth: int, prepare: Step, strip: Step) -> Step:
     """A function that takes a band of rows down one tile of columns.
 
     `prepare` gets each panel once it is packed, and then `strip` gets it with each strip of rows.
+    Meanwhile the next panel is fetched, which at the end is that of the column `later`.
     """
 
     @native
-    def sweep(job: ProductJob, work: ProductWork, band: Span, column: int, has_next: bool) -> None:
+    def sweep(job: ProductJob, work: ProductWork, band: Span, column: int, later: int) -> None:
         depth, reach, (top, height) = job.a.shape[1], panel_depth * build.DEPTH, band
         for first in range(0, depth, reach):
             if cancelled(job):
@@ -160,8 +183,8 @@ def sweeper(panel_depth: int, prepare: Step, strip: Step) -> Step:
             lookahead.forget(work.ahead)
             if not is_last:
                 _expect(work, _panel(job, first + reach, reach, column))
-            elif has_next:
-                _expect(work, _panel(job, 0, reach, column + build.TILE))
+            elif later != NO_COLUMN:
+                _expect(work, _panel(job, 0, reach, later))
             _carry_sums(job, work, first // reach, is_last)
             for row in range(0, height, PRODUCT_STRIP):
                 sums = work.sums + (row if depth > reach else 0) * build.TILE
@@ -176,11 +199,16 @@ def task_of(sweep: Step) -> Step:
     def task(job: ProductJob, index: int, scratch: int) -> None:
         work, width, span = as_work(scratch), job.b.shape[1], job.panels * build.TILE
         band, group = divmod(index, ceil_div(width, span))
+        # Threads mostly claim tasks in turn.
+        next_band, next_group = divmod(index + job.threads, ceil_div(width, span))
+        after = next_group * span if next_band * job.band < job.a.shape[0] else NO_COLUMN
         top, end = band * job.band, min(width, (group + 1) * span)
         work.matrix_bytes = 0
         for column in range(group * span, end, build.TILE):
             rows = top, min(job.band, job.a.shape[0] - top)
-            sweep(job, work, rows, column, column + build.TILE < end)
+            sweep(
+                job, work, rows, column, column + build.TILE if column + build.TILE < end else after
+            )
 
     return task
 

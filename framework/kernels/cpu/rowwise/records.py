@@ -114,6 +114,8 @@ class ProductJob(NamedTuple):
     words: Array  # `a` as products read it: itself, or a copy
     band: int  # the rows of one task
     panels: int  # and its columns, in tiles
+    threads: int
+    fetches_rows: int  # whether each strip of `words` is prefetched
     # For int16 products.
     rounded: Array = ABSENT  # `a` as [panel][row][word]
     steps: Array = ABSENT  # [panel][row]
