@@ -33,6 +33,7 @@ benchmark: .venv/development
 peers: .venv/development
 	$(INSTALL) --no-deps --upgrade --target $(BENCHMARK_PEERS)/python -r benchmarks/best/requirements.txt
 	micromamba create --quiet --yes --prefix $(abspath $(BENCHMARK_PEERS))/onednn -c conda-forge 'onednn=3.13.4=omp*'
+	micromamba create --quiet --yes --prefix $(abspath $(BENCHMARK_PEERS))/llama -c conda-forge 'llama.cpp=9222=cpu*'
 
 .venv/library: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv

@@ -14,12 +14,22 @@ import torch
 from tqdm import tqdm
 
 import framework
-from benchmarks import idle, key_weights, machine, report, sweep, tables, timing
+from benchmarks import (
+    idle,
+    key_weights,
+    language_model,
+    machine,
+    products,
+    report,
+    sweep,
+    tables,
+    timing,
+)
 from benchmarks.best import roster
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 # The suites that list their own rows.
-_MODULES = {"key_weights": key_weights}
+_MODULES = {"key_weights": key_weights, "language_model": language_model, "products": products}
 SUITES = ("table", "best", "serving", "tensors", "flex", "models", "sweep", "avx2", *_MODULES)
 # Libraries read these as they load, so the suite runs in a process of its own.
 _ONLY_AVX2 = {

@@ -16,6 +16,7 @@ import framework
 from benchmarks import llama_cpp
 from benchmarks.arrays import Setting, normal, to_host
 from benchmarks.models import SMOLLM
+from benchmarks.peers import session_of
 from benchmarks.tables import Row
 from benchmarks.timing import Contender, Race
 
@@ -54,7 +55,10 @@ class Decoder(Setting):
         caches, steps = model.new_caches(batch, self.prompt + _STEPS), itertools.cycle([None])
         if self.decodes:
             model.logits(tokens[:, :-1], caches)
-            tokens, steps = tokens[:, -1:], itertools.cycle(range(self.prompt, self.prompt + _STEPS))
+            tokens, steps = (
+                tokens[:, -1:],
+                itertools.cycle(range(self.prompt, self.prompt + _STEPS)),
+            )
         return Contender(lambda: model.logits(tokens, caches, next(steps)), lambda out: [out[0]])
 
     @torch.inference_mode()

@@ -71,7 +71,6 @@ def onnx_session(
     spins: bool,
 ) -> Any:
     """For a model of one node. `outputs` give only names and dtypes."""
-    import onnxruntime
     from onnx import helper
 
     def declared(name: str, array: np.ndarray, shape: Any) -> Any:
@@ -85,6 +84,13 @@ def onnx_session(
         [declared(name, array, array.shape) for name, array in feeds.items()],
         [declared(name, array, None) for name, array in outputs.items()],
     )
+    return session_of(graph, spins)
+
+
+def session_of(graph: Any, spins: bool) -> Any:
+    import onnxruntime
+    from onnx import helper
+
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=11).SerializeToString()
     options = onnxruntime.SessionOptions()
