@@ -29,11 +29,12 @@ from framework.runtime.selection import Policy, in_force
 
 Result = TypeVar("Result")
 Maker = Callable[[], tuple[Tensor, int]]  # gives a new tensor and its address
+_LEAST_CEILING_WITH_LISTS = 1024  # a whole model's program takes several tokens' time to build
 _MOST_LISTED = 64  # for so few, Python is faster than NumPy's reductions
 
 
-def bounds_of(indices: np.ndarray) -> tuple[int | None, int | None]:
-    """`Memory.ceiling` and `Memory.steepest`."""
+def bounds_of(indices: np.ndarray, floor: int = 0) -> tuple[int | None, int | None]:
+    """`Memory.ceiling` and `Memory.steepest`, as if both measured at least `floor`."""
     size, rise = indices.size, None
     if not size or (size > 1 and size != len(indices)) or indices.dtype.kind not in "iu":
         return None, None
@@ -48,6 +49,8 @@ def bounds_of(indices: np.ndarray) -> tuple[int | None, int | None]:
         least, most = int(indices.min()), int(indices.max())
         if indices.flat[0] == 0 and (rises := np.diff(indices.ravel().astype(INT64))).min() >= 0:
             rise = int(rises.max())
+    if floor:
+        most, rise = max(most, floor), rise and max(rise, floor)
     return (None, None) if least < 0 else (coarse_ceiling(most), rise and coarse_ceiling(rise))
 
 
@@ -183,7 +186,8 @@ class Adapter:
             array = values[position] = self.admit(op, position, array, self._as_indices)
             if type(array) is not np.ndarray:
                 return self.describe_data(op, values, (position,), key)[0]
-        key[position] = array.shape, array.strides, array.dtype, None, bounds_of(array)
+        bounds = bounds_of(array, _LEAST_CEILING_WITH_LISTS if op.members else 0)
+        key[position] = array.shape, array.strides, array.dtype, None, bounds
         return data_pointer(id(array) >> 3)
 
     def describe_factors(self, op: Op, values: list[Any], position: int, key: list[Any]) -> int:

@@ -26,13 +26,14 @@ def declared(names: Iterable[str]) -> list[str]:
     return [name for name in names if "[" not in name]
 
 
+def _gathered(members: tuple[str, ...] | None, values: Mapping[str, Any]) -> tuple[Any, ...] | None:
+    found = tuple(map(values.get, members or ()))
+    return found if members == () or any(x is not None for x in found) else None
+
+
 def grouped(op: Op, values: Mapping[str, Any]) -> Mapping[str, Any]:
     """`values`, with each list as a tuple of its members, or None if they all are."""
-    lists = {}
-    for name, members in op.members.items():
-        found = tuple(map(values.get, members or ()))
-        lists[name] = found if members == () or any(x is not None for x in found) else None
-    return {**values, **lists}
+    return {**values, **{name: _gathered(members, values) for name, members in op.members.items()}}
 
 
 def spread(op: Op, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,9 +56,10 @@ class FlatOp(Op):
 
     def result(self, outputs: Sequence[Any], positions: tuple[int, ...]) -> Any:
         names = self.names[len(self.args) :]
-        values = grouped(self, dict(zip(names, outputs, strict=False)))
+        values, lists = dict(zip(names, outputs, strict=False)), self.members
         shown = declared(names[position] for position in positions)
-        found = [list(values[n]) if type(values[n]) is tuple else values[n] for n in shown]
+        found = [_gathered(lists[n], values) if n in lists else values[n] for n in shown]
+        found = [list(x) if type(x) is tuple else x for x in found]
         return super().result(found, tuple(range(len(found))))
 
 

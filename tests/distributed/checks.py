@@ -230,7 +230,27 @@ def compare_tensor_parallel(op, shapes, split_axes, ring_id, group, **options):
             close(x.grad, own(name, wide[name].grad), 2)
 
 
+def compare_transformer(ring_id, group):
+    """Each rank has one head, and one slice of each half of the gated features."""
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    x, ones = random(2, 7, 20, seed=0), [torch.ones(20)] * 2
+    shapes = (3, size, 4, 20), (size, 4, 20), (20, 2, size, 5), (size, 5, 20), (20,)
+    qkv, linear, up, down, bias = (0.3 * random(*s, seed=n) for n, s in enumerate(shapes, 1))
+
+    def run(own, ring_id):
+        weights = qkv[:, own], linear[own].flatten(0, 1), up[:, :, own].flatten(1)
+        first, second, third, last = ([w] * 2 for w in (*weights, down[own].flatten(0, 1)))
+        return framework.fused_multi_transformer(
+            *(x, ones, None, first, None, second, [bias] * 2, ones, None, third, None, last, None),
+            activation="swiglu",
+            ring_id=ring_id,
+        )
+
+    close(run(slice(rank, rank + 1), ring_id), run(slice(None), -1))
+
+
 def compare_fused_ops(ring_id, group):
+    compare_transformer(ring_id, group)
     for pre_layer_norm in (False, True):
         shapes = {"x": (2, 7, 20), "linear1_weight": (20, 13), "linear2_weight": (13, 20)}
         shapes |= {"linear1_bias": (13,), "linear2_bias": (20,)}

@@ -8,6 +8,7 @@ from framework.base.dtypes import FLOAT32
 from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT
 from framework.runtime.adapter import ARRAYS
 from framework.runtime.autodiff import has_gradient
+from framework.runtime.lists import bound
 from framework.runtime.planning import gradient_metas, infer
 from framework.testing import samples
 
@@ -15,11 +16,18 @@ every_op = pytest.mark.parametrize("op", registry.built_in(), ids=lambda op: op.
 
 
 def listed(result):
-    return list(result) if isinstance(result, tuple | list) else [result]
+    is_nested = isinstance(result, tuple | list)
+    return [x for each in result for x in listed(each)] if is_nested else [result]
 
 
-def converted(kwargs, convert):
-    return {k: convert(v) if isinstance(v, np.ndarray) else v for k, v in kwargs.items()}
+def changed(value, change, kind=np.ndarray):
+    if isinstance(value, list):
+        return [changed(member, change, kind) for member in value]
+    return change(value) if isinstance(value, kind) else value
+
+
+def converted(kwargs, convert, kind=np.ndarray):
+    return {name: changed(value, convert, kind) for name, value in kwargs.items()}
 
 
 def good_calls(op, dtype=FLOAT32):
@@ -37,10 +45,11 @@ class Expected:
     """A call on NumPy arrays, with the given random state, and its gradients."""
 
     def __init__(self, op, kwargs, seed_offset):
-        args = op.bind(**converted(kwargs, np.copy))
+        op, args = bound(op, **converted(kwargs, np.copy))
         plan, outputs = ARRAYS.forward(op, args, True, seed_offset)
         self.result = op.result(outputs, plan.returned)
-        self.outputs, names = listed(self.result), [op.outputs[n].name for n in plan.returned]
+        names = listed(op.result([output.name for output in op.outputs], plan.returned))
+        self.outputs = listed(self.result)
         rng = np.random.default_rng(1)
         self.output_grads = {
             index: rng.standard_normal(output.shape).astype(output.dtype)
@@ -50,19 +59,20 @@ class Expected:
         grads = [None] * len(outputs)
         for index, grad in self.output_grads.items():
             grads[plan.returned[index]] = grad
-        values, wanted = [*args, *outputs, *grads], differentiable(op, kwargs)
+        values, wanted = [*args, *outputs, *grads], op.backward and differentiable(op, kwargs)
         self.grads = ARRAYS.backward(op, values, plan.policy, None) if wanted else {}
 
 
 def differentiable(op, kwargs):
     try:
-        return list(gradient_metas(op, infer(op, op.bind(**kwargs))))
+        op, args = bound(op, **kwargs)
+        return list(gradient_metas(op, infer(op, args)))
     except ValueError:
         return []
 
 
 def is_random(op, kwargs):
-    metas = infer(op, op.bind(**kwargs))
+    metas = infer(*bound(op, **kwargs))
     return metas.get(SEED_OUTPUT) is not None and kwargs.get(FIXED_SEED_ARG) is None
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import framework
 from framework.testing import assert_close
+from tests.interop.calls import listed
 from tests.interop.gpu_calls import Step, each_sample, from_torch, normal, to_torch
 
 backends = pytest.mark.parametrize("backend", ["mem_efficient", "math"])
@@ -17,7 +18,7 @@ BYSTANDER_SIZES = [512] * 40 + [1024, 1536, 2048, 4096, 16384] * 4
 def overwrite(inputs, fresh, copy):
     (kwargs, grads), (new_kwargs, new_grads) = inputs, fresh
     for old, new in zip(
-        [*kwargs.values(), *grads], [*new_kwargs.values(), *new_grads], strict=True
+        listed([*kwargs.values(), *grads]), listed([*new_kwargs.values(), *new_grads]), strict=True
     ):
         if hasattr(old, "shape"):
             copy(old, new)

@@ -11,7 +11,7 @@ from framework.base.dtypes import BFLOAT16, FLOAT32
 from framework.kernels.cpu.attention import launch
 from framework.kernels.cpu.host import openmp
 from framework.runtime import building
-from tests.interop.calls import bad_calls, differentiable, every_op, good_calls, listed
+from tests.interop.calls import bad_calls, converted, differentiable, every_op, good_calls, listed
 
 torch = pytest.importorskip("torch")
 
@@ -58,7 +58,7 @@ def test_introspection(op):
 @every_op
 def test_meta_tensors_get_their_shapes_from_infermeta(op):
     for kwargs in good_calls(op):
-        given = {k: v.to("meta") if torch.is_tensor(v) else v for k, v in tensors(kwargs).items()}
+        given = converted(tensors(kwargs), lambda x: x.to("meta"), torch.Tensor)
         found = [None if x is None else (x.shape, x.is_meta) for x in listed(op.function(**given))]
         metas = listed(framework.infer_meta(op, **kwargs))
         assert found == [None if meta is None else (meta.shape, True) for meta in metas]

@@ -1,3 +1,4 @@
+import functools
 import importlib
 import subprocess
 import sys
@@ -12,7 +13,8 @@ from framework import attn_bias
 from framework.base import registry
 from framework.base.dtypes import BFLOAT16
 from framework.runtime import building
-from tests.interop.calls import differentiable, every_op, good_calls, listed
+from framework.runtime.lists import bound
+from tests.interop.calls import converted, differentiable, every_op, good_calls, listed
 
 torch = pytest.importorskip("torch")
 
@@ -47,10 +49,15 @@ def assert_same_run(function, reference, given):
     torch.testing.assert_close(run_with_grads(function, given), expected, rtol=0, atol=0)
 
 
+def through_custom_op(op, /, **kwargs):
+    op, args = bound(op, **kwargs)
+    return custom_op(op).call(args)
+
+
 @every_op
 def test_custom_op_matches_numpy(op):
     for kwargs in good_calls(op):
-        check_call(op, kwargs, lambda **given: custom_op(op).call(op.bind(**given)))
+        check_call(op, kwargs, functools.partial(through_custom_op, op))
 
 
 @every_op
@@ -63,7 +70,7 @@ def test_fake_shapes_match_for_every_sample(op):
     for kwargs in good_calls(op):
         given = tensors(kwargs)
         with FakeTensorMode(shape_env=ShapeEnv()) as mode:
-            fakes = {k: mode.from_tensor(v) if torch.is_tensor(v) else v for k, v in given.items()}
+            fakes = converted(given, mode.from_tensor, torch.Tensor)
             found = listed(op.function(**fakes))
         expected = listed(op.function(**given))
         assert [None if x is None else (tuple(map(int, x.shape)), x.dtype) for x in found] == [
@@ -74,8 +81,8 @@ def test_fake_shapes_match_for_every_sample(op):
 @every_op
 def test_torch_opcheck(op):
     kwargs = good_calls(op)[0]
-    custom = custom_op(op)
-    args = custom.arguments(op.bind(**tensors(kwargs, differentiable(op, kwargs))))
+    op, args = bound(op, **tensors(kwargs, differentiable(op, kwargs)))
+    args = (custom := custom_op(op)).arguments(args)
     assert set(torch.library.opcheck(custom.forward, args).values()) == {"SUCCESS"}
 
 

@@ -53,21 +53,26 @@ class Fences:
 
 def resized(op, sample, rng):
     """The sample with some of its sizes grown to odd ones. Equal sizes stay equal."""
-    shapes = {
-        arg.name: recipe.get("shape") if isinstance(recipe, dict) else recipe
+    recipes = {
+        arg.name: recipe if arg.type == "Tensor[]" else [recipe]
         for arg in op.args
-        if isinstance(recipe := sample.get(arg.name), dict) or (recipe and arg.type == "Tensor")
+        if isinstance(recipe := sample.get(arg.name), dict) or (recipe and "Tensor" in arg.type)
     }
-    sizes = sorted({size for shape in shapes.values() for size in shape or ()} - {0, 1})
+
+    def shape_of(recipe):
+        return (recipe.get("shape") if isinstance(recipe, dict) else recipe) or ()
+
+    def grow(recipe):
+        if not (shape := [grown.get(size, size) for size in shape_of(recipe)]):
+            return recipe
+        return recipe | {"shape": shape} if isinstance(recipe, dict) else shape
+
+    sizes = sorted({n for each in recipes.values() for x in each for n in shape_of(x)} - {0, 1})
     grown = {size: (size + int(rng.integers(1, 12))) | 1 for size in sizes if rng.random() < 0.5}
-    changed = dict(sample)
-    for name, shape in shapes.items():
-        if shape is not None:
-            shape = [grown.get(size, size) for size in shape]
-            changed[name] = (
-                sample[name] | {"shape": shape} if isinstance(sample[name], dict) else shape
-            )
-    return changed
+    return sample | {
+        name: [*map(grow, each)] if each is sample[name] else grow(*each)
+        for name, each in recipes.items()
+    }
 
 
 def odd_samples(op, count):

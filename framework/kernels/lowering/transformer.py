@@ -34,7 +34,9 @@ class Stack(NamedTuple):
     lengths: View | None  # [B]: the rows of `out` after these are set to zero
 
     def forward(self, tools: Tools, backend: str) -> None:
-        for block in self.blocks:
+        # Outside a scope, what the first block derives from the indices serves the later ones too.
+        self.blocks[0].forward(tools, backend)
+        for block in self.blocks[1:]:
             with tools.program.scope():
                 block.forward(tools, backend)
         if self.lengths is not None:

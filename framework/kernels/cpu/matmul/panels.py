@@ -122,7 +122,8 @@ def multiply_strip(
 
 @native
 def _expect_rows(job: ProductJob, work: ProductWork, top: int, depths: Span) -> None:
-    if (count := min(PRODUCT_STRIP, job.a.shape[0] - top)) > 0:
+    count = min(PRODUCT_STRIP, job.a.shape[0] - top)
+    if count > 0:
         list_evenly(work.addresses, row_of(job.words, top), count, job.words.strides[0])
         first, size = words(depths[0]) * build.REAL_BYTES, words(depths[1]) * build.REAL_BYTES
         lookahead.expect(work.ahead, work.addresses, count, first, size)

@@ -31,7 +31,6 @@ from framework.kernels.cpu.simd.language import (
 from framework.kernels.cpu.simd.memory import (
     atomic_add,
     fetch,
-    ints_at,
     load,
     load_vector,
     locate,
@@ -282,5 +281,6 @@ def strips(job: ThinJob, index: int, scratch: int) -> None:
 
     if parts == 1:
         _put_band(job, sums, first, columns)
-    elif atomic_add(ints_at(row_of(job.arrivals, band)), 1) == parts - 1:
+    elif atomic_add(job.arrivals + band, 1) == parts - 1:
+        job.arrivals[band] = 0
         _put_band(job, _add_up(job, band), first, columns)

@@ -1,6 +1,6 @@
 """Cuts a product with few rows into tasks. No cut that orders a sum depends on the threads."""
 
-from framework.base.dtypes import ACCUMULATOR, INT64
+from framework.base.dtypes import ACCUMULATOR
 from framework.base.numbers import ceil_div, round_up
 from framework.base.view import View
 from framework.kernels.cpu.host.compiler import Build
@@ -79,7 +79,7 @@ def _strips(program: Builder, a: View, b: View, out: View, work: float) -> None:
     job = ThinJob(a, b, out, band, a_row, _odd_lines(band), ahead, terms)
     if parts > 1:
         partials = program.empty((bands, parts, rows * job.sum_row), real)
-        job = job._replace(partials=partials, arrivals=program.zeros((bands,), INT64))
+        job = job._replace(partials=partials, arrivals=program.record([0] * bands))
     _launch(program, "strips", job, rows * STRIP_WORDS, bands * parts, work)
 
 

@@ -20,7 +20,7 @@ class ThinJob(NamedTuple):
     ahead: int  # from the weights that are being read to those that are prefetched, in bytes
     terms: int = 0  # in `strips`, the part of the summed axis that one task takes
     partials: Array = ABSENT  # [bands, parts, rows * sum_row], if there are several parts
-    arrivals: Array = ABSENT  # [bands], zeroed
+    arrivals: Ints = ABSENT  # for each band, the parts that are done; the last resets it
 
 
 class ThinWork:
