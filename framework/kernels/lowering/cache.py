@@ -86,8 +86,8 @@ def _refuse_written_pages(
 
 
 def _refuse_bad_scales(scale: np.ndarray, name: str) -> None:
-    if (bad := scale[~((scale > 0) & (scale < np.inf))]).size:
-        raise BadInputError(f"{name} must be above 0 and finite, got {bad[0]}")
+    if (bad := scale[~((scale >= np.finfo(scale.dtype).tiny) & (scale < np.inf))]).size:
+        raise BadInputError(f"{name} must be finite, and 2**-126 or more, got {bad[0]}")
 
 
 def _refuse_written_scales(write: CacheWrite, scale: np.ndarray, name: str) -> None:

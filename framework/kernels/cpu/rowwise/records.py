@@ -159,12 +159,25 @@ class MergeWork:
     gaps: Matrix
 
 
+class CacheStore(NamedTuple):
+    """A `lowering.cache.Store`, and what follows from the cache's dtype."""
+
+    cache: Array
+    rows: Array
+    scale: Array
+    fills_scale: int
+    kind: int
+    run: int  # the elements that lie together in the cache: a whole row, or 1
+    least: float
+    greatest: float
+    full_scale: float
+
+
 class CacheJob(NamedTuple):
-    key_cache: Array
-    value_cache: Array
-    key: Array
-    value: Array
-    block_table: Array  # contiguous int64, as are the lengths
+    keys: CacheStore
+    values: CacheStore
+    block_table: Array  # contiguous int64, as are the other indices
     kv_lens: Array
     new_lens: Array
+    bounds: Array
     band: int  # the tokens of one task

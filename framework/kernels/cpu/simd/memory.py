@@ -206,19 +206,22 @@ def single_at(builder: Builder, address: Value) -> Value:
     return builder.load(_typed(builder, address, SINGLE), align=1)
 
 
+def store_first(builder: Builder, address: Value, raw: Value, count: Value) -> None:
+    """Up to `count` stored elements."""
+    pointer = builder.inttoptr(address, raw.type.element.as_pointer())
+    is_whole = builder.icmp_signed(">=", count, I64(build.LANES))
+    with builder.if_else(is_whole, likely=True) as (whole, tail):
+        with whole:
+            store_vector(builder, pointer, raw)
+        with tail:
+            name = f"llvm.masked.store.{suffix(raw.type)}.p0"
+            mask = _first_lanes(builder, count, build.LANES)
+            call(builder, name, ir.VoidType(), raw, pointer, I32(1), mask)
+
+
 def _putter(kind_of: Callable[[], int]) -> Callable[..., None]:
     def emit(builder: Builder, address: Value, x: Value, count: Value) -> None:
-        raw, pointer = narrow(builder, x, kind_of()), _typed(builder, address, kind_of())
-        is_whole = builder.icmp_signed(">=", count, I64(build.LANES))
-        with builder.if_else(is_whole, likely=True) as (whole, tail):
-            with whole:
-                store_vector(builder, pointer, raw)
-            with tail:
-                name, mask = (
-                    f"llvm.masked.store.{suffix(raw.type)}.p0",
-                    _first_lanes(builder, count, build.LANES),
-                )
-                call(builder, name, ir.VoidType(), raw, pointer, I32(1), mask)
+        store_first(builder, address, narrow(builder, x, kind_of()), count)
 
     return primitive(emit)
 
