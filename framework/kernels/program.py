@@ -11,12 +11,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from framework.base.devices import Device
+from framework.base.devices import CPU, Device
 from framework.base.dtypes import DType, Tensor
 from framework.base.numbers import round_up
 from framework.base.view import Memory, Slot, View
 
-SCRATCH, ZEROS = -2, -1  # the slots of the two blocks that temporaries are cut from
+KEPT, SCRATCH, ZEROS = -3, -2, -1  # the slots of the blocks that temporaries are cut from
+MOST_REMEMBERED = 8192  # elements of index arrays, which a frame compares with its last run's
 _TEMPORARY_ALIGNMENT = 256
 _RECORD_ALIGNMENT = 8  # words
 
@@ -76,6 +77,11 @@ class Program(NamedTuple):
     apart: tuple[tuple[int, int, range], ...]  # two inputs, and the distances at which they overlap
     filled: tuple[int, ...]  # the inputs, among those in an op's `may_write`, that it writes
     checks: tuple[Call, ...]  # of host inputs, before anything is allocated
+    # Steps that follow from the `watched` inputs alone, and whose results a frame keeps. A model's
+    # layers share their indices, so these are skipped while those keep their values.
+    preparations: tuple[Call, ...]
+    watched: tuple[int, ...]
+    kept_bytes: int
     outputs: tuple[Allocation, ...]  # they take the slots after the given ones
     numbers: tuple[View, ...]  # host integers, whose values take the slots after those
     scratch_bytes: int
@@ -91,6 +97,7 @@ class Program(NamedTuple):
             [
                 *self.notes,
                 *(f"check in {check}" for check in self.checks),
+                *(f"for new indices, {step}" for step in self.preparations),
                 *steps,
                 f"outputs: {sum(output.nbytes for output in self.outputs):,} bytes",
                 f"scratch: {self.scratch_bytes + self.zeroed_bytes:,} bytes",
@@ -111,6 +118,16 @@ def _upload(device: Device, target: Tensor, source: Tensor) -> None:
     target[...] = device.xp.asarray(source) if source.ndim else source.item()
 
 
+def _is_remembered(arg: Any) -> bool:
+    """Whether a step's argument stays the same while a call's small index arrays do."""
+    if isinstance(arg, View):
+        memory = arg.memory
+        return memory.is_watched or (memory.start is not None and memory.start.index == KEPT)
+    if isinstance(arg, tuple):
+        return not any(isinstance(x, View) or not _is_remembered(x) for x in arg)
+    return not isinstance(arg, Slot | dict) and not hasattr(arg, "holds_tensors")
+
+
 class Builder(ABC):
     def __init__(
         self, device: Device, threads: int, given_slots: int, precision: str = "highest"
@@ -121,10 +138,12 @@ class Builder(ABC):
         self._apart: list[tuple[int, int, range]] = []
         self._filled: list[int] = []
         self._checks: dict[Call, None] = {}
+        self._preparations: list[Call] = []
+        self._watched: dict[int, None] = {}
         self._outputs: list[Allocation] = []
         self._numbers: list[View] = []
         self._temporaries: dict[Memory, Allocation] = {}
-        self._used, self._most = {SCRATCH: 0, ZEROS: 0}, {SCRATCH: 0, ZEROS: 0}
+        self._used, self._most = (dict.fromkeys((KEPT, SCRATCH, ZEROS), 0) for _ in range(2))
         self._derived: dict[tuple[Any, ...], View] = {}
         self._words: list[Word] = []
         self._steps: list[Launch | Call] = []
@@ -147,10 +166,10 @@ class Builder(ABC):
         self._outputs.append(allocation)
         return View.dense(Memory(name, slot, self.device), *allocation[:2])
 
-    def _temporary(self, allocation: Allocation, device: Device) -> View:
+    def _temporary(self, allocation: Allocation, device: Device, is_kept: bool = False) -> View:
         start = None
         if device == self.device:
-            block = ZEROS if allocation.zeroed else SCRATCH
+            block = KEPT if is_kept else ZEROS if allocation.zeroed else SCRATCH
             start = Slot(block, self._used[block])
             self._used[block] += round_up(allocation.nbytes, _TEMPORARY_ALIGNMENT)
             self._most[block] = max(self._most[block], self._used[block], 1)
@@ -194,8 +213,18 @@ class Builder(ABC):
         views = [x for x in args if isinstance(x, View)]
         if all(view.memory.is_input for view in views):
             self._checks[Call(function, args)] = None
+        elif self._follows_from_indices(args):
+            self._prepare(function, *args)
         else:
             self.call(function, *args)
+
+    def _follows_from_indices(self, args: Sequence[Any]) -> bool:
+        return self.device is CPU and all(map(_is_remembered, args))
+
+    def _prepare(self, function: Callable[..., None], *args: Any) -> None:
+        inputs = (x for x in args if isinstance(x, View) and x.memory.is_input)
+        self._watched |= dict.fromkeys(view.address.index for view in inputs)
+        self._preparations.append(Call(function, args))
 
     def keep_apart(self, source: View, target: View) -> None:
         """If the inputs may overlap, the call runs on a copy of `source`."""
@@ -235,8 +264,9 @@ class Builder(ABC):
         """A temporary that holds `function(*args)`, on the device of the first of them."""
 
         def make() -> View:
-            target = self._temporary(Allocation(tuple(shape), dtype), args[0].device)
-            self.call(store_result, function, target, *args)
+            is_kept = math.prod(shape) <= MOST_REMEMBERED and self._follows_from_indices(args)
+            target = self._temporary(Allocation(tuple(shape), dtype), args[0].device, is_kept)
+            (self._prepare if is_kept else self.call)(store_result, function, target, *args)
             return target
 
         return self._once((function, dtype, *args), make)
@@ -247,7 +277,12 @@ class Builder(ABC):
             return view
 
         def make() -> View:
-            self.copy(target := self.empty(view.shape, dtype), view)
+            is_kept = self._follows_from_indices([view])
+            target = self._temporary(Allocation(view.shape, dtype), self.device, is_kept)
+            if is_kept:
+                self._prepare(store, target, view)
+            else:
+                self.copy(target, view)
             return target
 
         return self._once((view, dtype), make)
@@ -267,6 +302,9 @@ class Builder(ABC):
             apart=tuple(self._apart),
             filled=tuple(self._filled),
             checks=tuple(self._checks),
+            preparations=tuple(self._preparations),
+            watched=tuple(self._watched),
+            kept_bytes=self._most[KEPT],
             outputs=tuple(self._outputs),
             numbers=tuple(self._numbers),
             scratch_bytes=self._most[SCRATCH],

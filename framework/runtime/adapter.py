@@ -17,7 +17,7 @@ from framework.base.view import ALIGNMENT, Memory, Slot, View
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.kernels.cpu.host.limits import get_num_threads
 from framework.kernels.cuda.host.context import OnDevice
-from framework.kernels.program import Allocation
+from framework.kernels.program import MOST_REMEMBERED, Allocation
 from framework.runtime import programs, random
 from framework.runtime.arguments import admit_tensor, named
 from framework.runtime.building import OpBuilder, Request, backward_routine, forward_routine
@@ -58,10 +58,11 @@ def _cupy_type() -> type | None:
     return getattr(sys.modules.get("cupy"), "ndarray", None)
 
 
-def _view_of(array: Tensor, name: str, slot: int, bounds: Sequence[int | None] = ()) -> View:
+def _view_of(array: Tensor, name: str, slot: int, known: Sequence[Any] = ()) -> View:
+    """`known` has the fields of its `Memory` from `ceiling` on."""
     device = device_of(array)
     misalignment = 0 if device is CPU else array.data.ptr % ALIGNMENT
-    memory = Memory(name, Slot(slot), device, True, misalignment, *bounds)
+    memory = Memory(name, Slot(slot), device, True, misalignment, *known)
     return View(memory, tuple(array.shape), tuple(array.strides), array.dtype)
 
 
@@ -207,7 +208,8 @@ class Adapter:
         inputs = tuple(p for p in in_order if values[p] is not None)
         for slot, position in enumerate(inputs):
             array = self.admit(op, position, values[position], self.to_array)
-            views[position] = _view_of(array, op.value_arg(position).name, slot, *key[position][4:])
+            known = (*key[position][4], array.size <= MOST_REMEMBERED) if key[position][4:] else ()
+            views[position] = _view_of(array, op.value_arg(position).name, slot, known)
         team = self.team()
         threads = get_num_threads() if team is None else min(get_num_threads(), team.threads)
         return Request(views, inputs, len(inputs), threads)

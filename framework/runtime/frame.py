@@ -26,6 +26,7 @@ from framework.base.view import Slot
 from framework.kernels.cpu.host import workspace
 from framework.kernels.cpu.host.chain_launch import chained
 from framework.kernels.program import (
+    KEPT,
     SCRATCH,
     ZEROS,
     Allocation,
@@ -60,7 +61,7 @@ class Frame(NamedTuple):
 
 
 def _name(slot: int) -> str:
-    return {SCRATCH: "_scratch", ZEROS: "_zeros"}.get(slot, str(slot))
+    return {KEPT: "_kept", SCRATCH: "_scratch", ZEROS: "_zeros"}.get(slot, str(slot))
 
 
 def _makers(routine: Routine, adapter: "Adapter") -> dict[int, "Maker"]:
@@ -92,9 +93,15 @@ def _lines(
 ) -> Iterator[str]:
     program, inputs, given = routine.program, routine.inputs, routine.program.given_slots
     yield "".join(f"slot{slot}, " for slot in range(given)) + "= words"
-    if needs_arrays := calls_python or program.checks:
+    if needs_arrays := calls_python or program.checks or program.preparations:
         yield from (f"tensors[{slot}] = values[{position}]" for slot, position in enumerate(inputs))
     yield from (f"check{number}()" for number in range(len(program.checks)))
+    if program.preparations:
+        yield f"tensors[{KEPT}] = tensor_kept"
+        seen = ", ".join(f"values[{inputs[slot]}].tobytes()" for slot in program.watched)
+        yield f"if (seen := [{seen}]) != prepared:"
+        yield from (f"    prepare{number}()" for number in range(len(program.preparations)))
+        yield "    prepared[:] = seen"
     for slot in made:
         yield "tensor{0}, slot{0} = make{0}()".format(_name(slot))
         if calls_python:
@@ -152,6 +159,10 @@ def load(routine: Routine, adapter: "Adapter") -> Frame:
         **{f"check{number}": arrays.check(check) for number, check in enumerate(program.checks)},
         **{f"encode{at}": x.encode for at, x in nonzero.items() if type(x) is Encoded},
     }
+    if program.preparations:
+        names["tensor_kept"], names["slot_kept"] = aligned_bytes(program.kept_bytes, zeroed=True)
+        names |= {f"prepare{n}": arrays.step(step) for n, step in enumerate(program.preparations)}
+        names["prepared"] = [None]
     for number, step in enumerate(program.steps):
         names[f"step{number}"] = (
             arrays.step(step) if isinstance(step, Call) else step.starter(words, team)

@@ -8,9 +8,7 @@ import numpy as np
 
 from framework.base.dtypes import Tensor
 from framework.base.view import Memory, Slot, View
-from framework.kernels.program import Call, Program
-
-_MOST_REMEMBERED = 1024  # elements
+from framework.kernels.program import MOST_REMEMBERED, Call, Program
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -80,7 +78,7 @@ class Arrays:
     def check(self, call: Call) -> Callable[[], None]:
         """A model's layers share their indices, so values that passed last time are not checked."""
         views, run = [x for x in call.args if type(x) is View], self.step(call)
-        if not views or sum(view.size for view in views) > _MOST_REMEMBERED:
+        if not views or sum(view.size for view in views) > 2 * MOST_REMEMBERED:
             return run
         passed: list[bytes] = []
 
