@@ -4,6 +4,8 @@ import dataclasses
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import framework
 from framework.base.devices import device_of
@@ -204,3 +206,32 @@ def test_a_captured_step_follows_the_mix_of_its_batch(cuda, xp):
             with framework.sdpa_kernel("math"):
                 wanted = step(pools, [x.astype(FLOAT32) for x in rows], host)
             support.assert_results_close({"out": cuda.to_host(out)}, {"out": wanted})
+
+
+@st.composite
+def mixed_batches(draw):
+    counts = draw(st.lists(st.sampled_from([0, 1, 1, 2, 5, 17, 70]), min_size=2, max_size=5))
+    lengths = [draw(st.sampled_from([0, count, count + 9, 300])) for count in counts]
+    key_heads, group = draw(st.sampled_from([(1, 1), (2, 3), (1, 12), (1, 20)]))
+    fields = {
+        "left": st.integers(0, 100),
+        "sinks": st.just(normal(key_heads * group, FLOAT32)),
+        "offset": st.just(np.arange(len(counts)) * 7),
+    }
+    shapes = counts, [*lengths[:-1], lengths[-1] + 1], (key_heads * group, key_heads)
+    return shapes, draw(st.fixed_dictionaries({}, optional=fields))
+
+
+@both_backends
+@settings(max_examples=12)
+@given(batch=mixed_batches())
+def test_any_mixed_batch(cuda, xp, backend, dtype, batch):
+    shapes, fields = batch
+    problem = narrowed(packed(dtype, *shapes, sizes=(32, 32)), (INT8, FLOAT8))
+    check(cuda, xp, backend, dataclasses.replace(problem, **fields), None)
+
+
+@both_backends
+def test_gradients_of_a_ragged_batch(cuda, xp, launches, backend, dtype):
+    check(cuda, xp, backend, packed(dtype, [1, 40, 0, 3], [70, 50, 4, 3], paged=False))
+    assert "list_tiles" in dict(launches)
