@@ -67,7 +67,7 @@ def test_any_call(target, arguments, has_lse):
 
 @pytest.mark.parametrize(("queries", "group"), [(1, 1), (2, 2), (5, 3), (9, 12), (70, 2)])
 def test_half_types_sum_in_float32(target, queries, group):
-    arguments = inputs(2, queries, 150, 2 * group, 2, 16, FLOAT16, causal=True)
+    arguments = inputs(2, queries, 150, 2 * group, 2, 64, FLOAT16, causal=True)
     found = summed(target, **arguments)
     assert found.dtype == FLOAT32
     assert_close(found, by_attention(**arguments), TOLERANCE[FLOAT16])

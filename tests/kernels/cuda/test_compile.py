@@ -20,7 +20,7 @@ from framework.kernels.cuda.attention.shared.tiling import (
 from framework.kernels.cuda.attention.shared.variants import Variant
 from framework.kernels.cuda.host import seed
 from framework.kernels.cuda.host.runtime import Unit, compile_unit, typed_unit
-from framework.kernels.cuda.rowwise import paged
+from framework.kernels.cuda.rowwise import paged, rotation  # noqa: F401  (it declares records)
 from tests.codegen.test_tables_and_names import WAVES
 from tests.kernels.cuda.test_hooks import DOCUMENTS, EVERY_PRIMITIVE, RELATIVE_BIAS
 

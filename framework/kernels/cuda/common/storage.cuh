@@ -3,7 +3,9 @@
 #include "numbers.cuh"
 
 // By way of a float's low bits, as the converting instruction is slow.
-INLINE float widen(signed char x) { return __uint_as_float(0x4b000000u + (x + 128)) - 8388736.0f; }
+INLINE float widen(signed char x) {
+  return __uint_as_float(0x4b000080u ^ static_cast<unsigned char>(x)) - (0x1p23f + 128);
+}
 
 INLINE float widen(Float8 x) {
   const unsigned sign = x.bits & 0x80u, magnitude = x.bits & 0x7fu;
