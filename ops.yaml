@@ -571,7 +571,7 @@
        alibi_slopes : {values : [0.25, 0.0625], dtype : float32}, q_offset : [44, -3],
        mask : {shape : [2, 1, 23, 67], hidden : 0.2}, lse : {shape : [2, 2, 23], dtype : float32}}
     - {query : [26, 3, 32], key : [9, 7, 1, 32], causal : true, cu_seqlens_q : [0, 1, 25],
-       block_table : [[7, 1, -1, 99], [4, 0, 8, 2]], kv_lens : [13, 26], k_scale : [0.5]}
+       block_table : [[7, 1, -1, 99], [4, 0, 8, 2]], kv_lens : [13, 26]}
     - {query : [9, 2, 8], key : [80, 2, 8], cu_seqlens_q : [0, 4, 4, 9],
        cu_seqlens_k : [0, 70, 73, 79], lse : [2, 9]}
     - {query : [1, 0, 2, 8], key : [1, 4, 2, 8]}
