@@ -173,11 +173,11 @@ def test_a_compile_error_names_its_cause(nvrtc):
 
 @pytest.mark.parametrize("architecture", SHARED_LIMITS)
 def test_every_tiling_fits_in_shared_memory(architecture):
-    limit = SHARED_LIMITS[architecture]
+    limit, kernels = SHARED_LIMITS[architecture], (*KERNELS, KEY_WEIGHTS)
     makers = [(tiled, dtype, width) for dtype in FLOATS for width in (32, 64, 128, None)]
     if architecture != "sm_75":
         makers += [(flash, FLOAT16, width) for width in (32, 64, 96, 128, 192, 256, 384, 512, None)]
         makers += [(flash, d, width) for d in (FLOAT32, FLOAT64) for width in (32, 64, 128, None)]
-    for kernel, (make, dtype, width), dropout in itertools.product(KERNELS, makers, (False, True)):
+    for kernel, (make, dtype, width), dropout in itertools.product(kernels, makers, (False, True)):
         variant = make(kernel, dtype, width, dropout=dropout)
         assert variant.tiling(limit).shared_bytes(kernel, dtype, variant.tensor_cores) <= limit

@@ -62,7 +62,8 @@ class _Launches:
     def __init__(self, program: Builder, problem: Problem, tensor_cores: bool) -> None:
         self.program, self.problem, self.tensor_cores = program, problem, tensor_cores
         self.group = problem.query.shape[2] // problem.key.shape[2]
-        self.rows = problem.sizes[1] * self.group  # of the longest sequence, for a key head
+        # The most that a sequence has for a key head.
+        self.rows = min(problem.sizes[1], problem.query.shape[1]) * self.group
         self.common, self.results = params.tile_problem(program, problem), params.results(problem)
         self.arguments = functools.partial(ForwardParams, problem=self.common, results=self.results)
 
@@ -98,13 +99,11 @@ class _Launches:
         return listed
 
     def add_longest(self, list_tiles: ListTiles | None = None) -> None:
-        program, problem = self.program, self.problem
+        program, problem, variant = self.program, self.problem, self.variant(self.rows)
         if hopper.takes(program, FORWARD, problem, self.tensor_cores, problem.out):
-            hopper.launch(
-                program, self.variant(self.rows), problem, self.arguments, None, list_tiles
-            )
+            hopper.launch(program, variant, problem, self.arguments, list_tiles=list_tiles)
         else:
-            self.add_portable(self.variant(self.rows), self.rows, list_tiles)
+            self.add_portable(variant, self.rows, list_tiles)
 
     def add_portable(
         self, variant: Variant, rows: int, list_tiles: ListTiles | None = None

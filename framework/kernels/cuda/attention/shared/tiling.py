@@ -25,26 +25,22 @@ TENSOR_CORE_TILES = {
         128: ((16, 48), (16, 32)),
         256: ((16, 32), (16, 32)),
     },
-    KEY_WEIGHTS: {128: ((32, 32), (32, 32))},
 }
 PLAIN_CORE_TILES = {
     FORWARD: {64: ((32, 32), (16, 32)), 128: ((16, 32), (16, 32))},
     QUERY_GRAD: {128: ((16, 32), (16, 32))},
     KEY_VALUE_GRAD: {64: ((16, 32), (16, 32)), 128: ((16, 32), (8, 32))},
-    KEY_WEIGHTS: {},
 }
 FLOAT_TENSOR_CORE_TILES = {
     FLOAT32: {
         FORWARD: {64: ((32, 32), (16, 32)), 128: ((16, 64), (16, 32))},
         QUERY_GRAD: {64: ((16, 64), (16, 32)), 128: ((16, 32), (16, 32))},
         KEY_VALUE_GRAD: {64: ((16, 32), (16, 32)), 128: ((16, 32), (16, 16))},
-        KEY_WEIGHTS: {},
     },
     FLOAT64: {
         FORWARD: {64: ((16, 32), (16, 32)), 128: ((16, 16), (16, 16))},
         QUERY_GRAD: {64: ((16, 32), (16, 16)), 128: ((16, 16), (16, 16))},
         KEY_VALUE_GRAD: {64: ((16, 16), (16, 16)), 128: ((16, 16), (16, 16))},
-        KEY_WEIGHTS: {},
     },
 }
 
@@ -134,8 +130,12 @@ def choose(
         most = min(_OTHER_WIDTHS[-1], most_columns // (2 if kernel == KEY_VALUE_GRAD else 1))
         key_width, value_width = min(key_width, most), min(value_width, most)
     widest = max(key_width, value_width)
-    pairs = (pair for top, pair in table[kernel].items() if top >= widest)
-    warp_rows, columns = next(pairs, _WIDE_TILES)[has_extras]
+    if kernel == KEY_WEIGHTS:  # it keeps no rows of output, so extras always have room
+        is_light = tensor_cores and dtype.itemsize == 2 and widest <= 128
+        warp_rows, columns = 32 if is_light else 16, 32
+    else:
+        pairs = (pair for top, pair in table[kernel].items() if top >= widest)
+        warp_rows, columns = next(pairs, _WIDE_TILES)[has_extras]
     warps = 4
     if widest > _MOST_OUTPUT_COLUMNS:
         # Shared memory holds one such block, so it needs more warps. A cut is whole products.
