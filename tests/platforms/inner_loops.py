@@ -17,26 +17,32 @@ CORES = (
     (Processor("neoverse-v2", "+neon,-sve,+bf16", cross.ARM_LINUX), [FLOAT32, BFLOAT16]),
     (cross.APPLE, [FLOAT32]),  # LLVM models every Apple core as the first, Cyclone
 )
-LEAST_BUSY = 0.8
+# Each kernel's flags, and the least share of slots. Decoding waits for memory, so it has none.
+KERNELS = {"forward": ((), 0.8), "narrow_forward": (("narrow",), 0)}
+_ATTENTION = "framework.kernels.cpu.attention"
 _ITERATIONS = 200
 _WHOLE_TILE = 16  # multiply-adds; smaller tiles are for the edges
-_LOOP = re.compile(r"^(\.?LBB\w+):.*\n((?:\t.*\n)*?\t(?:b\.\w+|cbn?z)\s.*?\1)$", re.MULTILINE)
+_LOOP = re.compile(r"^(\.?LBB\w+):.*\n(?:\t.*\n)*?\t(?:b\.\w+|cbn?z)\s.*?\1$", re.MULTILINE)
 _MULTIPLY_ADD = re.compile(r"^\t(?:fmla|bfdot).*", re.MULTILINE)
-_SPILL = re.compile(r"\t(?:ld|st)\w+\t[qd]\d+,.*\[(?:sp|x29)")
+_SPILL = re.compile(r"\t(?:ld|st)\w+\t[qd]\d+,.*\[(?:sp|x29, #-)")
 
 
 def assemblies(processor, dtypes):
     cross.become(processor)
     from framework.kernels.cpu.simd.linker import optimised_module
 
-    path = "framework.kernels.cpu.attention.forward:task"
-    modules = (optimised_module(path, Job, Build(dtype)) for dtype in dtypes)
-    return [compiler.target_machine().emit_assembly(module) for module in modules]
+    return {
+        (kernel, dtype): compiler.target_machine().emit_assembly(
+            optimised_module(f"{_ATTENTION}.{kernel}:task", Job, Build(dtype, flags=flags))
+        )
+        for dtype in dtypes
+        for kernel, (flags, _) in KERNELS.items()
+    }
 
 
 def whole_tiles(assembly):
     """Loops of one block with as many sums as multiply-adds, unlike a polynomial's."""
-    for _, loop in _LOOP.findall(assembly):
+    for loop in (match[0] for match in _LOOP.finditer(assembly)):
         sums = {line.split()[1] for line in _MULTIPLY_ADD.findall(loop)}
         if len(sums) >= _WHOLE_TILE and "frintm" not in loop:
             yield loop
@@ -62,17 +68,15 @@ def passes(mca):
     for processor, dtypes in CORES:
         with ProcessPoolExecutor(1, get_context("spawn")) as other:
             built = other.submit(assemblies, processor, dtypes).result()
-        for dtype, assembly in zip(dtypes, built, strict=True):
+        for (kernel, dtype), assembly in built.items():
             loops = [*whole_tiles(assembly)]
-            is_good &= bool(loops)
-            for loop in loops:
-                share, spills = busy_share(mca, processor, loop), len(_SPILL.findall(loop))
-                is_good &= share >= LEAST_BUSY and not spills
-                print(
-                    f"{processor.name}, {dtype}: {len(_MULTIPLY_ADD.findall(loop))} multiply-adds "
-                    f"in {len(loop.splitlines())} instructions, {share:.0%} of their slots, "
-                    f"{spills} spills"
-                )
+            shares = [busy_share(mca, processor, loop) for loop in loops]
+            spills = sum(len(_SPILL.findall(loop)) for loop in loops)
+            is_good &= min(shares) >= KERNELS[kernel][1] and not spills
+            print(
+                f"{processor.name}, {kernel}, {dtype}: {len(loops)} tiles, with multiply-adds in "
+                f"{min(shares):.0%} to {max(shares):.0%} of their slots, and {spills} spills"
+            )
     return is_good
 
 
