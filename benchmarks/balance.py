@@ -25,7 +25,7 @@ from framework.kernels.cpu.attention import schedule
 from framework.kernels.cpu.attention.records import BLOCK, FEW_TILES, LEAF_BLOCKS, Job, Tiling
 from framework.kernels.cpu.host.launch import KernelLaunch
 from framework.kernels.cpu.host.records import JOB_OFFSET, ArrayRecord
-from framework.runtime import programs
+from framework.runtime import frame, programs
 
 THREADS = (8, 64)
 
@@ -143,6 +143,7 @@ def launches(call: Callable[[], Any], threads: int) -> list[Tasks]:
     try:
         with (
             mock.patch.object(KernelLaunch, "starter", starter),
+            mock.patch.object(frame, "chained", list),
             mock.patch.object(programs, "_entries", OrderedDict()),
         ):
             call()
