@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 import framework
 from benchmarks import (
+    generate_batch,
     idle,
     key_weights,
     language_model,
@@ -29,7 +30,12 @@ from benchmarks.best import roster
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 # The suites that list their own rows.
-_MODULES = {"key_weights": key_weights, "language_model": language_model, "products": products}
+_MODULES = {
+    "generate_batch": generate_batch,
+    "key_weights": key_weights,
+    "language_model": language_model,
+    "products": products,
+}
 SUITES = ("table", "best", "serving", "tensors", "flex", "models", "sweep", "avx2", *_MODULES)
 # Libraries read these as they load, so the suite runs in a process of its own.
 _ONLY_AVX2 = {

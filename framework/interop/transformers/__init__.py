@@ -11,6 +11,8 @@ def register_with_transformers() -> None:
         raise ImportError(f"register_with_transformers needs transformers: {error}") from error
     from framework.interop.transformers.attention import attention_forward
     from framework.interop.transformers.masks import make_mask
+    from framework.interop.transformers.paged import install
 
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, make_mask)
+    install(NAME)

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 
 from framework.interop.transformers.lazy_mask import Band, LazyMask
+from framework.interop.transformers.paged import attend
 from framework.ops import attention
 
 _REFUSED = {
     "output_attentions": "the weights are never built",
     "head_mask": "the weights are never built",
     "block_indices": "a selection of key blocks is not supported",
-    "cache": "continuous batching is not supported",
+    "cache": "this release's continuous batching is not supported",
 }
 
 
@@ -80,6 +81,14 @@ def attention_forward(
         if options.get(name) is not None and options[name] is not False:
             _refuse(name, reason)
 
+    if isinstance(scaling, torch.Tensor):  # it may be learned
+        query, scaling = (query * scaling).to(query.dtype), 1.0
+    if "write_index" in options:
+        if not (attention_mask is position_bias is sinks is None):
+            _refuse("a mask, a bias or a sink for each query", "continuous batching packs the keys")
+        named = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout}
+        return attend(query, key, value, sliding_window, options, **named), None
+
     mask, band = attention_mask, Band()
     if mask is None:
         if options.get("indices") is not None:
@@ -94,8 +103,6 @@ def attention_forward(
         mask = _both(mask, _same_sequence(query, key, options))
     if position_bias is not None:
         mask = _both(mask, position_bias)
-    if isinstance(scaling, torch.Tensor):  # it may be learned
-        query, scaling = (query * scaling).to(query.dtype), 1.0
     if query.shape[0] != key.shape[0]:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
 
