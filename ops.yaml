@@ -445,6 +445,18 @@
        raises : ValueError, match : None for open}
     - {query : [1, 3, 2, 8], key : [1, 4, 2, 8], value : [1, 4, 2, 8], alibi_slopes : [3],
        raises : ValueError, match : alibi_slopes}
+    - {query : [44, 4, 16], key : [80, 2, 16], value : [80, 2, 16], causal : true, sinks : [4],
+       cu_seqlens_q : [1, 38, 38, 39, 42], cu_seqlens_k : [0, 70, 73, 78, 78], return_lse : true}
+    - {query : [6, 4, 16], key : {shape : [5, 4, 2, 16], dtype : int8, high : 100},
+       value : {shape : [5, 4, 2, 16], dtype : float8_e4m3fn}, k_scale : 0.01, v_scale : [0.5, 2],
+       cu_seqlens_q : [0, 5, 6], block_table : [[4, 0, 2], [3, -1, -1]], kv_lens : [9, 2],
+       mask : {shape : [2, 1, 5, 9], dtype : bool}}
+    - {query : [1, 3, 2, 8], key : {shape : [1, 4, 2, 8], dtype : int8}, value : [1, 4, 2, 8],
+       raises : ValueError, match : needs k_scale}
+    - {query : [1, 3, 2, 8], key : [1, 4, 2, 8], value : [1, 4, 2, 8], v_scale : [1, 2, 3],
+       raises : ValueError, match : v_scale must broadcast}
+    - {query : [3, 2, 8], key : [1, 4, 2, 8], value : [1, 4, 2, 8], cu_seqlens_q : [0, 4],
+       raises : ValueError, match : cu_seqlens_q}
 
 - backward_op : attention_grad
   forward : attention
@@ -471,10 +483,13 @@
   doc : |
     Combine two results of `attention(..., return_lse=True)` for the same queries.
 
+    They may be packed, with `out` as `[tokens, heads, head size]` and `lse` as `[heads, tokens]`.
+
     Returns `(out, lse)` for the union of both key sets. Give `sinks` to only one of the two calls.
   samples :
     - {out_a : [2, 5, 3, 9], lse_a : {shape : [2, 3, 5], dtype : float32, hidden : 0.3},
        out_b : [2, 5, 3, 9], lse_b : {shape : [2, 3, 5], dtype : float32}}
+    - {out_a : [21, 3, 9], lse_a : [3, 21], out_b : [21, 3, 9], lse_b : [3, 21]}
     - {out_a : [2, 0, 3, 8], lse_a : [2, 3, 0], out_b : [2, 0, 3, 8], lse_b : [2, 3, 0]}
     - {out_a : [2, 5, 3, 8], lse_a : [2, 5, 3], out_b : [2, 5, 3, 8], lse_b : [2, 3, 5],
        raises : ValueError, match : lse_a must be}
@@ -530,6 +545,12 @@
     - {key_cache : [2, 4, 1, 8], value_cache : [2, 4, 1, 8], key : [1, 2, 1, 8],
        value : [1, 2, 1, 8], block_table : [[0, 2]], kv_lens : [5], raises : ValueError,
        match : page number}
+    - {key_cache : [4, 4, 2, 8], value_cache : [4, 4, 2, 8], key : [7, 2, 8], value : [7, 2, 8],
+       block_table : [[3, 0], [-1, -1], [2, 1]], kv_lens : [6, 0, 8], cu_seqlens_q : [0, 5, 5, 6],
+       k_scale : 0.5, v_scale : [2, 4]}
+    - {key_cache : [2, 4, 1, 8], value_cache : [2, 4, 1, 8], key : [1, 2, 1, 8], k_scale : 0,
+       value : [1, 2, 1, 8], block_table : [[0, 1]], kv_lens : [5], raises : ValueError,
+       match : k_scale must be finite}
 
 - op : key_weights
   args : (Tensor query, Tensor key, Tensor lse = None, *, Tensor mask = None, bool causal = false,

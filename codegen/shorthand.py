@@ -8,12 +8,15 @@ from .model import Arg, Backward, Function, Kernels, Op, Output, Variant
 from .source import Node
 
 KEYS = ("op", "args", "optional", "let", "score", "keep", "doc", "samples")
+_SERVING = {
+    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), "IntArray"),
+    **dict.fromkeys(("k_scale", "v_scale"), "FloatArray"),
+}
 # Arguments that mean what they mean to `attention`, and their types there.
 _STANDARD = {
     **dict.fromkeys(("query", "key", "value", "mask", "sinks"), "Tensor"),
     **dict.fromkeys(("kv_lens", "q_offset", "block_table"), "IntArray"),
-    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), "IntArray"),
-    **dict.fromkeys(("k_scale", "v_scale"), "FloatArray"),
+    **_SERVING,
     "causal": "bool",
     "return_lse": "bool",
     "scale": "float",
@@ -32,11 +35,12 @@ def expand(name: str, args: tuple[Arg, ...], variant: Variant, fields: Mapping[s
         raise node.error("a variant's arguments begin `Tensor query, Tensor key, Tensor value`")
     hooks = [hook for _, hook in variant.hooks]
     used = {n for hook in hooks for n in (*hook.reals, *hook.ints, *(t.name for t in hook.tensors))}
+    own = used & _SERVING.keys()  # see `Variant.borrowed`
     drops = any(arg.name == "dropout_p" for arg in args)
     for arg in args:
         if arg.name in _OUTPUTS or (drops and arg.name == "fixed_seed_offset"):
             raise node.error(f"the name {arg.name!r} is taken by attention itself; rename it")
-        if _STANDARD.get(arg.name, arg.type) != arg.type:
+        if _STANDARD.get(arg.name, arg.type) != arg.type and arg.name not in own:
             raise node.error(
                 f"{arg.name!r} must be of type {_STANDARD[arg.name]}, as in `attention`"
             )
@@ -68,7 +72,7 @@ def expand(name: str, args: tuple[Arg, ...], variant: Variant, fields: Mapping[s
         Kernels("attention", ()),
         optional=("lse_grad",) if "return_lse" in names else (),
     )
-    growing = {name: axis for name, axis in ATTENTION_AXES.items() if name in names}
+    growing = {name: axis for name, axis in ATTENTION_AXES.items() if name in {*names} - own}
     return Op(
         name,
         args,

@@ -365,7 +365,12 @@ def variable_length_memory_efficient_attention(
         {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'kv_lens'},
         {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'softcap': 0.0, 'raises': 'ValueError', 'match': 'softcap'},
         {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'window': [-1, -1], 'raises': 'ValueError', 'match': 'None for open'},
-        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'alibi_slopes': [3], 'raises': 'ValueError', 'match': 'alibi_slopes'})))
+        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'alibi_slopes': [3], 'raises': 'ValueError', 'match': 'alibi_slopes'},
+        {'query': [44, 4, 16], 'key': [80, 2, 16], 'value': [80, 2, 16], 'causal': True, 'sinks': [4], 'cu_seqlens_q': [1, 38, 38, 39, 42], 'cu_seqlens_k': [0, 70, 73, 78, 78], 'return_lse': True},
+        {'query': [6, 4, 16], 'key': {'shape': [5, 4, 2, 16], 'dtype': 'int8', 'high': 100}, 'value': {'shape': [5, 4, 2, 16], 'dtype': 'float8_e4m3fn'}, 'k_scale': 0.01, 'v_scale': [0.5, 2], 'cu_seqlens_q': [0, 5, 6], 'block_table': [[4, 0, 2], [3, -1, -1]], 'kv_lens': [9, 2], 'mask': {'shape': [2, 1, 5, 9], 'dtype': 'bool'}},
+        {'query': [1, 3, 2, 8], 'key': {'shape': [1, 4, 2, 8], 'dtype': 'int8'}, 'value': [1, 4, 2, 8], 'raises': 'ValueError', 'match': 'needs k_scale'},
+        {'query': [1, 3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'v_scale': [1, 2, 3], 'raises': 'ValueError', 'match': 'v_scale must broadcast'},
+        {'query': [3, 2, 8], 'key': [1, 4, 2, 8], 'value': [1, 4, 2, 8], 'cu_seqlens_q': [0, 4], 'raises': 'ValueError', 'match': 'cu_seqlens_q'})))
 def attention(
     query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None = None, causal: bool = False,
     scale: float | None = None, window: int | tuple[int | None, int | None] | None = None,
@@ -413,12 +418,15 @@ def attention(
         infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('out_a', 'lse_a', 'out_b', 'lse_b')),
         kernels=_g.Kernels(_backward_merge_attention, ('out_a', 'lse_a', 'out_b', 'lse_b', 'lse', 'out_grad', 'lse_grad')), optional=('lse_grad',)),
     samples=({'out_a': [2, 5, 3, 9], 'lse_a': {'shape': [2, 3, 5], 'dtype': 'float32', 'hidden': 0.3}, 'out_b': [2, 5, 3, 9], 'lse_b': {'shape': [2, 3, 5], 'dtype': 'float32'}},
+        {'out_a': [21, 3, 9], 'lse_a': [3, 21], 'out_b': [21, 3, 9], 'lse_b': [3, 21]},
         {'out_a': [2, 0, 3, 8], 'lse_a': [2, 3, 0], 'out_b': [2, 0, 3, 8], 'lse_b': [2, 3, 0]},
         {'out_a': [2, 5, 3, 8], 'lse_a': [2, 5, 3], 'out_b': [2, 5, 3, 8], 'lse_b': [2, 3, 5], 'raises': 'ValueError', 'match': 'lse_a must be'})))
 def merge_attention(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor,
 ) -> tuple[Tensor, ...]:
     """Combine two results of `attention(..., return_lse=True)` for the same queries.
+
+    They may be packed, with `out` as `[tokens, heads, head size]` and `lse` as `[heads, tokens]`.
 
     Returns `(out, lse)` for the union of both key sets. Give `sinks` to only one of the two calls.
     """
@@ -435,7 +443,9 @@ def merge_attention(
     samples=({'key_cache': [6, 5, 2, 12], 'value_cache': [6, 5, 2, 7], 'key': [2, 8, 2, 12], 'value': [2, 8, 2, 7], 'block_table': [[5, 0, 3], [2, -1, -1]], 'kv_lens': [13, 4]},
         {'key_cache': [4, 4, 1, 8], 'value_cache': [4, 4, 1, 8], 'key': [2, 3, 1, 8], 'value': [2, 3, 1, 8], 'block_table': [[3, 0], [2, 1]], 'kv_lens': [6, 8], 'new_lens': [1, 3]},
         {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 0, 1, 8], 'value': [1, 0, 1, 8], 'block_table': [[1]], 'kv_lens': [2]},
-        {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 2, 1, 8], 'value': [1, 2, 1, 8], 'block_table': [[0, 2]], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'page number'})))
+        {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 2, 1, 8], 'value': [1, 2, 1, 8], 'block_table': [[0, 2]], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'page number'},
+        {'key_cache': [4, 4, 2, 8], 'value_cache': [4, 4, 2, 8], 'key': [7, 2, 8], 'value': [7, 2, 8], 'block_table': [[3, 0], [-1, -1], [2, 1]], 'kv_lens': [6, 0, 8], 'cu_seqlens_q': [0, 5, 5, 6], 'k_scale': 0.5, 'v_scale': [2, 4]},
+        {'key_cache': [2, 4, 1, 8], 'value_cache': [2, 4, 1, 8], 'key': [1, 2, 1, 8], 'k_scale': 0, 'value': [1, 2, 1, 8], 'block_table': [[0, 1]], 'kv_lens': [5], 'raises': 'ValueError', 'match': 'k_scale must be finite'})))
 def write_kv_cache(
     key_cache: Tensor, value_cache: Tensor, key: Tensor, value: Tensor, block_table: Tensor,
     kv_lens: Tensor, new_lens: Tensor | None = None, *, cu_seqlens_q: Tensor | None = None,

@@ -44,6 +44,7 @@ def run(target, op, backend=None, grad=None, wrt=None, **kwargs):
 
 def reference(op, grad=None, wrt=None, **kwargs):
     wide = _each_array(lambda x: x.astype(np.float64) if x.dtype in FLOATS else x, kwargs)
+    wide |= {name: kwargs[name] for name in ("k_scale", "v_scale") if name in kwargs}
     return run(framework.testing.CPU, op, "math", grad, wrt, **wide)
 
 

@@ -26,7 +26,7 @@ have one type, except that an integer literal may stand for a real.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from framework.base.dtypes import Tensor
 
@@ -97,6 +97,23 @@ class Variant:
     def depends_on(self, name: str) -> bool:
         """Whether giving this optional argument changes the hook."""
         return name in self.hooks[0][0]
+
+    def borrowed(self, args: dict[str, Any]) -> dict[str, Any]:
+        """`args`, without those that only share a name with one of `attention`'s for serving.
+
+        Such a one is read by an expression, and is a scale, or prefix sums for an unpacked tensor.
+        """
+        own = [name for name in ("k_scale", "v_scale") if args.get(name) is not None]
+        for name, tensor in (("cu_seqlens_q", "query"), ("cu_seqlens_k", "key")):
+            if args.get(name) is not None and args[tensor].ndim == 4:
+                own.append(name)
+        return args | {name: None for name in own if self._reads(name)}
+
+    def _reads(self, name: str) -> bool:
+        return any(
+            name in (*hook.reals, *hook.ints, *(tensor.name for tensor in hook.tensors))
+            for _, hook in self.hooks
+        )
 
     def select(self, values: dict[str, Tensor]) -> Hook | None:
         for needed, hook in self.hooks:

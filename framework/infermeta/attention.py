@@ -57,9 +57,10 @@ def _packed(outputs: Named) -> Named:
 
 def variant(hooks: Variant, /, **args: Any) -> Named:
     """`attention`, and ops that take some of its arguments along with their own."""
-    heads, kv_lens, q_offset = served_heads(args), args.get("kv_lens"), args.get("q_offset")
+    borrowed = hooks.borrowed(args)
+    heads, kv_lens, q_offset = served_heads(borrowed), args.get("kv_lens"), args.get("q_offset")
     packs_queries, packs_keys, is_paged = (
-        args.get(name) is not None for name in ("cu_seqlens_q", "cu_seqlens_k", "block_table")
+        borrowed.get(name) is not None for name in ("cu_seqlens_q", "cu_seqlens_k", "block_table")
     )
     checks.integers(kv_lens=kv_lens, q_offset=q_offset)
     checks.shape("kv_lens", kv_lens, (heads.batch,), "[batch]")
@@ -139,17 +140,18 @@ def _per_head(name: str, tensor: MetaTensor, heads: Heads) -> None:
 def merge(
     out_a: MetaTensor, lse_a: MetaTensor, out_b: MetaTensor, lse_b: MetaTensor
 ) -> tuple[MetaTensor, MetaTensor]:
-    checks.rank("out_a", out_a, BSHD)
+    checks.rank("out_a", out_a, BSHD, PACKED)
     checks.shape("out_b", out_b, out_a.shape, "shaped like out_a")
     dtype = checks.one_float_dtype(out_a=out_a, out_b=out_b)
-    batch, length, heads, size = (
-        b if a is None else a for a, b in zip(out_a.shape, out_b.shape, strict=True)
-    )
+    shape = [b if a is None else a for a, b in zip(out_a.shape, out_b.shape, strict=True)]
+    *batch, length, heads, _ = shape
+    lse = MetaTensor((*batch, heads, length), ACCUMULATOR[dtype])
     checks.floats(lse_a=lse_a, lse_b=lse_b)
-    for name, lse in (("lse_a", lse_a), ("lse_b", lse_b)):
-        checks.shape(name, lse, (batch, heads, length), "[batch, heads, length]")
-    lse = MetaTensor((batch, heads, length), ACCUMULATOR[dtype])
-    return MetaTensor((batch, length, heads, size), dtype), lse
+    for name, given in (("lse_a", lse_a), ("lse_b", lse_b)):
+        checks.shape(
+            name, given, lse.shape, "[batch, heads, length]" if batch else "[heads, tokens]"
+        )
+    return MetaTensor(shape, dtype), lse
 
 
 def write_cache(

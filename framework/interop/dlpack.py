@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from framework.base.devices import Device
-from framework.base.dtypes import BFLOAT16, Tensor
+from framework.base.dtypes import BFLOAT16, FLOAT8, Tensor
 from framework.base.registry import Op
 from framework.kernels.cuda.host.context import OnDevice
 from framework.kernels.cuda.host.graphs import is_capturing
@@ -67,9 +67,9 @@ class DLPackLibrary(Adapter):
                 with _idle_gpu(ordinal) as cupy:
                     return cupy.from_dlpack(tensor)
             if code in _HOST_DEVICES:
-                # NumPy imports no bfloat16 through DLPack.
-                is_bfloat16 = getattr(tensor, "dtype", None) == BFLOAT16
-                return np.asarray(tensor) if is_bfloat16 else np.from_dlpack(tensor)
+                # NumPy imports neither of these through DLPack.
+                is_foreign = getattr(tensor, "dtype", None) in (BFLOAT16, FLOAT8)
+                return np.asarray(tensor) if is_foreign else np.from_dlpack(tensor)
         except (AttributeError, BufferError, RuntimeError) as error:
             raise TypeError(f"cannot be read through DLPack: {error}") from error
         raise TypeError(f"must be on the CPU or a CUDA device, got DLPack device type {code}")

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from framework.base.devices import CPU, Device
-from framework.base.dtypes import BFLOAT16, FLOAT16, Tensor
+from framework.base.dtypes import BFLOAT16, FLOAT8, FLOAT16, Tensor
 from framework.base.registry import Op
 from framework.base.view import ALIGNMENT
 from framework.interop.autocast import autocast
@@ -68,6 +68,8 @@ class PaddleLibrary(Adapter):
         if not tensor.is_dense() or tensor.is_dist():
             raise TypeError("must be a dense tensor on one device")
         tensor = tensor.detach()
+        if tensor.dtype == paddle.float8_e4m3fn:  # which neither NumPy nor CuPy imports
+            return self.to_array(tensor.view("int8")).view(FLOAT8)
         if tensor.place.is_gpu_place():
             return importlib.import_module("cupy").from_dlpack(paddle.to_dlpack(tensor))
         if not tensor.place.is_cpu_place():

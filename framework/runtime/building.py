@@ -10,7 +10,6 @@ from framework.base.dtypes import is_float
 from framework.base.hooks import NO_GRADIENT, BadInputError
 from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT, Kernel, Op, Output, lookup, resolve
 from framework.base.view import View
-from framework.infermeta.meta_tensor import MetaTensor
 from framework.kernels.cuda.host.graphs import is_capturing
 from framework.kernels.program import Allocation, Builder
 from framework.runtime.frame import Routine
@@ -128,7 +127,7 @@ def _checked(op: Op, plan: Plan, values: Sequence[Any]) -> dict[str, Any]:
     return named | {arg.name: plan.metas[arg.name] for _, arg in op.attributes}
 
 
-def _gradient_room(plan: Plan, output: Output, meta: MetaTensor) -> Allocation:
+def _gradient_room(plan: Plan, output: Output, meta: Any) -> Allocation:
     return Allocation(meta.shape, meta.dtype, output.is_zeroed(plan.metas) or not plan.has_work)
 
 

@@ -71,7 +71,7 @@ def growth_of(op: Op, key: list[Any]) -> Growth | None:
         if (layout := key[position]) is None:
             continue
         shape, strides, dtype, place = layout
-        if position in op.forward_positions.factors:  # one for each row: it lacks the last axis
+        if is_scale := position in op.forward_positions.factors:  # it lacks the last axis
             if len(shape) < 3 - axis or shape[axis - 3] == 1:
                 continue
             if len(shape) != 3 or shape[axis] != length or (cache[3] and not place):
@@ -79,7 +79,7 @@ def growth_of(op: Op, key: list[Any]) -> Growth | None:
             shape, strides = (*shape, 1), (*strides, 0)
         if len(shape) == 4 and shape[axis] == length:
             first, second, third, last = strides
-            if place and axis % 4 != 3:  # rows that grow are never read in aligned chunks
+            if place and axis % 4 != 3 and not is_scale:  # the others are read one by one
                 place = place, first % ALIGNMENT, second % ALIGNMENT, third % ALIGNMENT
             others = shape[axis - 1], shape[axis - 2], shape[axis - 3]
             key[position] = others, not first, not second, not third, last, dtype, place

@@ -56,6 +56,12 @@ def _nested_like(result: Any, flat: Iterator[Any]) -> Any:
     return [_nested_like(each, flat) for each in result] if is_nested else next(flat, None)
 
 
+def _widened(op: Op, kwargs: Kwargs) -> Kwargs:
+    """For the reference. A `FloatArray` is float32 in any call."""
+    factors = {arg.name for arg in op.args if arg.type == "FloatArray"}
+    return _map_arrays(_widen, kwargs) | {n: x for n, x in kwargs.items() if n in factors}
+
+
 def _widen(array: Tensor) -> Tensor:
     return array.astype(FLOAT64 if array.dtype in FLOATS else array.dtype)
 
@@ -133,10 +139,10 @@ class Case:
             _require(np.array_equal(actual, expected), f"{label} differs")
 
     def expected(self, kwargs: Kwargs | None = None) -> list[Tensor | None]:
-        return self.reference().forward(_map_arrays(_widen, kwargs or self.kwargs()))
+        return self.reference().forward(_widened(self.op, kwargs or self.kwargs()))
 
     def expected_gradients(self, kwargs: Kwargs, grads: Sequence[Tensor]) -> Kwargs:
-        return self.reference().backward(_map_arrays(_widen, kwargs), _mapped(_widen, [*grads]))
+        return self.reference().backward(_widened(self.op, kwargs), _mapped(_widen, [*grads]))
 
     def has_gradients(self) -> bool:
         op, args = bound(self.op, **self.kwargs())
@@ -195,7 +201,7 @@ def check_forward(case: Case) -> None:
     _require(all(x is None or device_of(x) == home for x in outputs), "an output changed device")
     for index, pair in enumerate(zip(case.to_host(outputs), case.expected(), strict=True)):
         case.compare(*pair, f"output {index}")
-    written = {output.inplace for output in case.op.outputs}
+    written = {*(output.inplace for output in case.op.outputs), *case.op.may_write}
     for name, before in _by_member(kwargs).items():
         if isinstance(before, np.ndarray) and list_of(name) not in written:
             after = case.target.to_host(_by_member(inputs)[name])
@@ -242,7 +248,7 @@ def _replaced(by_id: dict[int, Tensor], array: Tensor) -> Tensor:
 
 
 def _check_by_differences(case: Case, grads: Sequence[Tensor], found: Kwargs) -> None:
-    kwargs, rng = _map_arrays(_widen, case.kwargs()), np.random.default_rng(2)
+    kwargs, rng = _widened(case.op, case.kwargs()), np.random.default_rng(2)
     for name, gradient in found.items():
         direction = rng.standard_normal(gradient.shape)
         target, sides = _by_member(kwargs)[name], []

@@ -26,8 +26,8 @@ def _tensor(arg: Arg, recipe: Any, dtype: DType, rng: np.random.Generator) -> Te
     if dtype == BOOL:
         return np.asarray(rng.random(shape) >= recipe.get("hidden", 0.3))
     if dtype.kind in "iu":
-        values = rng.integers(0, recipe.get("high", 2), shape, dtype)
-        return np.sort(values, axis=recipe["sorted"]) if "sorted" in recipe else values
+        drawn = rng.integers(0, recipe.get("high", 2), shape, dtype)
+        return np.sort(drawn, axis=recipe["sorted"]) if "sorted" in recipe else drawn
     values = rng.standard_normal(shape) * float(recipe.get("scale", 1))
     return np.where(rng.random(shape) < recipe.get("hidden", 0), -np.inf, values).astype(dtype)
 

@@ -10,6 +10,8 @@ from framework.base.registry import HOST_TYPES, OPS, Op, resolve
 from framework.interop.torch import custom_ops
 from framework.runtime.selection import SDPBackend, backend_name
 
+_NUMBERS = (int, float, list, tuple)
+
 
 @torch.compiler.assume_constant_result
 def _located(path: str) -> tuple[str, str]:
@@ -29,6 +31,13 @@ def _untraced(op: Op, args: list[Any]) -> Any:
     return custom_ops.custom_op(op).call(op.unpacked(args))
 
 
+def _factors(given: Any) -> torch.Tensor:
+    """In a product a number stays an input of the graph, where `full` would fix its value."""
+    if isinstance(given, list | tuple):
+        return torch.stack([_factors(number) for number in given])
+    return torch.ones((), dtype=torch.float32, device="cpu") * given
+
+
 def call(op: Op, args: list[Any]) -> Any:
     if torch.autograd.forward_ad._current_level >= 0:
         return _untraced(op, args)
@@ -42,6 +51,8 @@ def call(op: Op, args: list[Any]) -> Any:
     for position in op.tensor_positions:
         if isinstance(args[position], range):
             args[position] = list(args[position])
+        elif op.args[position].type == "FloatArray" and type(args[position]) in _NUMBERS:
+            args[position] = _factors(args[position])
         elif isinstance(args[position], np.ndarray):
             if op.args[position].type not in HOST_TYPES:
                 raise TypeError(f"{op.name}: {op.args[position].name} must be a PyTorch tensor")

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from framework.base.dtypes import BFLOAT16, DType, Tensor
+from framework.base.dtypes import DType, Tensor, as_dtype
 
 _NAMES = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
-    *("float16", "bfloat16", "float32", "float64"),
+    *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn"),
 )
-NUMPY_DTYPES: dict[torch.dtype, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES}
+NUMPY_DTYPES: dict[torch.dtype, DType] = {getattr(torch, name): as_dtype(name) for name in _NAMES}
 TORCH_DTYPES = {dtype: torch_dtype for torch_dtype, dtype in NUMPY_DTYPES.items()}
+# NumPy's DLPack has neither of these and CuPy's no float8, so their bits travel as integers.
+_CARRIERS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8}
 
 
 def numpy_dtype(tensor: torch.Tensor) -> DType:
@@ -53,14 +55,15 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
 def to_array(tensor: torch.Tensor) -> Tensor:
     """Nothing is synchronised: use a CuPy array on PyTorch's current stream."""
     dtype, tensor = numpy_dtype(tensor), readable(tensor)
-    if tensor.is_cuda:
-        return importlib.import_module("cupy").from_dlpack(_Exporter(tensor).__dlpack__())
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(f"must be on the CPU or a CUDA device, got {tensor.device}")
-    # NumPy's DLPack has no bfloat16, so its bits travel as int16.
-    is_bfloat16 = tensor.dtype is torch.bfloat16
-    exporter: Any = _Exporter(tensor.view(torch.int16) if is_bfloat16 else tensor)
-    return np.from_dlpack(exporter).view(dtype) if is_bfloat16 else np.from_dlpack(exporter)
+    carrier = _CARRIERS.get(tensor.dtype)
+    exporter: Any = _Exporter(tensor if carrier is None else tensor.view(carrier))
+    if tensor.is_cuda:
+        array = importlib.import_module("cupy").from_dlpack(exporter.__dlpack__())
+    else:
+        array = np.from_dlpack(exporter)
+    return array if carrier is None else array.view(dtype)
 
 
 def _gpu_tensor(array: Tensor) -> torch.Tensor:
@@ -78,6 +81,6 @@ def _gpu_tensor(array: Tensor) -> torch.Tensor:
 def to_tensor(array: Tensor) -> torch.Tensor:
     if not isinstance(array, np.ndarray):
         return _gpu_tensor(array)
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if (dtype := TORCH_DTYPES.get(array.dtype)) in _CARRIERS:
+        return torch.from_numpy(array.view(NUMPY_DTYPES[_CARRIERS[dtype]])).view(dtype)
     return torch.from_numpy(array)

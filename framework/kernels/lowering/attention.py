@@ -224,7 +224,8 @@ def _refuse_read_pages(
     if not indices.has_only_pages(table, pool[0]):
         counts = queries if bounds is None else indices.steps_of(bounds)
         start = lengths.astype(INT64) - counts if offset is None else offset.astype(INT64)
-        indices.refuse_bad_pages(table, lengths, pool, 0 if left is None else start - left)
+        firsts = 0 if left is None else np.where(counts, start - left, lengths.astype(INT64))
+        indices.refuse_bad_pages(table, lengths, pool, firsts)
 
 
 def _with_batch_axes(args: dict[str, Any]) -> dict[str, Any]:
@@ -271,6 +272,7 @@ def _add_sequences(program: Builder, problem: Problem, args: dict[str, Any]) -> 
 
 def variant(program: Builder, hooks: Variant, args: dict[str, Any]) -> Problem:
     """`attention`, and ops that take some of its arguments along with their own."""
+    hook, args = hooks.bind(**args), hooks.borrowed(args)
     batched = _with_batch_axes(args)
     problem = _with_hook(program, batched, args.get("scale"), args.get("dropout_p"))
     problem.left, problem.right = _sides(args.get("window"), args.get("causal", False))
@@ -282,7 +284,7 @@ def variant(program: Builder, hooks: Variant, args: dict[str, Any]) -> Problem:
     if isinstance(problem.offset, View) and problem.offset.shape != problem.sizes[:1]:
         program.copy(each := program.empty(problem.sizes[:1], INT64), problem.offset)
         problem.offset = each
-    problem.hook = hooks.bind(**args)
+    problem.hook = hook
     return problem
 
 

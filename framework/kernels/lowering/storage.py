@@ -41,7 +41,8 @@ def backward_in_one_dtype(
     """Runs a backend's `backward` on copies in the accumulator dtype, which holds them all."""
     real = ACCUMULATOR[problem.query.dtype]
     scales = {"query": None, "key": problem.key_scale, "value": problem.value_scale}
-    copies, sums = {}, {}
+    copies: dict[str, Tensor] = {}
+    sums: dict[str, Tensor] = {}
     for name, scale in scales.items():
         if (stored := getattr(problem, name)).dtype != real or scale is not None:
             copies[name], sums[name] = (program.zeros(stored.shape, real) for _ in range(2))

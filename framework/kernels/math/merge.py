@@ -7,8 +7,8 @@ from framework.base.dtypes import Tensor
 
 
 def _per_row(figure: Tensor) -> Tensor:
-    """`[B, H, S]` lined up with `[B, S, H, D]`."""
-    return figure.transpose(0, 2, 1)[..., None]
+    """`[B, H, S]` lined up with `[B, S, H, D]`. Packed rows have no `B`."""
+    return figure.swapaxes(-1, -2)[..., None]
 
 
 def _shares(lse_a: Tensor, lse_b: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,8 +45,8 @@ def backward(
 ) -> None:
     share_a, share_b, _ = _shares(lse_a, lse_b, lse)
     out_grad = out_grad.astype(lse.dtype, copy=False)
-    gap = (out_grad * (out_a.astype(lse.dtype) - out_b.astype(lse.dtype))).sum(axis=3)
-    pull = share_a * share_b * gap.transpose(0, 2, 1)
+    gap = (out_grad * (out_a.astype(lse.dtype) - out_b.astype(lse.dtype))).sum(axis=-1)
+    pull = share_a * share_b * gap.swapaxes(-1, -2)
     total_grad = 0 if lse_grad is None else lse_grad
     results = (
         *(out_grad * _per_row(share_a), share_a * total_grad + pull),

@@ -113,8 +113,10 @@ def _forward(program: Builder, problem: Problem, exact: bool = False) -> None:
 def _sink_grad(sinks: Tensor, state: Tensor, delta: Tensor, grad: Tensor) -> None:
     maximum, total = state[..., 0], state[..., 1]
     with np.errstate(all="ignore"):
-        weight = np.where(
-            total == 0, 0, np.exp(sinks.astype(state.dtype)[:, None] - maximum) / total
+        weight = np.where(  # a row in no sequence has no state
+            (total == 0) | (delta == 0),
+            0,
+            np.exp(sinks.astype(state.dtype)[:, None] - maximum) / total,
         )
     grad[...] = -(weight * delta).sum(axis=(0, 2), dtype=np.float64)
 
@@ -190,7 +192,8 @@ def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
         count, dtype = 1 if shared_mask is None else tasks, FLOAT64 if is_double else real
         if count > 1 or grads.mask.dtype != dtype:
             mask_copies = program.zeros((count, *grads.mask.shape), dtype)
-    delta = None if grads.sinks is None else program.empty(scores[:3], real)
+    entries, rows, heads, _ = problem.query.shape
+    delta = None if grads.sinks is None else program.zeros((entries, heads, rows), real)
     key_sums = query_sums = None
     if tiling.parts > 1:
         units = shapes.sequences * shapes.key_heads

@@ -14,6 +14,8 @@ _ELEMENT_COST = 30  # operations that take as long as one element's passes throu
 
 def _launch(program: Builder, path: str, sides: tuple[View, ...], *results: View | None) -> None:
     """`results` are the job's last fields."""
+    if sides[0].ndim == 3:  # packed rows are a batch of one
+        sides, results = tuple(x[None] for x in sides), tuple(x and x[None] for x in results)
     out_a, lse_a, out_b, lse_b = sides
     job = MergeJob(out_a, lse_a, out_b, lse_b, KINDS[lse_a.dtype], KINDS[lse_b.dtype], *results)
     (batch, length, heads, _), vector_bytes = out_a.shape, processor().vector_bytes
