@@ -36,7 +36,7 @@ class Memory:
     # the rise from one to the next.
     ceiling: int | None = None
     steepest: int | None = None
-    is_watched: bool = False  # a small `IntArray` on the host; see `Program.preparations`
+    is_watched: bool = False  # a small `IntArray` on the host; see `program.Preparation`
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:

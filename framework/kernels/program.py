@@ -71,19 +71,28 @@ class Call(NamedTuple):
         return f"Python: {module}.{getattr(function, '__name__', type(function).__name__)}"
 
 
+class Preparation(Call):
+    """A step that follows from small index arrays alone. A frame keeps its result.
+
+    A model's layers share their indices, so it is skipped while those keep their values.
+    """
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, if the indices have changed"
+
+
 class Program(NamedTuple):
     device: Device
     given_slots: int  # the inputs' addresses, and then a growing cache's length and strides
     apart: tuple[tuple[int, int, range], ...]  # two inputs, and the distances at which they overlap
     filled: tuple[int, ...]  # the inputs, among those in an op's `may_write`, that it writes
     checks: tuple[Call, ...]  # of host inputs, before anything is allocated
-    # Steps that follow from the `watched` inputs alone, and whose results a frame keeps. A model's
-    # layers share their indices, so these are skipped while those keep their values.
-    preparations: tuple[Call, ...]
-    watched: tuple[int, ...]
-    kept_bytes: int
+    watched: tuple[int, ...]  # the inputs that its preparations read
     outputs: tuple[Allocation, ...]  # they take the slots after the given ones
     numbers: tuple[View, ...]  # host integers, whose values take the slots after those
+    kept_bytes: int
     scratch_bytes: int
     zeroed_bytes: int
     temporaries: Mapping[Memory, Allocation]
@@ -97,7 +106,6 @@ class Program(NamedTuple):
             [
                 *self.notes,
                 *(f"check in {check}" for check in self.checks),
-                *(f"for new indices, {step}" for step in self.preparations),
                 *steps,
                 f"outputs: {sum(output.nbytes for output in self.outputs):,} bytes",
                 f"scratch: {self.scratch_bytes + self.zeroed_bytes:,} bytes",
@@ -138,7 +146,6 @@ class Builder(ABC):
         self._apart: list[tuple[int, int, range]] = []
         self._filled: list[int] = []
         self._checks: dict[Call, None] = {}
-        self._preparations: list[Call] = []
         self._watched: dict[int, None] = {}
         self._outputs: list[Allocation] = []
         self._numbers: list[View] = []
@@ -219,12 +226,13 @@ class Builder(ABC):
             self.call(function, *args)
 
     def _follows_from_indices(self, args: Sequence[Any]) -> bool:
-        return self.device is CPU and all(map(_is_remembered, args))
+        has_views = any(isinstance(arg, View) for arg in args)
+        return self.device is CPU and has_views and all(map(_is_remembered, args))
 
     def _prepare(self, function: Callable[..., None], *args: Any) -> None:
         inputs = (x for x in args if isinstance(x, View) and x.memory.is_input)
         self._watched |= dict.fromkeys(view.address.index for view in inputs)
-        self._preparations.append(Call(function, args))
+        self._steps.append(Preparation(function, args))
 
     def keep_apart(self, source: View, target: View) -> None:
         """If the inputs may overlap, the call runs on a copy of `source`."""
@@ -302,7 +310,6 @@ class Builder(ABC):
             apart=tuple(self._apart),
             filled=tuple(self._filled),
             checks=tuple(self._checks),
-            preparations=tuple(self._preparations),
             watched=tuple(self._watched),
             kept_bytes=self._most[KEPT],
             outputs=tuple(self._outputs),

@@ -32,6 +32,7 @@ from framework.kernels.program import (
     Allocation,
     Call,
     Encoded,
+    Preparation,
     Program,
     Record,
     Word,
@@ -92,15 +93,16 @@ def _lines(
     routine: Routine, made: list[int], words: dict[int, Word], calls_python: bool
 ) -> Iterator[str]:
     program, inputs, given = routine.program, routine.inputs, routine.program.given_slots
+    steps = list(enumerate(program.steps))
     yield "".join(f"slot{slot}, " for slot in range(given)) + "= words"
-    if needs_arrays := calls_python or program.checks or program.preparations:
+    if needs_arrays := calls_python or program.checks or program.watched:
         yield from (f"tensors[{slot}] = values[{position}]" for slot, position in enumerate(inputs))
     yield from (f"check{number}()" for number in range(len(program.checks)))
-    if program.preparations:
+    if program.watched:
         yield f"tensors[{KEPT}] = tensor_kept"
         seen = ", ".join(f"values[{inputs[slot]}].tobytes()" for slot in program.watched)
         yield f"if (seen := [{seen}]) != prepared:"
-        yield from (f"    prepare{number}()" for number in range(len(program.preparations)))
+        yield from (f"    step{n}()" for n, step in steps if type(step) is Preparation)
         yield "    prepared[:] = seen"
     for slot in made:
         yield "tensor{0}, slot{0} = make{0}()".format(_name(slot))
@@ -113,7 +115,7 @@ def _lines(
         slots = range(first_number + len(program.numbers))
         yield f"arrays.words = [{', '.join(f'slot{slot}' for slot in slots)}]"
     yield from _filling(words)
-    yield from (f"step{number}()" for number in range(len(program.steps)))
+    yield from (f"step{n}()" for n, step in steps if type(step) is not Preparation)
     if SCRATCH in made and program.device is CPU:
         yield "temporaries.give_back((tensor_scratch, slot_scratch))"
     if needs_arrays:
@@ -159,14 +161,13 @@ def load(routine: Routine, adapter: "Adapter") -> Frame:
         **{f"check{number}": arrays.check(check) for number, check in enumerate(program.checks)},
         **{f"encode{at}": x.encode for at, x in nonzero.items() if type(x) is Encoded},
     }
-    if program.preparations:
+    if program.watched:
         names["tensor_kept"], names["slot_kept"] = aligned_bytes(program.kept_bytes, zeroed=True)
-        names |= {f"prepare{n}": arrays.step(step) for n, step in enumerate(program.preparations)}
-        names["prepared"] = [None]
+        names["prepared"] = []
     for number, step in enumerate(program.steps):
         names[f"step{number}"] = (
             arrays.step(step) if isinstance(step, Call) else step.starter(words, team)
         )
-    calls_python = any(isinstance(step, Call) for step in program.steps)
+    calls_python = any(type(step) is Call for step in program.steps)
     exec(_compiled("\n    ".join(_lines(routine, [*makers], nonzero, calls_python))), names)
     return Frame(names.pop("run"), calls_python)

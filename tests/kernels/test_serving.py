@@ -250,7 +250,8 @@ def test_layers_share_the_work_on_their_indices(builds):
         name: np.asarray(x, np.int32) if type(x) is list else x for name, x in paged_call().items()
     }
     steps = framework.explain(framework.attention, **call).program.steps
-    assert all(str(step).startswith("CPU kernel") for step in steps)
+    in_python = [str(step) for step in steps if str(step).startswith("Python")]
+    assert in_python and all(step.endswith("if the indices have changed") for step in in_python)
     for name, index, value in [("kv_lens", 0, 6), ("kv_lens", 0, 5), ("block_table", (1, 0), 2)]:
         call[name][index] = value
         for _ in range(2):
