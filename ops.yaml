@@ -1100,3 +1100,359 @@
        ffn_ln_scales : null, ffn_ln_biases : null, ffn1_biases : null, ffn2_biases : null,
        linear_weights : [*weight], ffn1_weights : [*weight], ffn2_weights : [*weight],
        raises : ValueError, match : number of key heads}
+
+- op : fused_rotary_position_embedding
+  args : (Tensor q, Tensor k = None, Tensor v = None, Tensor sin = None, Tensor cos = None,
+          IntArray position_ids = None, bool use_neox_rotary_style = true, bool time_major = false,
+          float rotary_emb_base = 10000.0)
+  output : Tensor(out_q), Tensor(out_k), Tensor(out_v)
+  infer_meta :
+    func : rotary.embedding
+    param : [q, k, v, sin, cos, position_ids, time_major, rotary_emb_base]
+  kernel :
+    lower : lowering.rotary.embedding
+    growing : {sin : 1, cos : 1}
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.rotation_launch.rotate}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.rowwise.rotation.rotate}
+      - {device : [cpu, cuda], backend : math, run : math.rotation.rotate}
+  backward : fused_rotary_position_embedding_grad
+  doc : |
+    Turn each pair of channels of `q`, `k` and `v` by an angle that grows with the token's position.
+
+    - `q`, `k`, `v`: `[batch, length, heads, head size]`, or with `time_major`, the length first.
+    - `sin`, `cos`: `[positions, width]` or `[1 or batch, positions, 1, width]`, of any float dtype,
+      with a column for each channel. Channels past `width` are copied. Without tables, pair `n`
+      turns by `position * rotary_emb_base ** (-2 * n / head size)`, worked out in float64.
+    - `position_ids`: `[1 or batch, length]`. By default a token's position is its row.
+    - `use_neox_rotary_style`: True pairs neighbouring channels, and False pairs the two halves.
+
+    Returns `(q, k, v)`, with None for each one that was not given. The tables get no gradient.
+  samples :
+    - {q : [2, 7, 4, 40], k : [2, 7, 2, 40], v : [2, 7, 2, 40]}
+    - {q : [2, 3, 5, 20], k : [2, 3, 1, 20], sin : [1, 11, 1, 20], cos : [1, 11, 1, 20],
+       position_ids : [[10, 0, 4], [3, 3, 9]], use_neox_rotary_style : false}
+    - {q : [5, 2, 2, 23], k : [5, 2, 1, 23], sin : {shape : [6, 18], dtype : float32},
+       cos : {shape : [6, 18], dtype : float32}, time_major : true}
+    - {q : [2, 2, 1, 64], position_ids : [[1000000, 65537]], use_neox_rotary_style : false,
+       rotary_emb_base : 500000.0}
+    - {q : [0, 3, 2, 8], k : [0, 3, 2, 8]}
+    - {q : [1, 3, 0, 8], k : [1, 3, 2, 8]}
+    - {q : [1, 3, 2, 0], use_neox_rotary_style : false}
+    - {q : [1, 3, 2, 7], raises : ValueError, match : multiple of 2}
+    - {q : [1, 3, 3, 8], v : [1, 3, 2, 8], raises : ValueError, match : must divide}
+    - {q : [1, 3, 2, 8], sin : [3, 8], raises : ValueError, match : both sin and cos}
+    - {q : [1, 3, 2, 8], sin : [2, 8], cos : [2, 8], raises : ValueError, match : a row for each}
+    - {q : [1, 2, 2, 8], sin : [4, 8], cos : [4, 8], position_ids : [[0, 4]], raises : ValueError,
+       match : position_ids must be from 0 to 3}
+
+- backward_op : fused_rotary_position_embedding_grad
+  forward : fused_rotary_position_embedding
+  args : (Tensor q, Tensor k, Tensor v, Tensor out_q_grad, Tensor out_k_grad, Tensor out_v_grad)
+  output : Tensor(q_grad), Tensor(k_grad), Tensor(v_grad)
+  infer_meta : {func : gradient.like_inputs}
+  kernel :
+    func :
+      - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.rotation_launch.backward}
+      - {device : cuda, backend : [flash, mem_efficient], run : cuda.rowwise.rotation.backward}
+      - {device : [cpu, cuda], backend : math, run : math.rotation.backward}
+
+- op : masked_multihead_attention
+  args : (Tensor x, Tensor cache_kv = None, Tensor bias = None, Tensor src_mask = None,
+          IntArray cum_offsets = None, IntArray sequence_lengths = None,
+          Tensor rotary_tensor = None, Tensor beam_cache_offset = None, Tensor qkv_out_scale = None,
+          Tensor out_shift = None, Tensor out_smooth = None, int seq_len = 1,
+          int rotary_emb_dims = 0, bool use_neox_rotary_style = false,
+          str compute_dtype = "default", float out_scale = -1, int quant_round_type = 1,
+          float quant_max_bound = 127.0, float quant_min_bound = -127.0)
+  output : Tensor(out), Tensor(cache_kv_out), Tensor(beam_cache_offset_out)
+  inplace : (cache_kv -> cache_kv_out), (beam_cache_offset -> beam_cache_offset_out)
+  infer_meta : {func : decoding.masked}
+  kernel :
+    lower : lowering.masked.step
+    param : [x, cache_kv, bias, src_mask, sequence_lengths, rotary_tensor, beam_cache_offset,
+             qkv_out_scale, out_shift, out_smooth, rotary_emb_dims, use_neox_rotary_style,
+             out_scale, quant_round_type, quant_max_bound, quant_min_bound]
+    head_size : cache_kv
+    growing : {src_mask : 3}
+    calls_ops : true
+    func : &staged
+      - {device : cpu, backend : flash, run : cpu.stages_launch.forward, max_head_size : 256}
+      - {device : cpu, backend : mem_efficient, run : cpu.stages_launch.forward}
+      - {device : cuda, backend : flash, run : cuda.stages.forward, dtypes : [float16, bfloat16],
+         max_head_size : 256, min_capability : 80}
+      - {device : cuda, backend : mem_efficient, run : cuda.stages.forward}
+      - {device : [cpu, cuda], backend : math, run : math.stages.forward}
+  doc : |
+    One decoding step: put each sequence's new key and value in slot `t`, and attend to slots 0 to `t`.
+
+    - `x`: `[batch, (heads + 2 * key heads) * head size]`: queries, then keys, then values.
+    - `cache_kv`: `[2, batch or more, key heads, length, head size]`, which is written in place.
+    - `sequence_lengths`: `[batch]` or `[batch, 1]`, each `t`. A negative one skips its sequence.
+      Without it, `t` is the last column of `src_mask`.
+    - `src_mask`: `[batch, 1 or heads, 1, t + 1 or more]`. Float: added. Bool: True keeps.
+    - `rotary_tensor`: `[2, batch, 1, 1, head size]`, the new token's cosines and then its sines. It
+      applies if `rotary_emb_dims` is above 0. Neighbours are paired, or with
+      `use_neox_rotary_style`, the halves of each of `rotary_emb_dims` parts of a head.
+    - `beam_cache_offset`: `[batch / beams, beams, length]`, the beam whose cache holds each earlier
+      token. 0 means the sequence's own.
+    - `qkv_out_scale`, `bias`: make the input `x * qkv_out_scale + bias`. An int32 `x` is computed
+      in `compute_dtype`: `"fp16"`, `"bf16"`, `"fp32"`, `"fp64"`, or by default the cache's.
+    - `out_shift`, `out_smooth`: make the result `(out + out_shift) * out_smooth`.
+    - `out_scale`: above 0, the result is multiplied by `out_scale * quant_max_bound`, kept within
+      the bounds and stored as int8, or as float8 if `quant_max_bound` is 448. Ties round to even if
+      `quant_round_type` is 0, and away from zero if it is 1.
+    - `cum_offsets` must be None, and `seq_len` has no effect, as in Paddle.
+
+    Returns `(out, cache_kv, beam_cache_offset)`, with `out` as `[batch, heads * head size]`.
+  samples :
+    - {x : [3, 160], cache_kv : [2, 3, 2, 70, 20], bias : [8, 20], sequence_lengths : [69, -1, 0],
+       rotary_tensor : {shape : [2, 3, 1, 1, 20], dtype : float32, scale : 0.7},
+       rotary_emb_dims : 2, use_neox_rotary_style : true}
+    - {x : [2, 96], cache_kv : [2, 3, 2, 13, 16], src_mask : {shape : [2, 2, 1, 11], hidden : 0.2},
+       rotary_tensor : {shape : [2, 2, 16], scale : 0.7}, rotary_emb_dims : 1, out_shift : [32],
+       out_smooth : [32]}
+    - {x : {shape : [2, 48], dtype : int32, high : 50}, cache_kv : [2, 2, 1, 9, 16],
+       qkv_out_scale : {shape : [3, 1, 16], dtype : float32, scale : 0.02},
+       sequence_lengths : [[3], [8]], src_mask : [4, 1, 1, 12]}
+    - {x : [4, 48], cache_kv : [2, 4, 1, 5, 16], sequence_lengths : [4, 4, 2, 3],
+       beam_cache_offset : {shape : [2, 2, 5], dtype : int32, high : 2}}
+    - {x : [2, 48], cache_kv : [2, 2, 1, 3, 16], sequence_lengths : [0, 0], out_scale : 0.5}
+    - {x : [0, 48], cache_kv : [2, 0, 1, 3, 16], sequence_lengths : []}
+    - {x : [1, 32], cache_kv : [2, 1, 1, 3, 16], sequence_lengths : [1]}
+    - {x : [1, 0], cache_kv : [2, 1, 2, 3, 0], sequence_lengths : [1]}
+    - {x : [1, 48], sequence_lengths : [1], raises : ValueError, match : cache_kv is needed}
+    - {x : [1, 112], cache_kv : [2, 1, 2, 3, 16], sequence_lengths : [1], raises : ValueError,
+       match : must divide}
+    - {x : [1, 48], cache_kv : [2, 1, 0, 3, 16], sequence_lengths : [1], raises : ValueError,
+       match : must divide}
+    - {x : [1, 48], cache_kv : [2, 1, 1, 3, 16], sequence_lengths : [3], raises : ValueError,
+       match : sequence_lengths must be below 3}
+    - {x : [1, 48], cache_kv : [2, 1, 1, 3, 16], src_mask : [1, 1, 1, 4], raises : ValueError,
+       match : src_mask must have}
+    - {x : [1, 48], cache_kv : [2, 1, 1, 3, 16], sequence_lengths : [1], cum_offsets : [0],
+       raises : ValueError, match : cum_offsets}
+
+- op : block_multihead_attention
+  args : (Tensor qkv, Tensor key_cache, Tensor value_cache, IntArray seq_lens_encoder,
+          IntArray seq_lens_decoder, IntArray seq_lens_this_time, IntArray padding_offsets,
+          IntArray cum_offsets, IntArray cu_seqlens_q, IntArray cu_seqlens_k, IntArray block_tables,
+          Tensor pre_key_cache = None, Tensor pre_value_cache = None,
+          FloatArray cache_k_quant_scales = None, FloatArray cache_v_quant_scales = None,
+          FloatArray cache_k_dequant_scales = None, FloatArray cache_v_dequant_scales = None,
+          Tensor qkv_out_scale = None, Tensor qkv_bias = None, Tensor out_shift = None,
+          Tensor out_smooth = None, IntArray max_enc_len_this_time = None,
+          IntArray max_dec_len_this_time = None, Tensor rope_emb = None, Tensor mask = None,
+          Tensor tgt_mask = None, int max_seq_len = -1, int block_size = 64,
+          bool use_neox_style = false, bool use_dynamic_cachekv_quant = false,
+          int quant_round_type = 1, float quant_max_bound = 127.0, float quant_min_bound = -127.0,
+          float out_scale = -1, str compute_dtype = "default", float rope_theta = 10000.0)
+  optional : padding_offsets, cum_offsets, cu_seqlens_k
+  output : Tensor(out), Tensor(qkv_out), Tensor(key_cache_out), Tensor(value_cache_out)
+  inplace : (qkv -> qkv_out), (key_cache -> key_cache_out), (value_cache -> value_cache_out)
+  may_write : cache_k_quant_scales, cache_v_quant_scales, cache_k_dequant_scales,
+              cache_v_dequant_scales
+  zeroed : out
+  infer_meta : {func : decoding.block}
+  kernel :
+    lower : lowering.block_attention.block
+    param : [qkv, key_cache, value_cache, seq_lens_encoder, seq_lens_decoder, seq_lens_this_time,
+             cu_seqlens_q, block_tables, pre_key_cache, pre_value_cache, cache_k_quant_scales,
+             cache_v_quant_scales, cache_k_dequant_scales, cache_v_dequant_scales, qkv_out_scale,
+             qkv_bias, out_shift, out_smooth, max_enc_len_this_time, max_dec_len_this_time,
+             rope_emb, mask, tgt_mask, use_neox_style, use_dynamic_cachekv_quant, quant_round_type,
+             quant_max_bound, quant_min_bound, out_scale, compute_dtype, rope_theta]
+    head_size : key_cache
+    growing : {tgt_mask : 3}
+    calls_ops : true
+    func : *staged
+  doc : |
+    Attention on a paged cache, for a batch in which some sequences are prompts and others decode.
+
+    A sequence decodes one token, at position `seq_lens_decoder`, if that is above 0. Otherwise it is
+    a prompt of `seq_lens_encoder` tokens. The batch is as long as `seq_lens_this_time`; other
+    arguments may have room for more.
+
+    - `qkv`: `[tokens, (heads + 2 * key heads) * head size]`. Sequence `b` has
+      `seq_lens_this_time[b]` rows, from `cu_seqlens_q[b]` on.
+    - `key_cache`, `value_cache`: `[blocks, key heads, block_size, head size]`. Slot `t` of sequence
+      `b` is in block `block_tables[b, t // block_size]`.
+    - `pre_key_cache`, `pre_value_cache`: `[batch, key heads, length, head size]`. They fill the
+      first slots at prefill, and are given again to decode.
+    - `mask`, `tgt_mask`: `[batch, 1 or heads, queries, keys]` for prompts, and with one query for
+      decoding. They may be larger. A prompt is causal only with neither a mask nor a pre-cache.
+    - `rope_emb`: `[2, 1 or batch, positions, 1, head size or half of it]`, cosines and then sines.
+      Neighbours are paired, or with `use_neox_style`, halves. Neighbours decode past the last
+      position by angles from `rope_theta`.
+    - The four `cache_*_scales`: for uint8 caches, which hold `round(x * quant scale) + 128`. They
+      are `[key heads]`, or with `use_dynamic_cachekv_quant`, `[batch, key heads]`, and each prompt
+      then writes its own.
+    - `qkv_out_scale`, `qkv_bias`, `compute_dtype`, `out_*`, `quant_*`: as in
+      `masked_multihead_attention`.
+    - `max_enc_len_this_time`, `max_dec_len_this_time`: on the host, they save launches when the
+      lengths are on a GPU.
+    - `padding_offsets`, `cum_offsets`, `cu_seqlens_k`, `max_seq_len`: follow from the others, and
+      are not read. The arrays may be None.
+
+    Returns `(out, qkv, key_cache, value_cache)`, with `out` as `[tokens, heads * head size]`. A
+    float `qkv` gets its bias in place, and its prompts' rotation.
+  samples :
+    - {qkv : [25, 128], key_cache : [9, 2, 8, 16], value_cache : [9, 2, 8, 16], block_size : 8,
+       seq_lens_encoder : [19, 0, 0, 4], seq_lens_decoder : [0, 16, 0, 0],
+       seq_lens_this_time : [19, 1, 0, 4], cu_seqlens_q : [0, 19, 20, 20, 24],
+       block_tables : [[4, 0, 8], [7, 1, 2], [-1, -1, -1], [5, -1, -1]], padding_offsets : null,
+       cum_offsets : null, cu_seqlens_k : null, qkv_bias : [128],
+       rope_emb : {shape : [2, 1, 20, 1, 8], dtype : float32, scale : 0.7}}
+    - {qkv : [6, 64], key_cache : [6, 1, 4, 16], value_cache : [6, 1, 4, 16], block_size : 4,
+       seq_lens_encoder : [[0], [5], [9]], seq_lens_decoder : [[7], [0], [0]],
+       seq_lens_this_time : [[1], [5]], cu_seqlens_q : [[0], [1], [6]], padding_offsets : null,
+       cum_offsets : [0, 4], cu_seqlens_k : [0, 1, 6], block_tables : [[4, 0, 3], [1, 2, -1]],
+       pre_key_cache : [2, 1, 3, 16], pre_value_cache : [2, 1, 3, 16], use_neox_style : true,
+       mask : {shape : [2, 1, 7, 10], hidden : 0.2}, tgt_mask : [2, 2, 1, 13],
+       rope_emb : {shape : [2, 2, 10, 1, 16], scale : 0.7}, out_shift : [32], out_smooth : [32]}
+    - {qkv : [4, 64], key_cache : &bytes {shape : [3, 1, 4, 16], dtype : uint8, high : 256},
+       value_cache : *bytes, block_size : 4, seq_lens_encoder : [0, 3], seq_lens_decoder : [6, 0],
+       seq_lens_this_time : [1, 3], cu_seqlens_q : [0, 1, 4], block_tables : [[2, 0], [1, 1]],
+       padding_offsets : null, cum_offsets : null, cu_seqlens_k : null,
+       cache_k_quant_scales : [64.0], cache_v_quant_scales : [32.0],
+       cache_k_dequant_scales : [0.015625], cache_v_dequant_scales : [0.03125]}
+    - {qkv : [1, 48], key_cache : [2, 1, 4, 16], value_cache : [2, 1, 4, 16], block_size : 4,
+       seq_lens_encoder : [0], seq_lens_decoder : [5], seq_lens_this_time : [1],
+       cu_seqlens_q : [0, 1], block_tables : [[1, 0]], padding_offsets : [0], cum_offsets : [0],
+       cu_seqlens_k : [0, 1]}
+    - {qkv : {shape : [1, 48], dtype : int32, high : 50}, key_cache : [2, 1, 4, 16],
+       value_cache : [2, 1, 4, 16], block_size : 4, seq_lens_encoder : [0], seq_lens_decoder : [5],
+       seq_lens_this_time : [1], cu_seqlens_q : [0, 1], block_tables : [[1, 0]],
+       padding_offsets : [0], cum_offsets : [0], cu_seqlens_k : [0, 1],
+       qkv_out_scale : {shape : [48], dtype : float32, scale : 0.02}}
+    - {qkv : [0, 48], key_cache : [2, 1, 4, 16], value_cache : [2, 1, 4, 16], block_size : 4,
+       seq_lens_encoder : [0], seq_lens_decoder : [5], seq_lens_this_time : [0],
+       cu_seqlens_q : [0, 0], block_tables : [[1, 0]], padding_offsets : [0], cum_offsets : [0],
+       cu_seqlens_k : [0, 1]}
+    - {qkv : [1, 32], key_cache : [2, 1, 4, 16], value_cache : [2, 1, 4, 16], block_size : 4,
+       seq_lens_encoder : [0], seq_lens_decoder : [5], seq_lens_this_time : [1],
+       cu_seqlens_q : [0, 1], block_tables : [[1, 0]], padding_offsets : [0], cum_offsets : [0],
+       cu_seqlens_k : [0, 1]}
+    - {qkv : [1, 0], key_cache : [2, 1, 4, 0], value_cache : [2, 1, 4, 0], block_size : 4,
+       seq_lens_encoder : [0], seq_lens_decoder : [5], seq_lens_this_time : [1],
+       cu_seqlens_q : [0, 1], block_tables : [[1, 0]], padding_offsets : [0], cum_offsets : [0],
+       cu_seqlens_k : [0, 1]}
+    - {qkv : [1, 48], key_cache : [2, 0, 4, 16], value_cache : [2, 0, 4, 16], block_size : 4,
+       seq_lens_encoder : [0], seq_lens_decoder : [5], seq_lens_this_time : [1],
+       cu_seqlens_q : [0, 1], block_tables : [[1, 0]], padding_offsets : [0], cum_offsets : [0],
+       cu_seqlens_k : [0, 1], raises : ValueError, match : must divide}
+    - {qkv : [1, 48], key_cache : [2, 1, 4, 16], value_cache : [2, 1, 4, 16], block_size : 4,
+       seq_lens_encoder : [0], seq_lens_decoder : [5], seq_lens_this_time : [1],
+       cu_seqlens_q : [0, 1], block_tables : [[1, 2]], padding_offsets : [0], cum_offsets : [0],
+       cu_seqlens_k : [0, 1], raises : ValueError, match : page number}
+    - {qkv : [1, 48], key_cache : [2, 1, 4, 16], value_cache : [2, 1, 4, 16], block_size : 4,
+       seq_lens_encoder : [0], seq_lens_decoder : [8], seq_lens_this_time : [1],
+       cu_seqlens_q : [0, 1], block_tables : [[1, 0]], padding_offsets : [0], cum_offsets : [0],
+       cu_seqlens_k : [0, 1], raises : ValueError, match : do not fit}
+
+- op : blha_get_max_len
+  args : (Tensor seq_lens_encoder, IntArray seq_lens_decoder, IntArray batch_size)
+  output : Tensor(max_enc_len_this_time), Tensor(max_dec_len_this_time)
+  infer_meta : {func : decoding.longest_lengths}
+  kernel :
+    func :
+      - {device : [cpu, cuda], run : math.lengths.longest}
+  doc : |
+    The longest prompt, and the longest sequence that decodes, for `block_multihead_attention`.
+
+    `batch_size` is any tensor with a row for each sequence; later lengths are left out. Returns two
+    int32 tensors of shape `[1]`, on the device of `seq_lens_encoder`.
+  samples :
+    - {seq_lens_encoder : {shape : [7, 1], dtype : int32, high : 900},
+       seq_lens_decoder : {shape : [7, 1], high : 900}, batch_size : {shape : [5]}}
+    - {seq_lens_encoder : {shape : [0], dtype : int64}, seq_lens_decoder : [], batch_size : []}
+    - {seq_lens_encoder : {shape : [1], dtype : int32}, seq_lens_decoder : [0], batch_size : [1, 1],
+       raises : ValueError, match : room for 2 sequences}
+
+- op : flash_attn_varlen_func
+  args : &varlen_args
+         (Tensor query, Tensor key, Tensor value, IntArray cu_seqlens_q, IntArray cu_seqlens_k,
+          int max_seqlen_q, int max_seqlen_k, IntArray seqused_q = None, IntArray seqused_k = None,
+          float softmax_scale = None, bool causal = false, Tensor qv = None,
+          FloatArray q_descale = None, FloatArray k_descale = None, FloatArray v_descale = None,
+          int[] window_size = {-1, -1}, float softcap = 0.0, int num_splits = 1,
+          bool pack_gqa = None, int sm_margin = 0)
+  output : &varlen_outputs Tensor(out), Tensor(lse), Tensor(softmax_state)
+  intermediate : softmax_state
+  zeroed : out, lse
+  hook_args : &cap (float cap = None)
+  score : &capped cap * tanh(score * (1 / cap))
+  infer_meta : {func : varlen.flash_v3}
+  kernel : &varlen_kernel
+    lower : lowering.varlen.flash_v3
+    head_size : query, value
+    func : *attention
+  backward : flash_attn_varlen_func_grad
+  doc : |
+    Attention on sequences packed end to end, `[tokens, heads, head size]`, as in FlashAttention 3.
+
+    Each sequence's last query is level with its last key, unlike in `flash_attn_unpadded`.
+
+    - `cu_seqlens_q`, `cu_seqlens_k`: `[sequences + 1]` prefix sums of the lengths.
+    - `max_seqlen_q`, `max_seqlen_k`: at least the longest sequence.
+    - `seqused_q`, `seqused_k`: `[sequences]`; only this many of each one's first rows count.
+    - `window_size`: `(left, right)` keeps that many keys on each side. -1 leaves a side open.
+    - `softcap`: `c` above 0 gives `c * tanh(score / c)`.
+    - `q_descale`, `k_descale`, `v_descale`: `[sequences, key heads]`; they multiply their tensors.
+    - `qv` must be None. `num_splits`, `pack_gqa` and `sm_margin` have no effect.
+
+    Returns `(out, lse)`, with the log-sum-exp as `[heads, tokens]`. Unused rows are zero in both.
+  samples :
+    - {query : [76, 4, 16], key : [100, 2, 16], value : [100, 2, 16], causal : true,
+       cu_seqlens_q : [0, 70, 70, 75], cu_seqlens_k : [0, 66, 69, 97], max_seqlen_q : 70,
+       max_seqlen_k : 80}
+    - {query : [12, 2, 16], key : [30, 2, 16], value : [30, 2, 16], cu_seqlens_q : [0, 5, 12],
+       cu_seqlens_k : [0, 20, 30], max_seqlen_q : 7, max_seqlen_k : 13, seqused_q : [4, 7],
+       seqused_k : [13, 9], window_size : [3, 1], softcap : 2.0, softmax_scale : 0.4}
+    - {query : [0, 2, 8], key : [0, 2, 8], value : [0, 2, 8], cu_seqlens_q : [0, 0],
+       cu_seqlens_k : [0, 0], max_seqlen_q : 0, max_seqlen_k : 0}
+    - &four_tokens {query : [4, 2, 16], key : [4, 1, 16], value : [4, 1, 16],
+       cu_seqlens_q : [0, 1, 4], cu_seqlens_k : [0, 2, 4], max_seqlen_q : 3, max_seqlen_k : 3}
+    - {query : [4, 2, 16], key : [4, 1, 16], value : [4, 1, 16], cu_seqlens_q : [0, 1, 4],
+       cu_seqlens_k : [0, 2, 4], max_seqlen_q : 3, max_seqlen_k : 3, q_descale : [[0.5], [2.0]],
+       k_descale : [[1.5], [0.25]], v_descale : [[3.0], [0.5]]}
+    - {query : [4, 2, 16], key : [4, 0, 16], value : [4, 0, 16], cu_seqlens_q : [0, 1, 4],
+       cu_seqlens_k : [0, 2, 4], max_seqlen_q : 3, max_seqlen_k : 3, raises : ValueError,
+       match : must divide}
+    - {query : [4, 2, 16], key : [4, 1, 16], value : [4, 1, 16], cu_seqlens_q : [0, 1, 4],
+       cu_seqlens_k : [0, 2, 4], max_seqlen_q : 3, max_seqlen_k : 3, seqused_k : [3, 1],
+       raises : ValueError, match : seqused_k}
+    - {query : [4, 2, 16], key : [4, 1, 16], value : [4, 1, 16], cu_seqlens_q : [0, 1, 4],
+       cu_seqlens_k : [0, 2, 4], max_seqlen_q : 2, max_seqlen_k : 3, raises : ValueError,
+       match : max_seqlen_q}
+    - &with_qv {query : [4, 2, 16], key : [4, 1, 16], value : [4, 1, 16], cu_seqlens_q : [0, 1, 4],
+       cu_seqlens_k : [0, 2, 4], max_seqlen_q : 3, max_seqlen_k : 3, qv : [4, 2, 16],
+       raises : ValueError, match : qv must be None}
+
+- backward_op : flash_attn_varlen_func_grad
+  forward : flash_attn_varlen_func
+  output : *qkv_grads
+  zeroed : query_grad, key_grad, value_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel : *attention_grad
+
+- op : flash_attention_v3_varlen
+  args : *varlen_args
+  output : *varlen_outputs
+  intermediate : softmax_state
+  zeroed : out, lse
+  hook_args : *cap
+  score : *capped
+  infer_meta : {func : varlen.flash_v3}
+  kernel : *varlen_kernel
+  backward : flash_attention_v3_varlen_grad
+  doc : |
+    Paddle's other name for `flash_attn_varlen_func`.
+  samples : [*four_tokens, *with_qv]
+
+- backward_op : flash_attention_v3_varlen_grad
+  forward : flash_attention_v3_varlen
+  output : *qkv_grads
+  zeroed : query_grad, key_grad, value_grad
+  infer_meta : {func : gradient.like_inputs}
+  kernel : *attention_grad

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 import framework
 from benchmarks import (
+    decoding_ops,
     generate_batch,
     idle,
     key_weights,
@@ -31,6 +32,7 @@ from benchmarks.best import roster
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 # The suites that list their own rows.
 _MODULES = {
+    "decoding_ops": decoding_ops,
     "generate_batch": generate_batch,
     "key_weights": key_weights,
     "language_model": language_model,

@@ -9,6 +9,12 @@ ATTENTION_AXES = {"key": 1, "value": 1, "mask": 3, "k_scale": 1, "v_scale": 1}
 # The built-in lowerings that hand these on untouched, and how many follow the query in `param`.
 _BY_POSITION = {"sdpa": 3, "flash": 2}
 _ATTENTION = "framework.kernels.lowering.attention:"
+# These also check their indices against the true length, as they run.
+CHECKING = {
+    "framework.kernels.lowering.rotary:embedding": {"sin": 1, "cos": 1},
+    "framework.kernels.lowering.masked:step": {"src_mask": 3},
+    "framework.kernels.lowering.block_attention:block": {"tgt_mask": 3},
+}
 
 
 def obstacle(variant: Variant | None, names: Collection[str]) -> str | None:
@@ -23,6 +29,8 @@ def obstacle(variant: Variant | None, names: Collection[str]) -> str | None:
 def _allowed(op: Op) -> dict[str, int] | None:
     """What the library's own steps can take, or None if the op has none."""
     lower, params, choices = op.kernels.lower or "", op.kernels.params, op.kernels.choices
+    if lower in CHECKING:
+        return CHECKING[lower]
     if lower == f"{_ATTENTION}variant":
         return {name: axis for name, axis in ATTENTION_AXES.items() if name in params}
     if count := _BY_POSITION.get(lower.removeprefix(_ATTENTION)):

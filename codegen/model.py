@@ -128,6 +128,7 @@ class Op:
     head_size: tuple[str, ...] = ()
     math_only: str | None = None
     growing: tuple[tuple[str, int], ...] = ()
+    checks_growth: bool = False
     batch_axes: tuple[tuple[str, int], ...] = ()
     may_write: tuple[str, ...] = ()
     backward: Backward | None = None

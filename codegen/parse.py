@@ -9,7 +9,7 @@ from typing import Any
 from . import shorthand
 from .batch_axes import parse_batch_axes
 from .functions import Located, locate
-from .growing import parse_growing
+from .growing import CHECKING, parse_growing
 from .model import (
     TENSOR_LIST,
     TENSOR_TYPES,
@@ -306,7 +306,10 @@ def _declared_op(name: str, args: tuple[Arg, ...], fields: Fields) -> Op:
     )
     if "batch_axes" in kernel:
         op = replace(op, batch_axes=parse_batch_axes(kernel["batch_axes"], op))
-    return replace(op, growing=parse_growing(kernel["growing"], op)) if "growing" in kernel else op
+    if "growing" not in kernel:
+        return op
+    growing = parse_growing(kernel["growing"], op)
+    return replace(op, growing=growing, checks_growth=op.kernels.lower in CHECKING)
 
 
 def _op(entry: Node, backwards: dict[str, Node]) -> Op:

@@ -9,12 +9,14 @@ _call = _g.call
 _call_with_lists = _g.call_with_lists
 
 __all__ = [
-    'attention', 'calc_reduced_attention_scores', 'flash_attention', 'flash_attn_qkvpacked',
-    'flash_attn_unpadded', 'flash_attn_varlen_qkvpacked', 'flashmask_attention',
+    'attention', 'blha_get_max_len', 'block_multihead_attention', 'calc_reduced_attention_scores',
+    'flash_attention', 'flash_attention_v3_varlen', 'flash_attn_qkvpacked', 'flash_attn_unpadded',
+    'flash_attn_varlen_func', 'flash_attn_varlen_qkvpacked', 'flashmask_attention',
     'fused_bias_dropout_residual_layer_norm', 'fused_feedforward', 'fused_linear',
-    'fused_multi_head_attention', 'fused_multi_transformer', 'key_weights',
-    'memory_efficient_attention', 'merge_attention', 'scaled_dot_product_attention',
-    'sparse_attention', 'variable_length_memory_efficient_attention', 'write_kv_cache',
+    'fused_multi_head_attention', 'fused_multi_transformer', 'fused_rotary_position_embedding',
+    'key_weights', 'masked_multihead_attention', 'memory_efficient_attention', 'merge_attention',
+    'scaled_dot_product_attention', 'sparse_attention',
+    'variable_length_memory_efficient_attention', 'write_kv_cache',
 ]
 
 _forward_scaled_dot_product_attention = (_g.Kernel('framework.kernels.cpu.attention.launch:forward', ('cpu',), ('flash',), max_head_size=256, builds=True),
@@ -61,6 +63,18 @@ _forward_fused_multi_head_attention = (_g.Kernel('framework.kernels.cpu.rowwise.
     _g.Kernel('framework.kernels.cuda.rowwise.block:forward', ('cuda',), ('flash',), dtypes=('float16', 'bfloat16'), max_head_size=256, min_capability=80, builds=True),
     _g.Kernel('framework.kernels.cuda.rowwise.block:forward', ('cuda',), ('mem_efficient',), builds=True),
     _g.Kernel('framework.kernels.math.block:forward', ('cpu', 'cuda'), ('math',), builds=True))
+_forward_fused_rotary_position_embedding = (_g.Kernel('framework.kernels.cpu.rowwise.rotation_launch:rotate', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.cuda.rowwise.rotation:rotate', ('cuda',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.rotation:rotate', ('cpu', 'cuda'), ('math',), builds=True))
+_backward_fused_rotary_position_embedding = (_g.Kernel('framework.kernels.cpu.rowwise.rotation_launch:backward', ('cpu',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.cuda.rowwise.rotation:backward', ('cuda',), ('flash', 'mem_efficient'), builds=True),
+    _g.Kernel('framework.kernels.math.rotation:backward', ('cpu', 'cuda'), ('math',), builds=True))
+_forward_masked_multihead_attention = (_g.Kernel('framework.kernels.cpu.stages_launch:forward', ('cpu',), ('flash',), max_head_size=256, builds=True),
+    _g.Kernel('framework.kernels.cpu.stages_launch:forward', ('cpu',), ('mem_efficient',), builds=True),
+    _g.Kernel('framework.kernels.cuda.stages:forward', ('cuda',), ('flash',), dtypes=('float16', 'bfloat16'), max_head_size=256, min_capability=80, builds=True),
+    _g.Kernel('framework.kernels.cuda.stages:forward', ('cuda',), ('mem_efficient',), builds=True),
+    _g.Kernel('framework.kernels.math.stages:forward', ('cpu', 'cuda'), ('math',), builds=True))
+_forward_blha_get_max_len = (_g.Kernel('framework.kernels.math.lengths:longest', ('cpu', 'cuda'), ('flash', 'mem_efficient', 'math')),)
 
 
 @_g.declares(_op_scaled_dot_product_attention := _g.Op(name='scaled_dot_product_attention',
@@ -911,3 +925,273 @@ def fused_multi_transformer(
     Returns `out`, or with `cache_kvs`, `(out, cache_kvs)`.
     """
     return _call_with_lists(_op_fused_multi_transformer, [x, ln_scales, ln_biases, qkv_weights, qkv_biases, linear_weights, linear_biases, ffn_ln_scales, ffn_ln_biases, ffn1_weights, ffn1_biases, ffn2_weights, ffn2_biases, pre_layer_norm, epsilon, residual_alpha, cache_kvs, beam_offset, pre_caches, seq_lens, rotary_embs, time_step, attn_mask, dropout_rate, rotary_emb_dims, activation, training, mode, trans_qkvw, ring_id, norm_type, use_neox_rotary_style, gqa_group_size, name])
+
+
+@_g.declares(_op_fused_rotary_position_embedding := _g.Op(name='fused_rotary_position_embedding',
+    args=_g.args('Tensor q', 'Tensor? k', 'Tensor? v', 'Tensor? sin', 'Tensor? cos', 'IntArray? position_ids', 'bool use_neox_rotary_style', 'bool time_major',
+        'float rotary_emb_base'),
+    outputs=(_g.Output('out_q'), _g.Output('out_k'), _g.Output('out_v')),
+    infer_meta=_g.Function('framework.infermeta.rotary:embedding', ('q', 'k', 'v', 'sin', 'cos', 'position_ids', 'time_major', 'rotary_emb_base')),
+    kernels=_g.Kernels(_forward_fused_rotary_position_embedding, ('q', 'k', 'v', 'sin', 'cos', 'position_ids', 'use_neox_rotary_style', 'time_major', 'rotary_emb_base'), lower='framework.kernels.lowering.rotary:embedding', lower_builds=True),
+    data_type='q', growing=(('sin', 1), ('cos', 1)), checks_growth=True,
+    backward=_g.Backward(name='fused_rotary_position_embedding_grad',
+        args=('q', 'k', 'v', 'sin', 'cos', 'position_ids', 'use_neox_rotary_style', 'time_major', 'rotary_emb_base', 'out_q', 'out_k', 'out_v', 'out_q_grad', 'out_k_grad', 'out_v_grad'),
+        outputs=(_g.Output('q_grad'), _g.Output('k_grad'), _g.Output('v_grad')),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('q', 'k', 'v')), kernels=_g.Kernels(_backward_fused_rotary_position_embedding, ())),
+    samples=({'q': [2, 7, 4, 40], 'k': [2, 7, 2, 40], 'v': [2, 7, 2, 40]},
+        {'q': [2, 3, 5, 20], 'k': [2, 3, 1, 20], 'sin': [1, 11, 1, 20], 'cos': [1, 11, 1, 20], 'position_ids': [[10, 0, 4], [3, 3, 9]], 'use_neox_rotary_style': False},
+        {'q': [5, 2, 2, 23], 'k': [5, 2, 1, 23], 'sin': {'shape': [6, 18], 'dtype': 'float32'}, 'cos': {'shape': [6, 18], 'dtype': 'float32'}, 'time_major': True},
+        {'q': [2, 2, 1, 64], 'position_ids': [[1000000, 65537]], 'use_neox_rotary_style': False, 'rotary_emb_base': 500000.0},
+        {'q': [0, 3, 2, 8], 'k': [0, 3, 2, 8]}, {'q': [1, 3, 0, 8], 'k': [1, 3, 2, 8]}, {'q': [1, 3, 2, 0], 'use_neox_rotary_style': False},
+        {'q': [1, 3, 2, 7], 'raises': 'ValueError', 'match': 'multiple of 2'},
+        {'q': [1, 3, 3, 8], 'v': [1, 3, 2, 8], 'raises': 'ValueError', 'match': 'must divide'},
+        {'q': [1, 3, 2, 8], 'sin': [3, 8], 'raises': 'ValueError', 'match': 'both sin and cos'},
+        {'q': [1, 3, 2, 8], 'sin': [2, 8], 'cos': [2, 8], 'raises': 'ValueError', 'match': 'a row for each'},
+        {'q': [1, 2, 2, 8], 'sin': [4, 8], 'cos': [4, 8], 'position_ids': [[0, 4]], 'raises': 'ValueError', 'match': 'position_ids must be from 0 to 3'})))
+def fused_rotary_position_embedding(
+    q: Tensor, k: Tensor | None = None, v: Tensor | None = None, sin: Tensor | None = None,
+    cos: Tensor | None = None, position_ids: Tensor | None = None,
+    use_neox_rotary_style: bool = True, time_major: bool = False, rotary_emb_base: float = 10000.0,
+) -> tuple[Tensor, ...]:
+    """Turn each pair of channels of `q`, `k` and `v` by an angle that grows with the token's position.
+
+    - `q`, `k`, `v`: `[batch, length, heads, head size]`, or with `time_major`, the length first.
+    - `sin`, `cos`: `[positions, width]` or `[1 or batch, positions, 1, width]`, of any float dtype,
+      with a column for each channel. Channels past `width` are copied. Without tables, pair `n`
+      turns by `position * rotary_emb_base ** (-2 * n / head size)`, worked out in float64.
+    - `position_ids`: `[1 or batch, length]`. By default a token's position is its row.
+    - `use_neox_rotary_style`: True pairs neighbouring channels, and False pairs the two halves.
+
+    Returns `(q, k, v)`, with None for each one that was not given. The tables get no gradient.
+    """
+    return _call(_op_fused_rotary_position_embedding, [q, k, v, sin, cos, position_ids, use_neox_rotary_style, time_major, rotary_emb_base])
+
+
+@_g.declares(_op_masked_multihead_attention := _g.Op(name='masked_multihead_attention',
+    args=_g.args('Tensor x', 'Tensor? cache_kv', 'Tensor? bias', 'Tensor? src_mask', 'IntArray? cum_offsets', 'IntArray? sequence_lengths', 'Tensor? rotary_tensor',
+        'Tensor? beam_cache_offset', 'Tensor? qkv_out_scale', 'Tensor? out_shift', 'Tensor? out_smooth', 'int seq_len', 'int rotary_emb_dims',
+        'bool use_neox_rotary_style', 'str compute_dtype', 'float out_scale', 'int quant_round_type', 'float quant_max_bound', 'float quant_min_bound'),
+    outputs=(_g.Output('out'), _g.Output('cache_kv_out', inplace='cache_kv'), _g.Output('beam_cache_offset_out', inplace='beam_cache_offset')),
+    infer_meta=_g.Function('framework.infermeta.decoding:masked', ('x', 'cache_kv', 'bias', 'src_mask', 'cum_offsets', 'sequence_lengths', 'rotary_tensor', 'beam_cache_offset', 'qkv_out_scale', 'out_shift', 'out_smooth', 'seq_len', 'rotary_emb_dims', 'use_neox_rotary_style', 'compute_dtype', 'out_scale', 'quant_round_type', 'quant_max_bound', 'quant_min_bound')),
+    kernels=_g.Kernels(_forward_masked_multihead_attention, ('x', 'cache_kv', 'bias', 'src_mask', 'sequence_lengths', 'rotary_tensor', 'beam_cache_offset', 'qkv_out_scale', 'out_shift', 'out_smooth', 'rotary_emb_dims', 'use_neox_rotary_style', 'out_scale', 'quant_round_type', 'quant_max_bound', 'quant_min_bound'), lower='framework.kernels.lowering.masked:step', calls_ops=True, lower_builds=True),
+    data_type='x', head_size=('cache_kv',), growing=(('src_mask', 3),), checks_growth=True,
+    samples=({'x': [3, 160], 'cache_kv': [2, 3, 2, 70, 20], 'bias': [8, 20], 'sequence_lengths': [69, -1, 0], 'rotary_tensor': {'shape': [2, 3, 1, 1, 20], 'dtype': 'float32', 'scale': 0.7}, 'rotary_emb_dims': 2, 'use_neox_rotary_style': True},
+        {'x': [2, 96], 'cache_kv': [2, 3, 2, 13, 16], 'src_mask': {'shape': [2, 2, 1, 11], 'hidden': 0.2}, 'rotary_tensor': {'shape': [2, 2, 16], 'scale': 0.7}, 'rotary_emb_dims': 1, 'out_shift': [32], 'out_smooth': [32]},
+        {'x': {'shape': [2, 48], 'dtype': 'int32', 'high': 50}, 'cache_kv': [2, 2, 1, 9, 16], 'qkv_out_scale': {'shape': [3, 1, 16], 'dtype': 'float32', 'scale': 0.02}, 'sequence_lengths': [[3], [8]], 'src_mask': [4, 1, 1, 12]},
+        {'x': [4, 48], 'cache_kv': [2, 4, 1, 5, 16], 'sequence_lengths': [4, 4, 2, 3], 'beam_cache_offset': {'shape': [2, 2, 5], 'dtype': 'int32', 'high': 2}},
+        {'x': [2, 48], 'cache_kv': [2, 2, 1, 3, 16], 'sequence_lengths': [0, 0], 'out_scale': 0.5},
+        {'x': [0, 48], 'cache_kv': [2, 0, 1, 3, 16], 'sequence_lengths': []}, {'x': [1, 32], 'cache_kv': [2, 1, 1, 3, 16], 'sequence_lengths': [1]},
+        {'x': [1, 0], 'cache_kv': [2, 1, 2, 3, 0], 'sequence_lengths': [1]},
+        {'x': [1, 48], 'sequence_lengths': [1], 'raises': 'ValueError', 'match': 'cache_kv is needed'},
+        {'x': [1, 112], 'cache_kv': [2, 1, 2, 3, 16], 'sequence_lengths': [1], 'raises': 'ValueError', 'match': 'must divide'},
+        {'x': [1, 48], 'cache_kv': [2, 1, 0, 3, 16], 'sequence_lengths': [1], 'raises': 'ValueError', 'match': 'must divide'},
+        {'x': [1, 48], 'cache_kv': [2, 1, 1, 3, 16], 'sequence_lengths': [3], 'raises': 'ValueError', 'match': 'sequence_lengths must be below 3'},
+        {'x': [1, 48], 'cache_kv': [2, 1, 1, 3, 16], 'src_mask': [1, 1, 1, 4], 'raises': 'ValueError', 'match': 'src_mask must have'},
+        {'x': [1, 48], 'cache_kv': [2, 1, 1, 3, 16], 'sequence_lengths': [1], 'cum_offsets': [0], 'raises': 'ValueError', 'match': 'cum_offsets'})))
+def masked_multihead_attention(
+    x: Tensor, cache_kv: Tensor | None = None, bias: Tensor | None = None,
+    src_mask: Tensor | None = None, cum_offsets: Tensor | None = None,
+    sequence_lengths: Tensor | None = None, rotary_tensor: Tensor | None = None,
+    beam_cache_offset: Tensor | None = None, qkv_out_scale: Tensor | None = None,
+    out_shift: Tensor | None = None, out_smooth: Tensor | None = None, seq_len: int = 1,
+    rotary_emb_dims: int = 0, use_neox_rotary_style: bool = False, compute_dtype: str = 'default',
+    out_scale: float = -1.0, quant_round_type: int = 1, quant_max_bound: float = 127.0,
+    quant_min_bound: float = -127.0,
+) -> tuple[Tensor, ...]:
+    """One decoding step: put each sequence's new key and value in slot `t`, and attend to slots 0 to `t`.
+
+    - `x`: `[batch, (heads + 2 * key heads) * head size]`: queries, then keys, then values.
+    - `cache_kv`: `[2, batch or more, key heads, length, head size]`, which is written in place.
+    - `sequence_lengths`: `[batch]` or `[batch, 1]`, each `t`. A negative one skips its sequence.
+      Without it, `t` is the last column of `src_mask`.
+    - `src_mask`: `[batch, 1 or heads, 1, t + 1 or more]`. Float: added. Bool: True keeps.
+    - `rotary_tensor`: `[2, batch, 1, 1, head size]`, the new token's cosines and then its sines. It
+      applies if `rotary_emb_dims` is above 0. Neighbours are paired, or with
+      `use_neox_rotary_style`, the halves of each of `rotary_emb_dims` parts of a head.
+    - `beam_cache_offset`: `[batch / beams, beams, length]`, the beam whose cache holds each earlier
+      token. 0 means the sequence's own.
+    - `qkv_out_scale`, `bias`: make the input `x * qkv_out_scale + bias`. An int32 `x` is computed
+      in `compute_dtype`: `\"fp16\"`, `\"bf16\"`, `\"fp32\"`, `\"fp64\"`, or by default the cache's.
+    - `out_shift`, `out_smooth`: make the result `(out + out_shift) * out_smooth`.
+    - `out_scale`: above 0, the result is multiplied by `out_scale * quant_max_bound`, kept within
+      the bounds and stored as int8, or as float8 if `quant_max_bound` is 448. Ties round to even if
+      `quant_round_type` is 0, and away from zero if it is 1.
+    - `cum_offsets` must be None, and `seq_len` has no effect, as in Paddle.
+
+    Returns `(out, cache_kv, beam_cache_offset)`, with `out` as `[batch, heads * head size]`.
+    """
+    return _call(_op_masked_multihead_attention, [x, cache_kv, bias, src_mask, cum_offsets, sequence_lengths, rotary_tensor, beam_cache_offset, qkv_out_scale, out_shift, out_smooth, seq_len, rotary_emb_dims, use_neox_rotary_style, compute_dtype, out_scale, quant_round_type, quant_max_bound, quant_min_bound])
+
+
+@_g.declares(_op_block_multihead_attention := _g.Op(name='block_multihead_attention',
+    args=_g.args('Tensor qkv', 'Tensor key_cache', 'Tensor value_cache', 'IntArray seq_lens_encoder', 'IntArray seq_lens_decoder', 'IntArray seq_lens_this_time',
+        'IntArray? padding_offsets', 'IntArray? cum_offsets', 'IntArray cu_seqlens_q', 'IntArray? cu_seqlens_k', 'IntArray block_tables',
+        'Tensor? pre_key_cache', 'Tensor? pre_value_cache', 'FloatArray? cache_k_quant_scales', 'FloatArray? cache_v_quant_scales',
+        'FloatArray? cache_k_dequant_scales', 'FloatArray? cache_v_dequant_scales', 'Tensor? qkv_out_scale', 'Tensor? qkv_bias', 'Tensor? out_shift',
+        'Tensor? out_smooth', 'IntArray? max_enc_len_this_time', 'IntArray? max_dec_len_this_time', 'Tensor? rope_emb', 'Tensor? mask', 'Tensor? tgt_mask',
+        'int max_seq_len', 'int block_size', 'bool use_neox_style', 'bool use_dynamic_cachekv_quant', 'int quant_round_type', 'float quant_max_bound',
+        'float quant_min_bound', 'float out_scale', 'str compute_dtype', 'float rope_theta'),
+    outputs=(_g.Output('out', zeroed=True), _g.Output('qkv_out', inplace='qkv'), _g.Output('key_cache_out', inplace='key_cache'),
+        _g.Output('value_cache_out', inplace='value_cache')),
+    infer_meta=_g.Function('framework.infermeta.decoding:block', ('qkv', 'key_cache', 'value_cache', 'seq_lens_encoder', 'seq_lens_decoder', 'seq_lens_this_time', 'padding_offsets', 'cum_offsets', 'cu_seqlens_q', 'cu_seqlens_k', 'block_tables', 'pre_key_cache', 'pre_value_cache', 'cache_k_quant_scales', 'cache_v_quant_scales', 'cache_k_dequant_scales', 'cache_v_dequant_scales', 'qkv_out_scale', 'qkv_bias', 'out_shift', 'out_smooth', 'max_enc_len_this_time', 'max_dec_len_this_time', 'rope_emb', 'mask', 'tgt_mask', 'max_seq_len', 'block_size', 'use_neox_style', 'use_dynamic_cachekv_quant', 'quant_round_type', 'quant_max_bound', 'quant_min_bound', 'out_scale', 'compute_dtype', 'rope_theta')),
+    kernels=_g.Kernels(_forward_masked_multihead_attention, ('qkv', 'key_cache', 'value_cache', 'seq_lens_encoder', 'seq_lens_decoder', 'seq_lens_this_time', 'cu_seqlens_q', 'block_tables', 'pre_key_cache', 'pre_value_cache', 'cache_k_quant_scales', 'cache_v_quant_scales', 'cache_k_dequant_scales', 'cache_v_dequant_scales', 'qkv_out_scale', 'qkv_bias', 'out_shift', 'out_smooth', 'max_enc_len_this_time', 'max_dec_len_this_time', 'rope_emb', 'mask', 'tgt_mask', 'use_neox_style', 'use_dynamic_cachekv_quant', 'quant_round_type', 'quant_max_bound', 'quant_min_bound', 'out_scale', 'compute_dtype', 'rope_theta'), lower='framework.kernels.lowering.block_attention:block', calls_ops=True, lower_builds=True),
+    data_type='qkv', head_size=('key_cache',), growing=(('tgt_mask', 3),), checks_growth=True,
+    may_write=('cache_k_quant_scales', 'cache_v_quant_scales', 'cache_k_dequant_scales', 'cache_v_dequant_scales'),
+    samples=({'qkv': [25, 128], 'key_cache': [9, 2, 8, 16], 'value_cache': [9, 2, 8, 16], 'block_size': 8, 'seq_lens_encoder': [19, 0, 0, 4], 'seq_lens_decoder': [0, 16, 0, 0], 'seq_lens_this_time': [19, 1, 0, 4], 'cu_seqlens_q': [0, 19, 20, 20, 24], 'block_tables': [[4, 0, 8], [7, 1, 2], [-1, -1, -1], [5, -1, -1]], 'padding_offsets': None, 'cum_offsets': None, 'cu_seqlens_k': None, 'qkv_bias': [128], 'rope_emb': {'shape': [2, 1, 20, 1, 8], 'dtype': 'float32', 'scale': 0.7}},
+        {'qkv': [6, 64], 'key_cache': [6, 1, 4, 16], 'value_cache': [6, 1, 4, 16], 'block_size': 4, 'seq_lens_encoder': [[0], [5], [9]], 'seq_lens_decoder': [[7], [0], [0]], 'seq_lens_this_time': [[1], [5]], 'cu_seqlens_q': [[0], [1], [6]], 'padding_offsets': None, 'cum_offsets': [0, 4], 'cu_seqlens_k': [0, 1, 6], 'block_tables': [[4, 0, 3], [1, 2, -1]], 'pre_key_cache': [2, 1, 3, 16], 'pre_value_cache': [2, 1, 3, 16], 'use_neox_style': True, 'mask': {'shape': [2, 1, 7, 10], 'hidden': 0.2}, 'tgt_mask': [2, 2, 1, 13], 'rope_emb': {'shape': [2, 2, 10, 1, 16], 'scale': 0.7}, 'out_shift': [32], 'out_smooth': [32]},
+        {'qkv': [4, 64], 'key_cache': {'shape': [3, 1, 4, 16], 'dtype': 'uint8', 'high': 256}, 'value_cache': {'shape': [3, 1, 4, 16], 'dtype': 'uint8', 'high': 256}, 'block_size': 4, 'seq_lens_encoder': [0, 3], 'seq_lens_decoder': [6, 0], 'seq_lens_this_time': [1, 3], 'cu_seqlens_q': [0, 1, 4], 'block_tables': [[2, 0], [1, 1]], 'padding_offsets': None, 'cum_offsets': None, 'cu_seqlens_k': None, 'cache_k_quant_scales': [64.0], 'cache_v_quant_scales': [32.0], 'cache_k_dequant_scales': [0.015625], 'cache_v_dequant_scales': [0.03125]},
+        {'qkv': [1, 48], 'key_cache': [2, 1, 4, 16], 'value_cache': [2, 1, 4, 16], 'block_size': 4, 'seq_lens_encoder': [0], 'seq_lens_decoder': [5], 'seq_lens_this_time': [1], 'cu_seqlens_q': [0, 1], 'block_tables': [[1, 0]], 'padding_offsets': [0], 'cum_offsets': [0], 'cu_seqlens_k': [0, 1]},
+        {'qkv': {'shape': [1, 48], 'dtype': 'int32', 'high': 50}, 'key_cache': [2, 1, 4, 16], 'value_cache': [2, 1, 4, 16], 'block_size': 4, 'seq_lens_encoder': [0], 'seq_lens_decoder': [5], 'seq_lens_this_time': [1], 'cu_seqlens_q': [0, 1], 'block_tables': [[1, 0]], 'padding_offsets': [0], 'cum_offsets': [0], 'cu_seqlens_k': [0, 1], 'qkv_out_scale': {'shape': [48], 'dtype': 'float32', 'scale': 0.02}},
+        {'qkv': [0, 48], 'key_cache': [2, 1, 4, 16], 'value_cache': [2, 1, 4, 16], 'block_size': 4, 'seq_lens_encoder': [0], 'seq_lens_decoder': [5], 'seq_lens_this_time': [0], 'cu_seqlens_q': [0, 0], 'block_tables': [[1, 0]], 'padding_offsets': [0], 'cum_offsets': [0], 'cu_seqlens_k': [0, 1]},
+        {'qkv': [1, 32], 'key_cache': [2, 1, 4, 16], 'value_cache': [2, 1, 4, 16], 'block_size': 4, 'seq_lens_encoder': [0], 'seq_lens_decoder': [5], 'seq_lens_this_time': [1], 'cu_seqlens_q': [0, 1], 'block_tables': [[1, 0]], 'padding_offsets': [0], 'cum_offsets': [0], 'cu_seqlens_k': [0, 1]},
+        {'qkv': [1, 0], 'key_cache': [2, 1, 4, 0], 'value_cache': [2, 1, 4, 0], 'block_size': 4, 'seq_lens_encoder': [0], 'seq_lens_decoder': [5], 'seq_lens_this_time': [1], 'cu_seqlens_q': [0, 1], 'block_tables': [[1, 0]], 'padding_offsets': [0], 'cum_offsets': [0], 'cu_seqlens_k': [0, 1]},
+        {'qkv': [1, 48], 'key_cache': [2, 0, 4, 16], 'value_cache': [2, 0, 4, 16], 'block_size': 4, 'seq_lens_encoder': [0], 'seq_lens_decoder': [5], 'seq_lens_this_time': [1], 'cu_seqlens_q': [0, 1], 'block_tables': [[1, 0]], 'padding_offsets': [0], 'cum_offsets': [0], 'cu_seqlens_k': [0, 1], 'raises': 'ValueError', 'match': 'must divide'},
+        {'qkv': [1, 48], 'key_cache': [2, 1, 4, 16], 'value_cache': [2, 1, 4, 16], 'block_size': 4, 'seq_lens_encoder': [0], 'seq_lens_decoder': [5], 'seq_lens_this_time': [1], 'cu_seqlens_q': [0, 1], 'block_tables': [[1, 2]], 'padding_offsets': [0], 'cum_offsets': [0], 'cu_seqlens_k': [0, 1], 'raises': 'ValueError', 'match': 'page number'},
+        {'qkv': [1, 48], 'key_cache': [2, 1, 4, 16], 'value_cache': [2, 1, 4, 16], 'block_size': 4, 'seq_lens_encoder': [0], 'seq_lens_decoder': [8], 'seq_lens_this_time': [1], 'cu_seqlens_q': [0, 1], 'block_tables': [[1, 0]], 'padding_offsets': [0], 'cum_offsets': [0], 'cu_seqlens_k': [0, 1], 'raises': 'ValueError', 'match': 'do not fit'})))
+def block_multihead_attention(
+    qkv: Tensor, key_cache: Tensor, value_cache: Tensor, seq_lens_encoder: Tensor,
+    seq_lens_decoder: Tensor, seq_lens_this_time: Tensor, padding_offsets: Tensor | None,
+    cum_offsets: Tensor | None, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None,
+    block_tables: Tensor, pre_key_cache: Tensor | None = None,
+    pre_value_cache: Tensor | None = None, cache_k_quant_scales: Tensor | None = None,
+    cache_v_quant_scales: Tensor | None = None, cache_k_dequant_scales: Tensor | None = None,
+    cache_v_dequant_scales: Tensor | None = None, qkv_out_scale: Tensor | None = None,
+    qkv_bias: Tensor | None = None, out_shift: Tensor | None = None,
+    out_smooth: Tensor | None = None, max_enc_len_this_time: Tensor | None = None,
+    max_dec_len_this_time: Tensor | None = None, rope_emb: Tensor | None = None,
+    mask: Tensor | None = None, tgt_mask: Tensor | None = None, max_seq_len: int = -1,
+    block_size: int = 64, use_neox_style: bool = False, use_dynamic_cachekv_quant: bool = False,
+    quant_round_type: int = 1, quant_max_bound: float = 127.0, quant_min_bound: float = -127.0,
+    out_scale: float = -1.0, compute_dtype: str = 'default', rope_theta: float = 10000.0,
+) -> tuple[Tensor, ...]:
+    """Attention on a paged cache, for a batch in which some sequences are prompts and others decode.
+
+    A sequence decodes one token, at position `seq_lens_decoder`, if that is above 0. Otherwise it is
+    a prompt of `seq_lens_encoder` tokens. The batch is as long as `seq_lens_this_time`; other
+    arguments may have room for more.
+
+    - `qkv`: `[tokens, (heads + 2 * key heads) * head size]`. Sequence `b` has
+      `seq_lens_this_time[b]` rows, from `cu_seqlens_q[b]` on.
+    - `key_cache`, `value_cache`: `[blocks, key heads, block_size, head size]`. Slot `t` of sequence
+      `b` is in block `block_tables[b, t // block_size]`.
+    - `pre_key_cache`, `pre_value_cache`: `[batch, key heads, length, head size]`. They fill the
+      first slots at prefill, and are given again to decode.
+    - `mask`, `tgt_mask`: `[batch, 1 or heads, queries, keys]` for prompts, and with one query for
+      decoding. They may be larger. A prompt is causal only with neither a mask nor a pre-cache.
+    - `rope_emb`: `[2, 1 or batch, positions, 1, head size or half of it]`, cosines and then sines.
+      Neighbours are paired, or with `use_neox_style`, halves. Neighbours decode past the last
+      position by angles from `rope_theta`.
+    - The four `cache_*_scales`: for uint8 caches, which hold `round(x * quant scale) + 128`. They
+      are `[key heads]`, or with `use_dynamic_cachekv_quant`, `[batch, key heads]`, and each prompt
+      then writes its own.
+    - `qkv_out_scale`, `qkv_bias`, `compute_dtype`, `out_*`, `quant_*`: as in
+      `masked_multihead_attention`.
+    - `max_enc_len_this_time`, `max_dec_len_this_time`: on the host, they save launches when the
+      lengths are on a GPU.
+    - `padding_offsets`, `cum_offsets`, `cu_seqlens_k`, `max_seq_len`: follow from the others, and
+      are not read. The arrays may be None.
+
+    Returns `(out, qkv, key_cache, value_cache)`, with `out` as `[tokens, heads * head size]`. A
+    float `qkv` gets its bias in place, and its prompts' rotation.
+    """
+    return _call(_op_block_multihead_attention, [qkv, key_cache, value_cache, seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, padding_offsets, cum_offsets, cu_seqlens_q, cu_seqlens_k, block_tables, pre_key_cache, pre_value_cache, cache_k_quant_scales, cache_v_quant_scales, cache_k_dequant_scales, cache_v_dequant_scales, qkv_out_scale, qkv_bias, out_shift, out_smooth, max_enc_len_this_time, max_dec_len_this_time, rope_emb, mask, tgt_mask, max_seq_len, block_size, use_neox_style, use_dynamic_cachekv_quant, quant_round_type, quant_max_bound, quant_min_bound, out_scale, compute_dtype, rope_theta])
+
+
+@_g.declares(_op_blha_get_max_len := _g.Op(name='blha_get_max_len', args=_g.args('Tensor seq_lens_encoder', 'IntArray seq_lens_decoder', 'IntArray batch_size'),
+    outputs=(_g.Output('max_enc_len_this_time'), _g.Output('max_dec_len_this_time')),
+    infer_meta=_g.Function('framework.infermeta.decoding:longest_lengths', ('seq_lens_encoder', 'seq_lens_decoder', 'batch_size')),
+    kernels=_g.Kernels(_forward_blha_get_max_len, ('seq_lens_encoder', 'seq_lens_decoder', 'batch_size')), data_type='seq_lens_encoder',
+    samples=({'seq_lens_encoder': {'shape': [7, 1], 'dtype': 'int32', 'high': 900}, 'seq_lens_decoder': {'shape': [7, 1], 'high': 900}, 'batch_size': {'shape': [5]}},
+        {'seq_lens_encoder': {'shape': [0], 'dtype': 'int64'}, 'seq_lens_decoder': [], 'batch_size': []},
+        {'seq_lens_encoder': {'shape': [1], 'dtype': 'int32'}, 'seq_lens_decoder': [0], 'batch_size': [1, 1], 'raises': 'ValueError', 'match': 'room for 2 sequences'})))
+def blha_get_max_len(
+    seq_lens_encoder: Tensor, seq_lens_decoder: Tensor, batch_size: Tensor,
+) -> tuple[Tensor, ...]:
+    """The longest prompt, and the longest sequence that decodes, for `block_multihead_attention`.
+
+    `batch_size` is any tensor with a row for each sequence; later lengths are left out. Returns two
+    int32 tensors of shape `[1]`, on the device of `seq_lens_encoder`.
+    """
+    return _call(_op_blha_get_max_len, [seq_lens_encoder, seq_lens_decoder, batch_size])
+
+
+@_g.declares(_op_flash_attn_varlen_func := _g.Op(name='flash_attn_varlen_func',
+    args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'IntArray cu_seqlens_q', 'IntArray cu_seqlens_k', 'int max_seqlen_q', 'int max_seqlen_k',
+        'IntArray? seqused_q', 'IntArray? seqused_k', 'float? softmax_scale', 'bool causal', 'Tensor? qv', 'FloatArray? q_descale', 'FloatArray? k_descale',
+        'FloatArray? v_descale', 'int[] window_size', 'float softcap', 'int num_splits', 'bool? pack_gqa', 'int sm_margin'),
+    outputs=(_g.Output('out', zeroed=True), _g.Output('lse', zeroed=True), _g.Output('softmax_state', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.varlen:flash_v3', ('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'seqused_q', 'seqused_k', 'softmax_scale', 'causal', 'qv', 'q_descale', 'k_descale', 'v_descale', 'window_size', 'softcap', 'num_splits', 'pack_gqa', 'sm_margin')),
+    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'seqused_q', 'seqused_k', 'softmax_scale', 'causal', 'qv', 'q_descale', 'k_descale', 'v_descale', 'window_size', 'softcap', 'num_splits', 'pack_gqa', 'sm_margin'), lower='framework.kernels.lowering.varlen:flash_v3', lower_builds=True),
+    data_type='query', head_size=('query', 'value'),
+    backward=_g.Backward(name='flash_attn_varlen_func_grad',
+        args=('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'seqused_q', 'seqused_k', 'softmax_scale', 'causal', 'qv', 'q_descale', 'k_descale', 'v_descale', 'window_size', 'softcap', 'num_splits', 'pack_gqa', 'sm_margin', 'out', 'lse', 'softmax_state', 'out_grad', 'lse_grad'),
+        outputs=(_g.Output('query_grad', zeroed=True), _g.Output('key_grad', zeroed=True), _g.Output('value_grad', zeroed=True)),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value')),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()), optional=('lse_grad',)),
+    variant=_g.Variant(((('cap',),
+                _g.Hook(reals=('cap',), ints=(), tensors=(), score=_g.Program((), ('(real0 * tanh((score * (real(1) / real0))))',)),
+                    score_grad=_g.Program((('t0', 'real(1)'), ('t1', '(t0 / real0)'), ('t2', 'tanh((score * t1))')), ('(grad * (real0 * ((t0 - (t2 * t2)) * t1)))',)),
+                    scatters=(), keep=None, bounds=None)),),),
+    samples=({'query': [76, 4, 16], 'key': [100, 2, 16], 'value': [100, 2, 16], 'causal': True, 'cu_seqlens_q': [0, 70, 70, 75], 'cu_seqlens_k': [0, 66, 69, 97], 'max_seqlen_q': 70, 'max_seqlen_k': 80},
+        {'query': [12, 2, 16], 'key': [30, 2, 16], 'value': [30, 2, 16], 'cu_seqlens_q': [0, 5, 12], 'cu_seqlens_k': [0, 20, 30], 'max_seqlen_q': 7, 'max_seqlen_k': 13, 'seqused_q': [4, 7], 'seqused_k': [13, 9], 'window_size': [3, 1], 'softcap': 2.0, 'softmax_scale': 0.4},
+        {'query': [0, 2, 8], 'key': [0, 2, 8], 'value': [0, 2, 8], 'cu_seqlens_q': [0, 0], 'cu_seqlens_k': [0, 0], 'max_seqlen_q': 0, 'max_seqlen_k': 0},
+        {'query': [4, 2, 16], 'key': [4, 1, 16], 'value': [4, 1, 16], 'cu_seqlens_q': [0, 1, 4], 'cu_seqlens_k': [0, 2, 4], 'max_seqlen_q': 3, 'max_seqlen_k': 3},
+        {'query': [4, 2, 16], 'key': [4, 1, 16], 'value': [4, 1, 16], 'cu_seqlens_q': [0, 1, 4], 'cu_seqlens_k': [0, 2, 4], 'max_seqlen_q': 3, 'max_seqlen_k': 3, 'q_descale': [[0.5], [2.0]], 'k_descale': [[1.5], [0.25]], 'v_descale': [[3.0], [0.5]]},
+        {'query': [4, 2, 16], 'key': [4, 0, 16], 'value': [4, 0, 16], 'cu_seqlens_q': [0, 1, 4], 'cu_seqlens_k': [0, 2, 4], 'max_seqlen_q': 3, 'max_seqlen_k': 3, 'raises': 'ValueError', 'match': 'must divide'},
+        {'query': [4, 2, 16], 'key': [4, 1, 16], 'value': [4, 1, 16], 'cu_seqlens_q': [0, 1, 4], 'cu_seqlens_k': [0, 2, 4], 'max_seqlen_q': 3, 'max_seqlen_k': 3, 'seqused_k': [3, 1], 'raises': 'ValueError', 'match': 'seqused_k'},
+        {'query': [4, 2, 16], 'key': [4, 1, 16], 'value': [4, 1, 16], 'cu_seqlens_q': [0, 1, 4], 'cu_seqlens_k': [0, 2, 4], 'max_seqlen_q': 2, 'max_seqlen_k': 3, 'raises': 'ValueError', 'match': 'max_seqlen_q'},
+        {'query': [4, 2, 16], 'key': [4, 1, 16], 'value': [4, 1, 16], 'cu_seqlens_q': [0, 1, 4], 'cu_seqlens_k': [0, 2, 4], 'max_seqlen_q': 3, 'max_seqlen_k': 3, 'qv': [4, 2, 16], 'raises': 'ValueError', 'match': 'qv must be None'})))
+def flash_attn_varlen_func(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int, max_seqlen_k: int, seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None, softmax_scale: float | None = None, causal: bool = False,
+    qv: Tensor | None = None, q_descale: Tensor | None = None, k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None, window_size: list[int] | tuple[int, ...] = (-1, -1),
+    softcap: float = 0.0, num_splits: int = 1, pack_gqa: bool | None = None, sm_margin: int = 0,
+) -> tuple[Tensor, ...]:
+    """Attention on sequences packed end to end, `[tokens, heads, head size]`, as in FlashAttention 3.
+
+    Each sequence's last query is level with its last key, unlike in `flash_attn_unpadded`.
+
+    - `cu_seqlens_q`, `cu_seqlens_k`: `[sequences + 1]` prefix sums of the lengths.
+    - `max_seqlen_q`, `max_seqlen_k`: at least the longest sequence.
+    - `seqused_q`, `seqused_k`: `[sequences]`; only this many of each one's first rows count.
+    - `window_size`: `(left, right)` keeps that many keys on each side. -1 leaves a side open.
+    - `softcap`: `c` above 0 gives `c * tanh(score / c)`.
+    - `q_descale`, `k_descale`, `v_descale`: `[sequences, key heads]`; they multiply their tensors.
+    - `qv` must be None. `num_splits`, `pack_gqa` and `sm_margin` have no effect.
+
+    Returns `(out, lse)`, with the log-sum-exp as `[heads, tokens]`. Unused rows are zero in both.
+    """
+    return _call(_op_flash_attn_varlen_func, [query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, softmax_scale, causal, qv, q_descale, k_descale, v_descale, window_size, softcap, num_splits, pack_gqa, sm_margin])
+
+
+@_g.declares(_op_flash_attention_v3_varlen := _g.Op(name='flash_attention_v3_varlen',
+    args=_g.args('Tensor query', 'Tensor key', 'Tensor value', 'IntArray cu_seqlens_q', 'IntArray cu_seqlens_k', 'int max_seqlen_q', 'int max_seqlen_k',
+        'IntArray? seqused_q', 'IntArray? seqused_k', 'float? softmax_scale', 'bool causal', 'Tensor? qv', 'FloatArray? q_descale', 'FloatArray? k_descale',
+        'FloatArray? v_descale', 'int[] window_size', 'float softcap', 'int num_splits', 'bool? pack_gqa', 'int sm_margin'),
+    outputs=(_g.Output('out', zeroed=True), _g.Output('lse', zeroed=True), _g.Output('softmax_state', intermediate=True)),
+    infer_meta=_g.Function('framework.infermeta.varlen:flash_v3', ('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'seqused_q', 'seqused_k', 'softmax_scale', 'causal', 'qv', 'q_descale', 'k_descale', 'v_descale', 'window_size', 'softcap', 'num_splits', 'pack_gqa', 'sm_margin')),
+    kernels=_g.Kernels(_forward_scaled_dot_product_attention, ('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'seqused_q', 'seqused_k', 'softmax_scale', 'causal', 'qv', 'q_descale', 'k_descale', 'v_descale', 'window_size', 'softcap', 'num_splits', 'pack_gqa', 'sm_margin'), lower='framework.kernels.lowering.varlen:flash_v3', lower_builds=True),
+    data_type='query', head_size=('query', 'value'),
+    backward=_g.Backward(name='flash_attention_v3_varlen_grad',
+        args=('query', 'key', 'value', 'cu_seqlens_q', 'cu_seqlens_k', 'max_seqlen_q', 'max_seqlen_k', 'seqused_q', 'seqused_k', 'softmax_scale', 'causal', 'qv', 'q_descale', 'k_descale', 'v_descale', 'window_size', 'softcap', 'num_splits', 'pack_gqa', 'sm_margin', 'out', 'lse', 'softmax_state', 'out_grad', 'lse_grad'),
+        outputs=(_g.Output('query_grad', zeroed=True), _g.Output('key_grad', zeroed=True), _g.Output('value_grad', zeroed=True)),
+        infer_meta=_g.Function('framework.infermeta.gradient:like_inputs', ('query', 'key', 'value')),
+        kernels=_g.Kernels(_backward_scaled_dot_product_attention, ()), optional=('lse_grad',)),
+    variant=_g.Variant(((('cap',),
+                _g.Hook(reals=('cap',), ints=(), tensors=(), score=_g.Program((), ('(real0 * tanh((score * (real(1) / real0))))',)),
+                    score_grad=_g.Program((('t0', 'real(1)'), ('t1', '(t0 / real0)'), ('t2', 'tanh((score * t1))')), ('(grad * (real0 * ((t0 - (t2 * t2)) * t1)))',)),
+                    scatters=(), keep=None, bounds=None)),),),
+    samples=({'query': [4, 2, 16], 'key': [4, 1, 16], 'value': [4, 1, 16], 'cu_seqlens_q': [0, 1, 4], 'cu_seqlens_k': [0, 2, 4], 'max_seqlen_q': 3, 'max_seqlen_k': 3},
+        {'query': [4, 2, 16], 'key': [4, 1, 16], 'value': [4, 1, 16], 'cu_seqlens_q': [0, 1, 4], 'cu_seqlens_k': [0, 2, 4], 'max_seqlen_q': 3, 'max_seqlen_k': 3, 'qv': [4, 2, 16], 'raises': 'ValueError', 'match': 'qv must be None'})))
+def flash_attention_v3_varlen(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int, max_seqlen_k: int, seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None, softmax_scale: float | None = None, causal: bool = False,
+    qv: Tensor | None = None, q_descale: Tensor | None = None, k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None, window_size: list[int] | tuple[int, ...] = (-1, -1),
+    softcap: float = 0.0, num_splits: int = 1, pack_gqa: bool | None = None, sm_margin: int = 0,
+) -> tuple[Tensor, ...]:
+    """Paddle's other name for `flash_attn_varlen_func`."""
+    return _call(_op_flash_attention_v3_varlen, [query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, softmax_scale, causal, qv, q_descale, k_descale, v_descale, window_size, softcap, num_splits, pack_gqa, sm_margin])

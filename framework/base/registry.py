@@ -108,6 +108,7 @@ class Op:
     head_size: tuple[str, ...] = ()  # the tensors whose last axis `max_head_size` limits
     math_only: str | None = None  # an output that only the math backend gives
     growing: tuple[tuple[str, int], ...] = ()  # the tensors, and their axes, along a cache's keys
+    checks_growth: bool = False  # whether its lowering checks indices against the true length
     batch_axes: tuple[tuple[str, int], ...] = ()  # from the end; see `interop.batching`
     may_write: tuple[str, ...] = ()  # the `FloatArray`s that some calls fill
     backward: Backward | None = None

@@ -157,6 +157,15 @@ class View:
                 shift += chosen * stride
         return self._taken(operator.itemgetter(tuple(parts)), kept, shift)
 
+    def squeeze(self, axis: int) -> "View":
+        """Without an axis of one element. It may grow."""
+        shape, strides, growing = (
+            each and (*each[:axis], *each[axis + 1 :])
+            for each in (self.shape, self.strides, self.growing)
+        )
+        path = (*self.path, operator.methodcaller("squeeze", axis))
+        return View(self.memory, shape, strides, self.dtype, self.offset, growing, path)  # type: ignore[arg-type]
+
     def broadcast_to(self, *shape: int) -> "View":
         """With a zero stride along every axis that is new or has one element. It may grow."""
         new = len(shape) - self.ndim

@@ -45,8 +45,8 @@ def autocast(
     if lead not in FLOATS or lead == FLOAT64:
         return list(args)
     written, factors = op.forward_positions.written, op.forward_positions.factors
-    if op.lead in written:
-        dtype = lead
+    stored = (metas[position].dtype for position in written if metas[position] is not None)
+    dtype = next((each for each in stored if each in FLOATS), dtype)
     dtypes = {p: metas[p].dtype for p in op.tensor_positions if isinstance(metas[p], MetaTensor)}
     key = (op, dtype, *dtypes.items())
     if (tied := _tied.get(key)) is None:

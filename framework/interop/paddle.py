@@ -134,7 +134,9 @@ class PaddleLibrary(Adapter):
         sources = [tensor for tensor in tensors if not tensor.stop_gradient]
         # A PyLayer must return a tensor, which an op that gives only empty lists does not.
         is_empty = op.members and all(o.intermediate or o.name in op.members for o in op.outputs)
-        if is_empty or not (sources and paddle.is_grad_enabled()):
+        # As Paddle's own do, an op that fills a cache on the way to its result records nothing.
+        is_inference = op.forward_positions.written and not op.outputs[0].inplace
+        if is_empty or is_inference or not (sources and paddle.is_grad_enabled()):
             return self.result(op, args)
         refuse_inplace(op)
         tape = Tape(self, op, args)

@@ -9,7 +9,7 @@ import numpy as np
 
 from framework.base.addresses import data_pointer
 from framework.base.devices import CPU, Device, device_of, is_native
-from framework.base.dtypes import INT64, Tensor
+from framework.base.dtypes import BYTE, INT64, Tensor, is_float8
 from framework.base.libraries import ADAPTERS, DLPACK_ADAPTER_FOR
 from framework.base.numbers import coarse_ceiling
 from framework.base.registry import HOST_TYPES, Op, Positions, resolve
@@ -111,6 +111,8 @@ class Adapter:
         make = device.xp.zeros if zeroed else device.xp.empty
         if device is CPU:
             return lambda: (array := make(shape, dtype), data_pointer(id(array) >> 3))
+        if is_float8(dtype):  # which CuPy holds only as a view
+            return lambda: (array := make(shape, BYTE).view(dtype), array.data.ptr)
         return lambda: (array := make(shape, dtype), array.data.ptr)
 
     def next_seed(self, device: Device) -> tuple[Tensor, int]:

@@ -97,6 +97,8 @@ def _lines(
     yield "".join(f"slot{slot}, " for slot in range(given)) + "= words"
     if needs_arrays := calls_python or program.checks or program.watched:
         yield from (f"tensors[{slot}] = values[{position}]" for slot, position in enumerate(inputs))
+    if any(type(x) is Slot for check in program.checks for x in check.args):
+        yield "arrays.words = words"
     yield from (f"check{number}()" for number in range(len(program.checks)))
     if program.watched:
         yield f"tensors[{KEPT}] = tensor_kept"

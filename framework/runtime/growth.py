@@ -52,6 +52,16 @@ class Growth(NamedTuple):
         return values
 
 
+def _needs_exact_shapes(op: Op, key: list[Any]) -> bool:
+    if len(shape := key[op.lead][0]) != 4 or shape[1] > _MOST_QUERIES:
+        return True
+    for position in op.forward_positions.indices:
+        is_table = op.variant is not None and op.names[position] not in _CHECKED_AGAINST_KEYS
+        if key[position] is not None and key[position][0] and not is_table:
+            return True
+    return False
+
+
 def growth_of(op: Op, key: list[Any]) -> Growth | None:
     """`key` has each tensor's shape, strides, dtype, and place if that is a GPU."""
     position, axis = op.grows[0]
@@ -59,12 +69,8 @@ def growth_of(op: Op, key: list[Any]) -> Growth | None:
         return None
     if (length := shape[axis]) <= _LEAST_KEYS:
         return None
-    if len(shape := key[op.lead][0]) != 4 or shape[1] > _MOST_QUERIES:
+    if not op.checks_growth and _needs_exact_shapes(op, key):
         return None
-    for position in op.forward_positions.indices:
-        is_table = op.variant is not None and op.names[position] not in _CHECKED_AGAINST_KEYS
-        if key[position] is not None and key[position][0] and not is_table:
-            return None
     key, words, tensors = key.copy(), [length], []
     for tensor in op.grows:
         position, axis = tensor

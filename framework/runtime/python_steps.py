@@ -80,10 +80,13 @@ class Arrays:
         views, run = [x for x in call.args if type(x) is View], self.step(call)
         if not views or sum(view.size for view in views) > 2 * MOST_REMEMBERED:
             return run
-        passed: list[bytes] = []
+        slots, passed = [x for x in call.args if type(x) is Slot], list[Any]()
 
         def run_if_new() -> None:
-            if (values := [self(view).tobytes() for view in views]) != passed:
+            values = [self(view).tobytes() for view in views]
+            if slots:
+                values += map(self, slots)
+            if values != passed:
                 run()
                 passed[:] = values
 

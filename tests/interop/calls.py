@@ -54,7 +54,7 @@ class Expected:
         self.output_grads = {
             index: rng.standard_normal(output.shape).astype(output.dtype)
             for index, (name, output) in enumerate(zip(names, self.outputs, strict=True))
-            if has_gradient(op, name)
+            if output is not None and has_gradient(op, name)
         }
         grads = [None] * len(outputs)
         for index, grad in self.output_grads.items():

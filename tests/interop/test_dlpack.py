@@ -25,7 +25,7 @@ def test_jax_arrays_match_numpy(op, dtype):
     for kwargs in good_calls(op, dtype)[:2]:
         with jax.enable_x64():
             given = converted(kwargs, jax.numpy.array)
-            if op.outputs[0].inplace:
+            if any(output.inplace in kwargs for output in op.outputs):
                 with pytest.raises(ValueError, match="read-only"):
                     op.function(**given)
                 continue

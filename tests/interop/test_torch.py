@@ -297,7 +297,8 @@ def test_every_op_runs_under_autocast(op):
     with torch.autocast("cpu", torch.bfloat16):
         out = listed(op.function(**tensors(kwargs)))[0]
     in_bfloat16 = listed(framework.infer_meta(op, **good_calls(op, BFLOAT16)[0]))[0]
-    assert to_array(out).dtype == (FLOAT32 if op.outputs[0].inplace else in_bfloat16.dtype)
+    writes = any(output.inplace in kwargs for output in op.outputs)
+    assert to_array(out).dtype == (FLOAT32 if writes else in_bfloat16.dtype)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds may lack GNU OpenMP")

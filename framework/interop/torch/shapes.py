@@ -73,7 +73,8 @@ class _Call:
         """The outputs when the symbols in `sizes` have those values, and others are unknown."""
 
         def meta(tensor: torch.Tensor) -> MetaTensor:
-            shape = [n if isinstance(n, int) else sizes.get(str(n)) for n in tensor.shape]
+            # A symbol that a guard has fixed meanwhile prints as its value, as an integer does.
+            shape = [int(n) if n.isdigit() else sizes.get(n) for n in map(str, tensor.shape)]
             return MetaTensor(shape, numpy_dtype(tensor))
 
         metas = infer(self.op, ADAPTER.converted(self.op, examples(args or self.args), meta))

@@ -27,7 +27,9 @@ def _rank4(tensor: View | None) -> View | None:
     return tensor if tensor is None or tensor.ndim == 4 else tensor[(None,) * (4 - tensor.ndim)]
 
 
-def _sides(window: tuple[int | None, ...] | None, causal: bool) -> tuple[int | None, int | None]:
+def window_sides(
+    window: tuple[int | None, ...] | None, causal: bool
+) -> tuple[int | None, int | None]:
     if window is None:
         return None, 0 if causal else None
     left, right = (None if side is None or side >= _OPEN else side for side in window)
@@ -275,7 +277,7 @@ def variant(program: Builder, hooks: Variant, args: dict[str, Any]) -> Problem:
     hook, args = hooks.bind(**args), hooks.borrowed(args)
     batched = _with_batch_axes(args)
     problem = _with_hook(program, batched, args.get("scale"), args.get("dropout_p"))
-    problem.left, problem.right = _sides(args.get("window"), args.get("causal", False))
+    problem.left, problem.right = window_sides(args.get("window"), args.get("causal", False))
     problem.sinks, problem.lse = _optional(args, "sinks"), batched.get("lse")
     problem.key_scale = row_scales(program, args.get("k_scale"), problem.key)
     problem.value_scale = row_scales(program, args.get("v_scale"), problem.value)
@@ -305,7 +307,7 @@ def flashmask(program: Builder, hooks: Variant, args: dict[str, Any]) -> Problem
     problem = _with_hook(
         program, args, args["softmax_scale"], args["dropout"] if args["training"] else 0
     )
-    problem.left, problem.right = _sides(args["window_size"], args["causal"])
+    problem.left, problem.right = window_sides(args["window_size"], args["causal"])
     problem.lse = args["lse"]
     heads, bounds, blocks = (
         problem.query.shape[2],

@@ -102,11 +102,15 @@ def used_pages(table: np.ndarray, lengths: np.ndarray, page_size: int, firsts: T
 
 
 def refuse_bad_pages(
-    table: np.ndarray, lengths: np.ndarray, pool: tuple[int, ...], firsts: Tensor = 0
+    table: np.ndarray,
+    lengths: np.ndarray,
+    pool: tuple[int, ...],
+    firsts: Tensor = 0,
+    name: str = "block_table",
 ) -> None:
     """Among those pages, in a pool of this shape."""
     used = used_pages(table, lengths, pool[1], firsts)
-    refuse_outside(used, "a page number in block_table", 0, pool[0] - 1, "the pool's pages")
+    refuse_outside(used, f"a page number in {name}", 0, pool[0] - 1, "the pool's pages")
 
 
 def has_only_pages(table: np.ndarray, pages: int) -> bool:

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from framework.base.dtypes import Tensor
+from framework.base.dtypes import DType, Tensor, is_float
 from framework.base.view import Slot
 from framework.kernels.lowering.problem import Rows
 
@@ -45,22 +45,33 @@ class Angles(NamedTuple):
             sign=sign,
             partner=channel - sign * self.distance,
             column=channel if self.cos is None or self.cos.shape[-1] == self.width else pair,
-            frequency=(self.base or math.nan) ** (-2 * pair / self.width),
+            frequency=self.base ** (-2 * pair / self.width) if self.base else pair * math.nan,
         )
 
 
-class Part(NamedTuple):
-    """`target = turned(source + bias)`. The target has contiguous rows, and may be the source."""
+class Rounding(NamedTuple):
+    """How a target of 8 bits is written. An integer takes NaN as 0, and uint8 holds 128 more."""
 
-    source: Tensor  # [B, S, heads, D]
+    low: int
+    high: int
+    ties_away: bool  # from zero, rather than to even; float8 always rounds to even
+
+
+class Part(NamedTuple):
+    """`target = turned(source * scale + bias) * gain * factor`. The target may be the source."""
+
+    source: Tensor  # [B, S, heads, D], float or int32
     target: Tensor  # likewise, or a cache: [B, slots, heads, D] or [pages, page size, heads, D]
     bias: Tensor | None = None  # [heads, D], any float dtype
     turns: bool = True
     is_cache: bool = False  # whether a token goes to the slot of its position
+    scale: Tensor | None = None  # like the bias
+    gain: Tensor | None = None  # [sequences or 1, heads, D or 1], any float dtype
+    factor: float = 1.0
 
 
 class Rotation(NamedTuple):
-    """Up to three parts with the same `B`, `S` and dtype, in one launch.
+    """Up to three parts with the same `B`, `S` and float dtype, in one launch.
 
     Token `s` of sequence `b` has position `past[b] + s`. Rows in no sequence are left alone, as are
     sequences with a negative `past`. Indices on the host must have been checked. On a GPU, a token
@@ -73,6 +84,19 @@ class Rotation(NamedTuple):
     rows: Rows | None = None
     block_table: Tensor | None = None  # [B, pages per sequence]
     first_slot: int = 0  # that of position 0
+    rounding: Rounding | None = None
+
+    @property
+    def dtype(self) -> DType:
+        source, target = self.parts[0][:2]
+        return source.dtype if is_float(source.dtype) else target.dtype
+
+    @property
+    def pulled_back(self) -> "Rotation":
+        """On the gradients of a plain rotation: what fills the sources' from the targets'."""
+        parts = tuple(Part(part.target, part.source) for part in self.parts)
+        angles = self.angles and self.angles._replace(transposed=True)
+        return self._replace(parts=parts, angles=angles)
 
     @property
     def busy_parts(self) -> list[Part]:

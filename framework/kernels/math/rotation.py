@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framework.base.devices import device_of
-from framework.base.dtypes import ACCUMULATOR, FLOAT64, INT64, Tensor
-from framework.kernels.lowering.rotation import Angles, Part, Rotation
+from framework.base.dtypes import ACCUMULATOR, BYTE, FLOAT64, INT64, DType, Tensor, is_float8
+from framework.kernels.lowering.rotation import Angles, Part, Rotation, Rounding
 from framework.kernels.program import Builder
 
 
@@ -51,11 +51,18 @@ def _cos_and_sin(xp: Any, angles: Angles, tokens: _Tokens) -> Tensor:
     return found[:, :, :, None]
 
 
-def _turn(xp: Any, x: Tensor, angles: Angles, cos: Tensor, sin: Tensor) -> None:
-    sign, partner, *_ = angles.channels(xp)
-    sin = sin * sign.astype(sin.dtype)
-    sin = sin[..., partner] if angles.transposed else sin
-    x[..., : angles.width] = x[..., : angles.width] * cos + x[..., partner] * sin
+def factors(rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+    """What multiplies each channel that turns, what multiplies its partner, and the partners."""
+    xp, angles = device_of(rotation.parts[0].source).xp, rotation.angles
+    assert angles is not None
+    (cos, sin), channels = _cos_and_sin(xp, angles, _tokens(xp, rotation)), angles.channels(xp)
+    sin = sin * channels.sign
+    return cos, sin[..., channels.partner] if angles.transposed else sin, channels.partner
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, partner: Tensor) -> None:
+    own = x[..., : len(partner)]
+    own[...] = own * cos.astype(x.dtype) + x[..., partner] * sin.astype(x.dtype)
 
 
 def _store_in_cache(xp: Any, x: Tensor, cache: Tensor, rotation: Rotation, tokens: _Tokens) -> None:
@@ -76,9 +83,29 @@ def _store_in_cache(xp: Any, x: Tensor, cache: Tensor, rotation: Rotation, token
     cache[at] = xp.where(fits[chosen, None, None], values, cache[at])
 
 
-def _biased(part: Part) -> Tensor:
-    x = part.source.astype(ACCUMULATOR[part.source.dtype])
-    return x if part.bias is None else x + part.bias.astype(x.dtype)
+def _biased(part: Part, real: DType) -> Tensor:
+    x = part.source.astype(real)
+    x = x if part.scale is None else x * part.scale.astype(real)
+    return x if part.bias is None else x + part.bias.astype(real)
+
+
+def _float8_bits(xp: Any, x: Tensor) -> Tensor:
+    """CuPy has no conversion to it."""
+    exponent = xp.frexp(xp.maximum(abs(x), 2.0**-6))[1]
+    code = xp.rint(xp.ldexp(abs(x), 4 - exponent)) + 8 * (exponent + 5)
+    return xp.where(xp.isnan(x), 0x7F, code + 128 * xp.signbit(x)).astype(BYTE)
+
+
+def _rounded(xp: Any, x: Tensor, dtype: DType, rounding: Rounding) -> Tensor:
+    """As bytes."""
+    x = xp.clip(x, rounding.low, rounding.high)
+    if is_float8(dtype):
+        return _float8_bits(xp, x)
+    whole = xp.rint(x)
+    if rounding.ties_away:
+        whole = xp.where(abs(x - whole) == 0.5, x + xp.sign(x) / 2, whole)
+    whole = xp.where(xp.isnan(x), 0, whole) + 128 * (dtype == BYTE)
+    return whole.astype(dtype).view(BYTE)
 
 
 @np.errstate(all="ignore")
@@ -87,11 +114,16 @@ def forward(rotation: Rotation) -> None:
         return
     xp, angles = device_of(parts[0].source).xp, rotation.angles
     tokens = _tokens(xp, rotation)
-    factors = None if angles is None or not angles.width else _cos_and_sin(xp, angles, tokens)
+    turning = factors(rotation) if angles is not None and angles.width else None
     for part in parts:
-        x, target = _biased(part), part.target
-        if part.turns and angles is not None and factors is not None:
-            _turn(xp, x, angles, *factors.astype(x.dtype))
+        x, target = _biased(part, ACCUMULATOR[rotation.dtype]), part.target
+        if part.turns and turning is not None:
+            _turn(x, *turning)
+        if part.gain is not None:
+            x = x * part.gain[tokens.sequence % len(part.gain)].astype(x.dtype)
+        x = x * part.factor
+        if rotation.rounding is not None and target.itemsize == 1:
+            x, target = _rounded(xp, x, target.dtype, rotation.rounding), target.view(BYTE)
         x = x.astype(target.dtype)
         if part.is_cache:
             _store_in_cache(xp, x, target, rotation, tokens)
@@ -101,3 +133,7 @@ def forward(rotation: Rotation) -> None:
 
 def rotate(program: Builder, rotation: Rotation) -> None:
     program.call(forward, rotation)
+
+
+def backward(program: Builder, rotation: Rotation, grads: Rotation) -> None:
+    rotate(program, grads.pulled_back)

@@ -61,6 +61,8 @@ class Sequences:
             where = (ALL, self.part) if self.address is None else self.address
             is_coded = self.xp is not np and is_float8(tensor.dtype)
             dense = _from_float8(self.xp, tensor.view(BYTE)[where]) if is_coded else tensor[where]
+            if tensor.dtype == BYTE:  # as in Paddle's caches
+                dense = dense.astype(dtype) - 128
         return self.xp.where(used[:, :, None, None], dense.astype(dtype), 0).transpose(0, 2, 1, 3)
 
     def scaled(self, dense: Tensor, scale: Tensor | None, used: Tensor) -> Tensor:
@@ -82,5 +84,5 @@ class Sequences:
         row = stored - self.starts[sequence]
         owned = (row >= 0) & (row < self.lengths[sequence])
         packed = dense[sequence, xp.clip(row, 0, dense.shape[1] - 1)]
-        packed = xp.where(owned[:, None, None], packed, 0)
+        packed = xp.where(owned[:, None, None], packed, tensor[0].astype(packed.dtype))
         tensor[0] = xp.where(spoiled[sequence][:, None, None], np.nan, packed).astype(tensor.dtype)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from framework.kernels.lowering.cached_attention import Stages
+from framework.kernels.lowering.cached_attention import Staged, Stages
 from framework.kernels.math import attention, rotation
 from framework.kernels.program import Builder
 
@@ -11,3 +11,7 @@ def stages(program: Builder, backend: str) -> Stages:
     return Stages(
         program, partial(rotation.rotate, program), partial(program.call, attention.forward)
     )
+
+
+def forward(program: Builder, lowered: Staged, backend: str) -> None:
+    lowered.run(stages(program, backend))

@@ -14,9 +14,11 @@ from framework.interop.torch.plain.memory import Memories, views_in
 from framework.interop.torch.views import TORCH_DTYPES
 from framework.kernels import program
 from framework.kernels.dropout import kept
+from framework.kernels.lowering.rotation import Rotation
 from framework.kernels.lowering.step import GELU, IDENTITY, RELU, Step
+from framework.kernels.lowering.varlen import scales_by_row
 from framework.kernels.math import attention as math_attention
-from framework.kernels.math import block, merge, sparse, step
+from framework.kernels.math import block, merge, rotation, sparse, step
 
 Twin = Callable[..., None]
 _ACTIVATIONS: dict[int, Any] = {IDENTITY: lambda x: x, RELU: torch.relu, GELU: functional.gelu}
@@ -65,10 +67,21 @@ def _merge(memories: Memories, *views: View) -> None:
     memories.write(lse, top + total.log())
 
 
+def _rotate(memories: Memories, turning: Rotation) -> None:
+    """Only what has a backward: whole tensors, with no bias or cache."""
+    for part in turning.busy_parts:
+        (x,) = _reals(memories, part.source, part.source)
+        cos, sin, partner = memories.on_host(rotation.factors, turning)
+        width = len(partner)
+        turned = x[..., :width] * cos + x[..., partner] * sin
+        memories.write(part.target, torch.cat([turned.to(x.dtype), x[..., width:]], -1))
+
+
 _TWINS: dict[Any, Twin] = {
     math_attention.forward: attention.dense,
     sparse.forward: attention.patterned,
     merge.forward: _merge,
+    rotation.forward: _rotate,
     step.forward: _step,
     block.matmul: _matmul,
     program.store: _copy,
@@ -77,6 +90,7 @@ _TWINS: dict[Any, Twin] = {
 
 def twin_of(function: Any, operands: tuple[Any, ...]) -> Any:
     """None if the step has none."""
-    if function is program.store_result:  # what follows from indices alone is a constant
-        return None if any(is_float(view.dtype) for view in views_in(operands[2:])) else _derive
+    if function is program.store_result:  # what follows from indices and scales is a constant
+        reads_floats = any(is_float(view.dtype) for view in views_in(operands[2:]))
+        return _derive if not reads_floats or operands[0] is scales_by_row else None
     return _TWINS.get(function)

@@ -24,7 +24,7 @@ from framework.base.numbers import round_up
 LOOKAHEAD_LINES = 8192
 ABSENT: Any = 0  # a null pointer
 # How a job names a dtype.
-HALF, BFLOAT, SINGLE, DOUBLE, BOOLEAN, SIGNED_BYTE, FLOAT8, OFFSET_BYTE = range(8)
+HALF, BFLOAT, SINGLE, DOUBLE, BOOLEAN, SIGNED_BYTE, FLOAT8, OFFSET_BYTE, INTEGER = range(9)
 KINDS = ByDType({FLOAT16: HALF, FLOAT32: SINGLE, FLOAT64: DOUBLE, BOOL: BOOLEAN}, bfloat16=BFLOAT)
 KINDS |= {INT8: SIGNED_BYTE, BYTE: OFFSET_BYTE}  # a cache's uint8 is 128 more than its value
 

@@ -1,20 +1,39 @@
 """Adds a bias to each token's heads, turns them, and stores them. The indices have been checked."""
 
 from framework.kernels.cpu.attention.addressing import entry
-from framework.kernels.cpu.host.records import Array, Ints, Reals
+from framework.kernels.cpu.host.records import FLOAT8, Array, Ints, Reals, Vec
 from framework.kernels.cpu.rowwise.rotation_records import (
     AnglesJob,
     PartJob,
     RotationJob,
     RotationWork,
+    RoundingJob,
 )
 from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.elementary import cos_and_sin
 from framework.kernels.cpu.simd.language import inline, native
-from framework.kernels.cpu.simd.memory import fetch_kind, gather, load, locate, store
-from framework.kernels.cpu.simd.rows import get, open_row, write
+from framework.kernels.cpu.simd.memory import (
+    fetch_int32s,
+    fetch_kind,
+    gather,
+    load,
+    locate,
+    put,
+    store,
+)
+from framework.kernels.cpu.simd.quantise import put_cached
+from framework.kernels.cpu.simd.rows import open_row, read_row, row_of, write
 from framework.kernels.cpu.simd.structs import given, viewer
-from framework.kernels.cpu.simd.vectors import fma, real, where
+from framework.kernels.cpu.simd.vectors import (
+    absolute,
+    copysign,
+    floor,
+    fma,
+    maximum,
+    minimum,
+    real,
+    where,
+)
 
 _as_work = viewer(RotationWork)
 
@@ -66,17 +85,54 @@ def _find_angles(angles: AnglesJob, work: RotationWork, b: int, row: int) -> Non
         store(work.sin + at, load(work.sin + at) * sign * angles.sine_sign)
 
 
+@native
+def _read_integers(target: Reals, address: int, stride: int, size: int) -> None:
+    for at in range(0, size, build.LANES):
+        store(target + at, fetch_int32s(address + at * stride, stride, size - at))
+
+
+@native
+def _combine(row: Reals, size: int, values: Array, kind: int, start: int, adds: bool) -> None:
+    """Add a row of `values` to a head, or multiply by it. One column stands for all."""
+    last = values.ndim - 1
+    stride = values.strides[last] if values.shape[last] > 1 else 0
+    for at in range(0, size, build.LANES):
+        x, y = load(row + at), fetch_kind(kind, start + at * stride, stride, size - at)
+        store(row + at, x + y if adds else x * y)
+
+
 @inline
-def _stage(part: PartJob, heads: Reals, pitch: int, b: int, s: int) -> None:
-    source, bias, size = part.source, part.bias, part.source.shape[3]
-    for head in range(source.shape[2]):
-        row = open_row(locate(source, b, s, head), source.strides[3], size)
-        for at in range(0, size, build.LANES):
-            x = get(row, at)
-            if given(bias):
-                start = bias.data + head * bias.strides[0] + at * bias.strides[1]
-                x += fetch_kind(part.bias_kind, start, bias.strides[1], size - at)
-            store(heads + head * pitch + at, x)
+def _stage(part: PartJob, row: Reals, b: int, s: int, head: int) -> None:
+    source, size = part.source, part.source.shape[3]
+    if part.reads_integers:
+        _read_integers(row, locate(source, b, s, head), source.strides[3], size)
+    else:
+        read_row(row, locate(source, b, s, head), source.strides[3], size)
+    if given(part.scale):
+        _combine(row, size, part.scale, part.scale_kind, row_of(part.scale, head), False)
+    if given(part.bias):
+        _combine(row, size, part.bias, part.bias_kind, row_of(part.bias, head), True)
+
+
+@inline
+def _put_bytes(rounding: RoundingJob, address: int, x: Vec, count: int) -> None:
+    x = minimum(rounding.high, maximum(rounding.low, x))
+    if rounding.ties_away and rounding.kind != FLOAT8:
+        x = where(absolute(x) - floor(absolute(x)) == 0.5, x + copysign(0.5, x), x)
+    put_cached(rounding.kind, address, x, count)
+
+
+@native
+def _finish(part: PartJob, row: Reals, address: int, sequence: int, head: int) -> None:
+    size = part.source.shape[3]
+    if given(part.gain):
+        _combine(row, size, part.gain, part.gain_kind, locate(part.gain, sequence, head, 0), False)
+    for at in range(0, size, build.LANES):
+        x = load(row + at) * part.factor
+        if given(part.rounding):
+            _put_bytes(part.rounding, address + at, x, size - at)
+        else:
+            put(address + at * build.STORED_BYTES, x, size - at)
 
 
 @inline
@@ -102,7 +158,8 @@ def _move(
     # All heads are staged before any is turned: a partner that had only just been stored would
     # straddle two stores, and stall its load.
     heads, pitch = work.heads, work.matrix_bytes // build.REAL_BYTES
-    _stage(part, heads, pitch, b, s)
+    for head in range(part.source.shape[2]):
+        _stage(part, heads + head * pitch, b, s, head)
     target, size, width, distance = part.target, part.source.shape[3], 0, 0
     if part.is_cache:
         b, s = _place(job, target, sequence, position)
@@ -119,7 +176,12 @@ def _move(
                 ahead, behind = load(heads + (here + distance)), load(heads + (here - distance))
                 turned = fma(where(sign < 0, ahead, behind), load(sin + at), x * load(cos + at))
                 x = where(sign == 0, x, turned)
-            write(row, at, x)
+            if part.is_finished:
+                store(work.staged + at, x)
+            else:
+                write(row, at, x)
+        if part.is_finished:
+            _finish(part, work.staged, row[0], sequence, head)
 
 
 @native

@@ -9,15 +9,16 @@ from framework.base.numbers import ceil_div, round_up
 from framework.base.view import View
 from framework.kernels.cpu.host.compiler import Build
 from framework.kernels.cpu.host.launch import launch_kernel
-from framework.kernels.cpu.host.records import KINDS, size_of
+from framework.kernels.cpu.host.records import KINDS, cache_kind, size_of
 from framework.kernels.cpu.rowwise.records import MOST_LANES
 from framework.kernels.cpu.rowwise.rotation_records import (
     AnglesJob,
     PartJob,
     RotationJob,
     RotationWork,
+    RoundingJob,
 )
-from framework.kernels.lowering.rotation import Angles, Part, Rotation
+from framework.kernels.lowering.rotation import Angles, Part, Rotation, Rounding
 from framework.kernels.math import rotation as array_code
 from framework.kernels.program import Builder
 
@@ -40,7 +41,7 @@ def _angles_job(program: Builder, angles: Angles) -> AnglesJob:
         distance=angles.distance,
         cos=angles.cos,
         sin=angles.sin,
-        table_kind=0 if angles.cos is None else KINDS[angles.cos.dtype],
+        table_kind=_kind(angles.cos),
         ids=_indices(program, angles.ids),
         from_zero=angles.from_zero,
         signs=by_channel(sign),
@@ -51,12 +52,27 @@ def _angles_job(program: Builder, angles: Angles) -> AnglesJob:
     )
 
 
-def _part_job(part: Part, has_angles: bool) -> PartJob:
+def _kind(view: View | None) -> int:
+    return 0 if view is None else KINDS[view.dtype]
+
+
+def _part_job(part: Part, has_angles: bool, rounding: Rounding | None) -> PartJob:
+    to_bytes: Any = None
+    if rounding is not None and part.target.itemsize == 1:
+        to_bytes = RoundingJob(*rounding, kind=cache_kind(part.target.dtype))
     return PartJob(
         source=part.source,
         target=part.target,
+        scale=part.scale,
         bias=part.bias,
-        bias_kind=0 if part.bias is None else KINDS[part.bias.dtype],
+        gain=part.gain,
+        scale_kind=_kind(part.scale),
+        bias_kind=_kind(part.bias),
+        gain_kind=_kind(part.gain),
+        factor=part.factor,
+        reads_integers=part.source.dtype.kind == "i",
+        is_finished=to_bytes is not None or part.gain is not None or part.factor != 1,
+        rounding=to_bytes,
         turns=part.turns and has_angles,
         is_cache=part.is_cache,
     )
@@ -81,13 +97,17 @@ def rotate(program: Builder, rotation: Rotation) -> None:
         block_table=_indices(program, rotation.block_table),
         first_slot=rotation.first_slot,
         band=ceil_div(_TASK_ELEMENTS * tokens, elements),
-        row_bytes=round_up(size, MOST_LANES) * ACCUMULATOR[source.dtype].itemsize,
+        row_bytes=round_up(size, MOST_LANES) * ACCUMULATOR[rotation.dtype].itemsize,
         **{
-            name: _part_job(part, turning is not None)
+            name: _part_job(part, turning is not None, rotation.rounding)
             for name, part in zip(("first", "second", "third"), parts, strict=False)
         },
     )
     tasks, work = ceil_div(tokens, job.band), elements * _ELEMENT_COST
     scratch_bytes = size_of(RotationWork, job.row_bytes) + heads * job.row_bytes
     path = "rowwise.rotation:rotate"
-    launch_kernel(program, path, Build(source.dtype), job, tasks, work, scratch_bytes)
+    launch_kernel(program, path, Build(rotation.dtype), job, tasks, work, scratch_bytes)
+
+
+def backward(program: Builder, rotation: Rotation, grads: Rotation) -> None:
+    rotate(program, grads.pulled_back)

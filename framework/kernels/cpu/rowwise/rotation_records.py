@@ -5,11 +5,26 @@ from typing import NamedTuple
 from framework.kernels.cpu.host.records import ABSENT, Array, Doubles, Ints, Matrix
 
 
+class RoundingJob(NamedTuple):
+    low: float
+    high: float
+    ties_away: int
+    kind: int  # the target's
+
+
 class PartJob(NamedTuple):
     source: Array
     target: Array
+    scale: Array
     bias: Array
+    gain: Array
+    scale_kind: int
     bias_kind: int
+    gain_kind: int
+    factor: float
+    reads_integers: int
+    is_finished: int  # whether there is a gain, a factor or a rounding
+    rounding: RoundingJob  # null unless the target has 8 bits
     turns: int
     is_cache: int
 

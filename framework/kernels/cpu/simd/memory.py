@@ -17,6 +17,7 @@ from framework.kernels.cpu.host.records import (
     DOUBLE,
     FLOAT8,
     HALF,
+    INTEGER,
     OFFSET_BYTE,
     SIGNED_BYTE,
     SINGLE,
@@ -44,7 +45,7 @@ from framework.kernels.cpu.simd.language import (
 from framework.kernels.cpu.simd.vectors import convert, shuffle, spread, suffix, vector_of
 
 _EIGHT_BIT = (SIGNED_BYTE, OFFSET_BYTE, FLOAT8)
-_STORED_AS = {HALF: I16, BFLOAT: I16, SINGLE: F32, DOUBLE: F64, BOOLEAN: I8}
+_STORED_AS = {HALF: I16, BFLOAT: I16, SINGLE: F32, DOUBLE: F64, BOOLEAN: I8, INTEGER: I32}
 _STORED_AS |= dict.fromkeys(_EIGHT_BIT, I8)
 
 for _add in (operator.add, operator.iadd):
@@ -234,9 +235,9 @@ fetch_reals, put_reals = (make(lambda: build.REAL_KIND) for make in (_fetcher, _
 # Likewise for attention's keys and values. A `copy_` stores that vector in its own dtype.
 fetch_key, copy_key = (make(lambda: build.KEY_KIND) for make in (_fetcher, _copier))
 fetch_value, copy_value = (make(lambda: build.VALUE_KIND) for make in (_fetcher, _copier))
-_fetch_f16, _fetch_bf16, fetch_singles, _fetch_f64, _fetch_bool = (
+_fetch_f16, _fetch_bf16, fetch_singles, _fetch_f64, _fetch_bool, fetch_int32s = (
     _fetcher(lambda kind=kind: kind)  # type: ignore[misc]
-    for kind in (HALF, BFLOAT, SINGLE, DOUBLE, BOOLEAN)
+    for kind in (HALF, BFLOAT, SINGLE, DOUBLE, BOOLEAN, INTEGER)
 )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from framework.kernels.cpu.host.records import BFLOAT, FLOAT8, HALF, SIGNED_BYTE, Vec
+from framework.kernels.cpu.host.records import BFLOAT, FLOAT8, HALF, OFFSET_BYTE, SIGNED_BYTE, Vec
 from framework.kernels.cpu.simd.language import F32, I8, I32, Builder, Value, inline, primitive
 from framework.kernels.cpu.simd.memory import narrow, put, store_first
 from framework.kernels.cpu.simd.vectors import absolute, convert, element_of, spread, vector_of
@@ -38,6 +38,10 @@ def _to_int8(builder: Builder, x: Value) -> Value:
     return builder.trunc(_steps(builder, x, _FOR_INTEGERS), vector_of(I8))
 
 
+def _to_offset_byte(builder: Builder, x: Value) -> Value:
+    return builder.xor(_to_int8(builder, x), spread(builder, I8(-128)))
+
+
 def _to_float8(builder: Builder, x: Value) -> Value:
     """An infinity gives NaN."""
 
@@ -63,7 +67,7 @@ def _putter(encode: Callable[[Builder, Value], Value]) -> Callable[..., None]:
     return primitive(emit)
 
 
-_put_int8, _put_float8 = _putter(_to_int8), _putter(_to_float8)
+_put_int8, _put_offset_byte, _put_float8 = map(_putter, (_to_int8, _to_offset_byte, _to_float8))
 _put_f16 = _putter(lambda builder, x: narrow(builder, x, HALF))
 _put_bf16 = _putter(lambda builder, x: narrow(builder, x, BFLOAT))
 
@@ -73,6 +77,8 @@ def put_cached(kind: int, address: int, x: Vec, count: int) -> None:
     """`put` for a narrow dtype, or else the build's own."""
     if kind == SIGNED_BYTE:
         _put_int8(address, x, count)
+    elif kind == OFFSET_BYTE:
+        _put_offset_byte(address, x, count)
     elif kind == FLOAT8:
         _put_float8(address, x, count)
     elif kind == HALF:

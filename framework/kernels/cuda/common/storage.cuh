@@ -1,4 +1,5 @@
-// The types that a cache may be stored in, besides the floats: int8 and float8_e4m3fn.
+// The types that a cache may be stored in, besides the floats: int8, float8_e4m3fn, and Paddle's
+// uint8, which holds 128 more than its value.
 #pragma once
 #include "numbers.cuh"
 
@@ -6,6 +7,7 @@
 INLINE float widen(signed char x) {
   return __uint_as_float(0x4b000080u ^ static_cast<unsigned char>(x)) - (0x1p23f + 128);
 }
+INLINE float widen(unsigned char x) { return __uint_as_float(0x4b000000u | x) - (0x1p23f + 128); }
 
 INLINE float widen(Float8 x) {
   const unsigned sign = x.bits & 0x80u, magnitude = x.bits & 0x7fu;

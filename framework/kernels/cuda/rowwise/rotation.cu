@@ -1,6 +1,8 @@
 // Adds a bias to each token's heads, turns them, and stores them. A warp takes a few heads.
 #include "quads.cuh"
+#include "storage.cuh"
 
+RECORD(RotationRounding);
 RECORD(RotationPart);
 RECORD(RotationAngles);
 RECORD(RotationParams);
@@ -53,15 +55,32 @@ INLINE bool place(const RotationParams& p, const RotationPart& part, const Token
   return page >= 0 && page < part.pages && slot < part.slots;
 }
 
+INLINE unsigned char to_byte(Real x, const RotationRounding& r) {
+  x = x == x ? clamp(x, r.low, r.high) : x;
+  if (r.is_float8) return rounded_once<Float8>(x).bits;
+  if (r.ties_away && fabs(x - rint(x)) == 0.5f) x += x < 0 ? -0.5f : 0.5f;
+  return rounded_once<signed char>(x) + r.offset;
+}
+
 INLINE void move(const RotationParams& p, const RotationPart& part, const Token& token, int first) {
   i64 page = token.b, slot = token.s;
   if (part.is_cache && !place(p, part, token, page, slot)) return;
   const auto read = [&](int head, int channel) VISIT {
-    const Real x = widen(*part.source.at<Element>(token.b, token.s, head, channel));
+    const void* from = part.source.at<char>(token.b, token.s, head, channel);
+    Real x = part.reads_integers ? Real(*static_cast<const int*>(from))
+                                 : widen(*static_cast<const Element*>(from));
+    if (part.scale.given()) x *= part.scale.read<Real>(head, channel);
     return part.bias.given() ? x + part.bias.read<Real>(head, channel) : x;
   };
   const auto write = [&](int head, int channel, Real x) VISIT {
-    *part.target.at<Element>(page, slot, head, channel) = narrow<Element>(x);
+    void* to = part.target.at<char>(page, slot, head, channel);
+    if (part.gain.given()) x *= part.gain.read<Real>(token.sequence, head, channel);
+    x *= part.factor;
+    if (part.writes_bytes) {
+      *static_cast<unsigned char*>(to) = to_byte(x, part.rounding);
+    } else {
+      *static_cast<Element*>(to) = narrow<Element>(x);
+    }
   };
   const int end = lesser(first + kHeadsPerWarp, part.heads);
   const int width = part.turns ? p.angles.width : 0, distance = p.angles.distance;

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated
 
+from framework.base.dtypes import BYTE, is_float8
 from framework.base.numbers import ceil_div
 from framework.base.view import View
 from framework.kernels.cuda.host.arguments import (
@@ -17,8 +18,8 @@ from framework.kernels.cuda.host.arguments import (
 )
 from framework.kernels.cuda.host.launch import launch_warps
 from framework.kernels.cuda.host.runtime import typed_unit
-from framework.kernels.cuda.host.structs import I64, Bool, Int, Struct
-from framework.kernels.lowering.rotation import TURN, TURN_REST, Angles, Part, Rotation
+from framework.kernels.cuda.host.structs import I64, Bool, Int, Real, Struct
+from framework.kernels.lowering.rotation import TURN, TURN_REST, Angles, Part, Rotation, Rounding
 from framework.kernels.program import Builder
 
 _HEADS_PER_WARP = 4  # kHeadsPerWarp
@@ -26,16 +27,30 @@ Floats3 = Annotated[Floats | None, "Floats<3>"]
 Double = Annotated[float, "double"]
 
 
+class RotationRounding(Struct):
+    low: Real
+    high: Real
+    offset: Int
+    ties_away: Bool
+    is_float8: Bool
+
+
 class RotationPart(Struct):
     source: Strided4
     target: Strided4
+    scale: Floats2
     bias: Floats2
+    gain: Floats3
+    factor: Real
+    rounding: RotationRounding | None
     pages: I64  # the target's first two sizes
     slots: I64
     heads: Int
     size: Int
     turns: Bool
     is_cache: Bool
+    reads_integers: Bool
+    writes_bytes: Bool
 
 
 class RotationAngles(Struct):
@@ -69,17 +84,29 @@ class RotationParams(Struct):
     warps_per_token: Int
 
 
-def _part(part: Part) -> RotationPart:
+def _rounding(rounding: Rounding, target: View) -> RotationRounding:
+    return RotationRounding(
+        **rounding._asdict(), offset=128 * (target.dtype == BYTE), is_float8=is_float8(target.dtype)
+    )
+
+
+def _part(part: Part, rounding: Rounding | None) -> RotationPart:
     return RotationPart(
         source=strided(part.source),
         target=strided(part.target),
+        scale=floats(part.scale),
         bias=floats(part.bias),
+        gain=floats(part.gain),
+        factor=part.factor,
+        rounding=rounding and _rounding(rounding, part.target),
         pages=part.target.shape[0],
         slots=part.target.shape[1],
         heads=part.source.shape[2],
         size=part.source.shape[3],
         turns=part.turns,
         is_cache=part.is_cache,
+        reads_integers=part.source.dtype.kind == "i",
+        writes_bytes=part.target.itemsize == 1,
     )
 
 
@@ -107,7 +134,7 @@ def rotate(program: Builder, rotation: Rotation) -> None:
     batch, length = parts[0].source.shape[:2]
     warps = sum(ceil_div(part.source.shape[2], _HEADS_PER_WARP) for part in parts)
     arguments = RotationParams(
-        parts=[*map(_part, parts), None, None][:3],
+        parts=[*(_part(part, rotation.rounding) for part in parts), None, None][:3],
         angles=rotation.angles and _angles(program, rotation.angles),
         pasts=indices(program, past) if isinstance(past, View) else None,
         past=0 if isinstance(past, View) else past,
@@ -121,5 +148,9 @@ def rotate(program: Builder, rotation: Rotation) -> None:
         length=length,
         warps_per_token=warps,
     )
-    unit = typed_unit("rotation.cu", parts[0].source.dtype)
+    unit = typed_unit("rotation.cu", rotation.dtype)
     launch_warps(program, unit, "rotate_heads", batch * length * warps, arguments)
+
+
+def backward(program: Builder, rotation: Rotation, grads: Rotation) -> None:
+    rotate(program, grads.pulled_back)

@@ -104,6 +104,7 @@ def summarised(program: Builder, problem: Problem, keys: int | Slot) -> MaskTens
         size != 1 and stride != 0 for size, stride in zip(mask.shape, mask.strides, strict=True)
     ]
     entries, heads, rows, columns = (n if v else 1 for n, v in zip(scores, varies, strict=True))
+    keys = mask.shape_words[3] if mask.growing else keys  # lengths leave those only a bound
     shape = (entries, heads, ceil_div(rows, _CELL_SIZE), ceil_div(columns, _CELL_SIZE))
     cells, levels, findings = program.empty(shape, BYTE), None, None
     if _may_skip_faint_cells(problem, mask):
