@@ -59,6 +59,18 @@ def test_the_tokens_are_those_of_one_sequence_at_a_time(name, monkeypatch):
     assert name != "llama" or all(tables[-10:])
 
 
+def test_a_compiled_step_with_padding_reads_the_pages_in_place(monkeypatch):
+    config = transformers.AutoConfig.for_model("llama", **GROUPED | {"num_hidden_layers": 1})
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="framework")
+    prompts, limits = [[*range(3, 14)], [9, 8], [5]], {"page_size": 4, "num_blocks": 32}
+    expected = generated(model, prompts, 4, **limits, max_batch_tokens=16)
+    monkeypatch.setattr(paged._Pages, "full", lambda self: pytest.fail("the pages were copied"))
+    compiled = transformers.CompileConfig(backend="aot_eager", mode=None, dynamic=True)
+    limits |= {"max_batch_tokens": 16, "decode_compile_config": compiled}
+    assert generated(model, prompts, 4, **limits) == expected
+
+
 def test_smollm2_gives_the_tokens_of_sdpa():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

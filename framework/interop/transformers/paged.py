@@ -84,6 +84,7 @@ def _step_of(options: dict[str, Any], rows: torch.Tensor, page_size: int) -> _St
 
 
 def _reading_in_place(update: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @torch.compiler.disable  # as `update` is
     @functools.wraps(update)
     def wrapped(
         self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]
@@ -93,7 +94,7 @@ def _reading_in_place(update: Callable[..., Any], name: str) -> Callable[..., An
         allocator = self.layer_to_allocator[layer_idx]
         kwargs[_WINDOW] = getattr(allocator, "sliding_window", None)
         rows = kwargs["read_index"][allocator.index]
-        if torch.compiler.is_compiling() or type(allocator).__name__ != _IN_PLACE or not len(rows):
+        if type(allocator).__name__ != _IN_PLACE or not len(rows):
             return update(self, key_states, value_states, layer_idx, kwargs)
         kwargs["read_index"] = {allocator.index: rows[:0]}  # with nothing to read, it only writes
         update(self, key_states, value_states, layer_idx, kwargs)
@@ -125,6 +126,7 @@ def install(name: str) -> None:
         manager.switch_to_cb_friendly_attn = _admitting(manager.switch_to_cb_friendly_attn, name)
 
 
+@torch.compiler.disable  # the compiler would copy the pages out
 def attend(
     query: torch.Tensor,
     key: torch.Tensor,
