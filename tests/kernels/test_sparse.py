@@ -223,6 +223,17 @@ def test_memory_follows_the_entries():
     assert np.isfinite(out).all()
 
 
+def test_a_large_head_gives_the_same_bits_with_its_keys_and_values_taken_in_turns():
+    """A mask turns that off. One row has more entries than there is room for."""
+    rng, (query, key, value) = np.random.default_rng(0), normal(*[(1, 1, 2000, 64)] * 3)
+    lengths = rng.integers(0, 1200, 2000)
+    lengths[700] = 2**18 + 5
+    offset = np.r_[0, lengths.cumsum()][None, None]
+    arrays = query, key, value, offset, rng.integers(0, 2000, (1, 1, offset.max()))
+    expected = sparse_attention(*arrays, np.ones((1, 2000), bool))
+    np.testing.assert_array_equal(sparse_attention(*arrays), expected)
+
+
 def test_bits_do_not_depend_on_the_thread_count():
     *inputs, grad = normal((1, 2, 700, 32), (1, 1, 700, 32), (1, 1, 700, 32), (1, 2, 700, 32))
     pattern = random_pattern(np.random.default_rng(0), 1, 2, 700, 700, 90)

@@ -31,9 +31,8 @@ class SparseJob(NamedTuple):
     scale: float
     row: int  # the reals in a scratch row, which holds either head size
     band: int  # the query rows, or for key gradients the keys, of one task
-    copies_head: int = (
-        0  # whether a task first copies its keys and values to aligned, whole vectors
-    )
+    copies_head: int = 0  # whether a task first copies its keys and values to aligned vectors
+    early_entries: int = 0  # whose scores are all found before their values are read
     out_grad: Array = ABSENT
     query_grad: Array = ABSENT
     key_grad: Array = ABSENT
@@ -47,6 +46,7 @@ class SparseWork:
     """At `rest` lie STRETCH staged rows, a head's copy, or a band's key and value gradients."""
 
     matrix_bytes: int
+    early_scores: Reals  # by entry; they follow the head's copy
     entries: Annotated[Ints, _LIST_BYTES]
     columns: Annotated[Ints, _LIST_BYTES]
     addresses: Annotated[Ints, _LIST_BYTES]

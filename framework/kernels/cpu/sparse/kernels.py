@@ -217,17 +217,47 @@ def _settle(work: SparseWork, entries: int, size: int) -> None:
         add_to(work.sums, work.carried, size)
 
 
+@inline
+def _score(job: SparseJob, work: SparseWork, target: Reals, place: Place, count: int) -> None:
+    _find_rows(job, work, _KEYS, place, count)
+    _dots(work, target, work.query, job.key.shape[3], count, job.scale)
+
+
 @native
-def _attend(job: SparseJob, work: SparseWork, place: Place) -> None:
-    size, value_size = job.key.shape[3], job.value.shape[3]
-    _read(work.query, job.query, place)
+def _score_ahead(job: SparseJob, work: SparseWork, place: Place, end_row: int) -> int:
+    """Find the scores of as many rows as there is room for. Gives the row after those.
+
+    The keys and then the values may fit a cache that could not hold both.
+    """
+    b, h, first_row = place
+    base = _span(job, place)[0]
+    work.early_scores = work.rest + (2 * job.key.shape[2] * job.row - base)
+    for row in range(first_row, end_row):
+        start, end = _span(job, (b, h, row))
+        if end - base > job.early_entries:
+            return row
+        _read(work.query, job.query, (b, h, row))
+        for first in range(start, end, STRETCH):
+            count = _list_visible(job, work, (b, h, row), first, end)
+            _score(job, work, work.early_scores + first, (b, h, row), count)
+    return end_row
+
+
+@native
+def _attend(job: SparseJob, work: SparseWork, place: Place, is_scored: bool) -> None:
+    value_size = job.value.shape[3]
+    if not is_scored:
+        _read(work.query, job.query, place)
     clear(work.sums, value_size)
     top, totals, carried_totals = real(-math.inf), real(0), real(0)
     start, end = _span(job, place)
     for first in range(start, end, STRETCH):
         count = _list_visible(job, work, place, first, end)
-        _find_rows(job, work, _KEYS, place, count)
-        _dots(work, work.scores, work.query, size, count, job.scale)
+        if is_scored:
+            for at in range(0, count, build.LANES):
+                store(work.scores + at, load(work.early_scores + (first + at)))
+        else:
+            _score(job, work, work.scores, place, count)
         earlier = top
         for at in range(0, count, build.LANES):
             top = maximum(_scores_at(work, at, count), top)
@@ -259,8 +289,11 @@ def forward(job: SparseJob, task: int, scratch: int) -> None:
     work = _open(job, scratch)
     b, h, first, end = _band(job, job.query, task)
     _copy_head(job, work, (b, h, 0))
+    scored = first
     for row in range(first, end):
-        _attend(job, work, (b, h, row))
+        if job.early_entries and row >= scored:
+            scored = _score_ahead(job, work, (b, h, row), end)
+        _attend(job, work, (b, h, row), row < scored)
 
 
 @native
@@ -283,8 +316,7 @@ def _differentiate(job: SparseJob, work: SparseWork, place: Place) -> None:
         count = _list_visible(job, work, place, first, end)
         _find_rows(job, work, _VALUES, place, count)
         _dots(work, work.products, work.out_grad, value_size, count, 1.0)
-        _find_rows(job, work, _KEYS, place, count)
-        _dots(work, work.scores, work.query, size, count, job.scale)
+        _score(job, work, work.scores, place, count)
         for at in range(0, count, build.LANES):
             weights = _relative(_scores_at(work, at, count), top) * inverse_total
             store(work.scores + at, weights)

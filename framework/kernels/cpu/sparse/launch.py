@@ -16,6 +16,8 @@ from framework.kernels.program import Builder
 _TASK_WORK = 2e7
 _LEAST_TASKS = 64
 _REUSE, _MOST_COPIED = 16, 4 << 20
+# Forward takes the keys and the values of a larger head in turns, for so many entries at a time.
+_MOST_CACHED, _EARLY_ENTRIES = 768 << 10, 1 << 18
 _GATHER_COST = 8  # operations that take as long as reading one scattered element
 
 
@@ -58,6 +60,7 @@ def _launch(
     )
     row_bytes = row * ACCUMULATOR[query.dtype].itemsize
     scratch_bytes = size_of(SparseWork, row_bytes) + spare_rows * row_bytes
+    scratch_bytes += (job.early_entries + MOST_LANES) * ACCUMULATOR[query.dtype].itemsize
     tasks = math.prod(tensor.shape[:2]) * ceil_div(tensor.shape[2], band)
     path, build = f"sparse.kernels:{function}", Build(query.dtype, flags=("narrow", "sparse"))
     launch_kernel(program, path, build, job, tasks, _work(problem), scratch_bytes)
@@ -69,9 +72,11 @@ def _by_query(program: Builder, function: str, problem: SparseProblem, **grads: 
     head_bytes = 2 * keys * max(size, problem.value.shape[3]) * problem.key.itemsize
     # A row that straddles cache lines is slower to read, which counts when it is read often.
     if problem.columns.shape[2] >= _REUSE * pieces * keys > 0 and head_bytes <= _MOST_COPIED:
-        band = ceil_div(rows, pieces)
+        is_masked = problem.key_mask is not None or problem.pair_mask is not None
+        takes_turns = head_bytes > _MOST_CACHED and not (grads or is_masked)
+        fields = {"copies_head": True, "early_entries": _EARLY_ENTRIES * takes_turns, **grads}
         _launch(
-            program, function, problem, problem.query, band, 2 * keys, copies_head=True, **grads
+            program, function, problem, problem.query, ceil_div(rows, pieces), 2 * keys, **fields
         )
         return
     # Tasks are small, as rows may differ widely in length.
