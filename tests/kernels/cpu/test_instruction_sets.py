@@ -28,7 +28,7 @@ def test_a_row_uses_only_what_the_processor_has(
     row = best_for(features)
     assert (row.vector_bytes, row.converts_float16) == (vector_bytes, converts_float16)
     assert (row.multiplies_pairs, row.family) == (multiplies_pairs, family)
-    assert row.masks_loads == bool(row.exp_run) == (vector_bytes == 64)
+    assert row.masks_loads == row.scales_by_powers == (vector_bytes == 64)
 
 
 @pytest.mark.parametrize(

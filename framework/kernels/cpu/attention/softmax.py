@@ -26,7 +26,7 @@ from framework.kernels.cpu.simd.vectors import any_lane, first_lane, fma, maximu
 State = tuple[Reals, Reals, Reals]  # maxima, totals and sums
 # A row's reference point may lag its true maximum by this much, so sums are rarely rescaled.
 _SLACK = 5.0
-_RUN = build.EXP_RUN or 1  # keys whose weights are computed in step
+_RUN = build.INSTRUCTIONS.exp_run  # keys whose weights are computed in step
 
 
 @inline
@@ -117,7 +117,7 @@ def update(job: Job, work: Work, tile: Tile) -> None:
             store(tile.maximum + lane, reference)
 
         shift, added, n = shift_for(reference), real(0), first
-        while build.EXP_RUN and n + _RUN * row <= end:
+        while n + _RUN * row <= end:
             added += _weigh_run(column + n, shift)
             n += _RUN * row
         while n < end:

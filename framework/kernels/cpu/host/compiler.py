@@ -105,6 +105,8 @@ def target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     name, features, triple = processor()
+    if processor().instructions.adds_int16_products:
+        features += ",+fast-dpwssd"  # or on Intel's cores LLVM splits most such instructions in two
     target = llvm.Target.from_triple(triple)
     # Not the small code model: in a crowded address space, code and constants land far apart.
     return target.create_target_machine(name, features, opt=3, codemodel="large", jit=True)

@@ -14,7 +14,8 @@ class InstructionSet(NamedTuple):
     wide_vectors: int = 2  # across a register tile of the wide kernels
     narrow_vectors: int = 3  # and of the narrow ones
     dot_keys: int = 2  # keys whose dot products with a few rows are summed together
-    exp_run: int = 0  # vectors whose exp goes stage by stage; 0 without VREDUCE and VSCALEF
+    exp_run: int = 4  # vectors whose exp goes stage by stage
+    scales_by_powers: bool = False  # has VREDUCE and VSCALEF
     # A product prefetches one line for this many steps: inside each step if 1, else all up front.
     steps_per_prefetch: int = 4
     masks_loads: bool = False  # a load can stop short of a whole vector
@@ -34,6 +35,7 @@ _AVX512 = InstructionSet(
     narrow_vectors=4,
     dot_keys=4,
     exp_run=8,
+    scales_by_powers=True,
     steps_per_prefetch=1,
     masks_loads=True,
     multiplies_int16=True,

@@ -14,7 +14,7 @@ from framework.kernels.cpu.host.records import KINDS, cache_kind
 
 INSTRUCTIONS = processor().instructions
 # Numba freezes plain numbers, so these are what `@native` functions branch on.
-MASKS_LOADS, EXP_RUN = INSTRUCTIONS.masks_loads, INSTRUCTIONS.exp_run
+MASKS_LOADS = INSTRUCTIONS.masks_loads
 KIND: int  # of the stored dtype
 REAL_KIND: int
 STORED_BYTES: int

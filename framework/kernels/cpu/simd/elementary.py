@@ -13,6 +13,7 @@ from framework.kernels.cpu.host.records import Vec
 from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.language import (
     I32,
+    I64,
     Builder,
     Value,
     call,
@@ -87,18 +88,14 @@ _cos_of_root, _sin_ratio = (
 )
 
 
-def _fraction(for_weights: bool) -> Any:
-    """Weights that are to be rounded to int16 need only be within 1e-4."""
-    return _rough_exp2_fraction if for_weights and build.INT16 else _exp2_fraction
+@inline
+def _float_format() -> tuple[int, int]:
+    """The mantissa's bits and the exponent's bias."""
+    return (23, 127) if build.REAL_BYTES == 4 else (52, 1023)
 
 
-def exp_in_step(builder: Builder, xs: Sequence[Value], for_weights: bool) -> list[Value]:
-    """AVX-512's exp of several vectors, a stage at a time so that their latencies overlap.
-
-    VREDUCE gives x - floor(x), and VSCALEF multiplies by 2**floor(x). Both handle infinities.
-    """
-    if not build.EXP_RUN:
-        return list(xs)
+def _exp2_by_scaling(builder: Builder, xs: list[Value], of_fractions: Any) -> list[Value]:
+    """VREDUCE gives x - floor(x), and VSCALEF multiplies by 2**floor(x). Both handle infinities."""
     kind, suffix = xs[0].type, "ps.512" if build.REAL_BYTES == 4 else "pd.512"
     every_lane, round_down, current_mode = ir.IntType(build.LANES)(-1), I32(9), I32(4)
 
@@ -106,40 +103,49 @@ def exp_in_step(builder: Builder, xs: Sequence[Value], for_weights: bool) -> lis
         name = f"llvm.x86.avx512.mask.{name}.{suffix}"
         return call(builder, name, kind, *operands, operands[0], every_lane, current_mode)
 
-    xs = [builder.fmul(x, kind([LOG2_E] * build.LANES)) for x in xs]
-    fractions = [apply("reduce", x, round_down) for x in xs]
-    powers = _fraction(for_weights).in_step(builder, fractions)
+    powers = of_fractions(builder, [apply("reduce", x, round_down) for x in xs])
     return [apply("scalef", power, x) for power, x in zip(powers, xs, strict=True)]
 
 
-@inline
-def _float_format() -> tuple[int, int]:
-    """The mantissa's bits and the exponent's bias."""
-    return (23, 127) if build.REAL_BYTES == 4 else (52, 1023)
+def _exp2_by_bits(builder: Builder, xs: list[Value], of_fractions: Any) -> list[Value]:
+    """For `xs` up to the exponent's bias and one. At minus the bias, a power of two reads as 0."""
+    mantissa, bias = _float_format.source()
+    xs = [maximum.source(builder, I32(-bias), x) for x in xs]
+    wholes = [floor.source(builder, x) for x in xs]
+    powers = of_fractions(builder, list(map(builder.fsub, xs, wholes)))
+
+    def two_to(whole: Value) -> Value:
+        # The sum leaves the biased exponent in the low bits.
+        biased = builder.fadd(whole, real.source(builder, I64((1 << mantissa) + bias)))
+        bits = bits_of.source(builder, biased)
+        return from_bits.source(builder, builder.shl(bits, bits.type([mantissa] * build.LANES)))
+
+    return [builder.fmul(power, two_to(whole)) for power, whole in zip(powers, wholes, strict=True)]
 
 
-def _exp(for_weights: bool) -> Callable[[Vec], Vec]:
-    by_scaling = primitive(lambda builder, x: exp_in_step(builder, [x], for_weights)[0])
-    of_fraction = primitive(lambda builder, x: _fraction(for_weights).source(builder, x))
+def exp_in_step(builder: Builder, xs: Sequence[Value], for_weights: bool) -> list[Value]:
+    """Of several vectors, a stage at a time, so that they share constants and latencies overlap.
 
-    @inline
-    def exp(x: Vec) -> Vec:
-        if build.EXP_RUN:
-            return by_scaling(real(x))
-        mantissa, bias = _float_format()
-        x = maximum(-bias, real(x) * LOG2_E)
-        if not for_weights:
-            x = minimum(bias + 1, x)
-        whole = floor(x)
-        # The sum leaves the biased exponent in the low bits. At -bias the power of two reads as 0.
-        power = from_bits(bits_of(whole + float((1 << mantissa) + bias)) << mantissa)
-        return of_fraction(x - whole) * power
-
-    return exp
+    A weight's argument is a score less its row's maximum, so it cannot overflow. If the weight is
+    to be rounded to int16, it need only be within 1e-4.
+    """
+    fraction = _rough_exp2_fraction if for_weights and build.INT16 else _exp2_fraction
+    xs = [builder.fmul(x, x.type([LOG2_E] * build.LANES)) for x in xs]
+    if build.INSTRUCTIONS.scales_by_powers:
+        return _exp2_by_scaling(builder, xs, fraction.in_step)
+    if not for_weights:
+        xs = [minimum.source(builder, I32(_float_format.source()[1] + 1), x) for x in xs]
+    return _exp2_by_bits(builder, xs, fraction.in_step)
 
 
-# `weight_of` is `exp` of a score less its row's maximum, which cannot overflow.
-exp, weight_of = _exp(for_weights=False), _exp(for_weights=True)
+@primitive
+def exp(builder: Builder, x: Value) -> Value:
+    return exp_in_step(builder, [real.source(builder, x)], for_weights=False)[0]
+
+
+@primitive
+def weight_of(builder: Builder, x: Value) -> Value:
+    return exp_in_step(builder, [x], for_weights=True)[0]
 
 
 @inline

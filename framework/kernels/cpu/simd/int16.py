@@ -7,7 +7,7 @@ from llvmlite import ir
 from framework.kernels.cpu.host.records import Vec
 from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.language import I16, Builder, Value, call, inline, primitive
-from framework.kernels.cpu.simd.vectors import fma, real, shuffle, suffix, where
+from framework.kernels.cpu.simd.vectors import bits_of, fma, real, shuffle, suffix, where
 
 # In a sum with this, a real is rounded to an integer, which then lies in the low bits.
 _ROUNDER = 1.5 * 2**23
@@ -42,10 +42,14 @@ def pair_neighbours(builder: Builder, x: Value, y: Value) -> Value:
 @primitive
 def pair_across(builder: Builder, x: Value, y: Value) -> Value:
     """Words (x0, y0), (x1, y1), ..."""
-    order = [2 * (lane + half) for lane in range(build.LANES) for half in (0, build.LANES)]
-    return builder.bitcast(
-        shuffle(builder, _halves(builder, x), _halves(builder, y), order), x.type
-    )
+    lanes, halves = range(0, 2 * build.LANES, 2), _halves(builder, x)
+    shifts = build.INSTRUCTIONS.vector_bytes < 64  # only AVX-512 shuffles halves in one go
+    if shifts:
+        bits = bits_of.source(builder, y)
+        y = builder.shl(bits, bits.type([16] * build.LANES))
+    second = 2 * build.LANES + shifts
+    order = [half for lane in lanes for half in (lane, second + lane)]
+    return builder.bitcast(shuffle(builder, halves, _halves(builder, y), order), x.type)
 
 
 def shrunk(builder: Builder, x: Value) -> Value:
