@@ -15,12 +15,14 @@ from tqdm import tqdm
 
 import framework
 from benchmarks import (
+    accuracy,
     decoding_ops,
     generate_batch,
     idle,
     key_weights,
     language_model,
     machine,
+    precision,
     products,
     report,
     sweep,
@@ -36,9 +38,21 @@ _MODULES = {
     "generate_batch": generate_batch,
     "key_weights": key_weights,
     "language_model": language_model,
+    "precision": precision,
     "products": products,
 }
-SUITES = ("table", "best", "serving", "tensors", "flex", "models", "sweep", "avx2", *_MODULES)
+SUITES = (
+    "table",
+    "best",
+    "serving",
+    "tensors",
+    "flex",
+    "models",
+    "sweep",
+    "avx2",
+    "accuracy",
+    *_MODULES,
+)
 # Libraries read these as they load, so the suite runs in a process of its own.
 _ONLY_AVX2 = {
     "FRAMEWORK_CPU": "avx2",
@@ -166,6 +180,11 @@ def main() -> None:
                 *["--busy"] * options.busy,
             ]
             subprocess.run(command, env=_ENVIRONMENT | _ONLY_AVX2, check=True)
+            continue
+        if suite == "accuracy":
+            print(text := accuracy.measured())
+            if options.write:
+                report.replace_section(PAGE, "cpu accuracy", text)
             continue
         results = _run(suite, options, limits)
         if options.write:

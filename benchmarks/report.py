@@ -41,7 +41,7 @@ def line(row: Row, result: Result, limits: Mapping[str, float]) -> str:
         *(
             row.work,
             row.case,
-            duration(result.seconds),
+            duration(result.seconds) + (f", error {result.error:.1e}" if result.error else ""),
             peer + (f" ({'; '.join(others)})" if others else ""),
         ),
         f"{result.ratio:.2f}x",

@@ -36,6 +36,8 @@ class Race:
     expected: Callable[[], list[np.ndarray]] | None = None  # for results that no peer can match
     wait: Callable[[], None] = lambda: None  # until the device is idle
     unranked: dict[str, Contender] = field(default_factory=dict)  # timed, but never the best peer
+    tolerance: float | None = None  # if not the dtype's
+    error: Callable[[list[np.ndarray]], float] | None = None  # of our results, to be reported
 
 
 class Result(NamedTuple):
@@ -44,6 +46,7 @@ class Result(NamedTuple):
     unranked: dict[str, float]
     flops: float
     bytes_read: float
+    error: float | None = None
 
     @property
     def best_peer(self) -> str:
@@ -92,7 +95,7 @@ def checked_peers(race: Race) -> dict[str, Contender]:
     def agrees(theirs: list[np.ndarray]) -> bool:
         pairs = zip(map(_sampled, ours), map(_sampled, theirs), strict=True)
         # Both sides round, and gradients get twice the tolerance.
-        limit = TOLERANCE[race.dtype] * (4 if len(ours) > 1 else 2)
+        limit = (race.tolerance or TOLERANCE[race.dtype]) * (4 if len(ours) > 1 else 2)
         return all(relative_error(a, b, floor=race.least * b.size**0.5) <= limit for a, b in pairs)
 
     confirmed, peers = race.expected is not None and agrees(race.expected()), {}
@@ -137,4 +140,5 @@ def run(race: Race, rounds: int) -> Result:
         {name: medians[name] for name in others},
         race.flops,
         race.bytes_read,
+        race.error and race.error(race.ours.read(race.ours.call())),
     )

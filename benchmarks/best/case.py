@@ -9,14 +9,14 @@ from benchmarks.best import roster
 from benchmarks.best.problem import Problem
 from benchmarks.best.worker import Worker
 from benchmarks.dense import Shaped
-from benchmarks.timing import Race
+from benchmarks.timing import Contender, Race
 
 
 @functools.cache
-def _worker(entry: roster.Entry) -> Worker:
-    worker = Worker(entry)
-    atexit.register(worker.close)
-    return worker
+def worker(entry: roster.Entry) -> Worker:
+    made = Worker(entry)
+    atexit.register(made.close)
+    return made
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,20 @@ class AgainstTheBest(Shaped):
         arrays = (normal(shape, self.dtype, seed) for seed, shape in shapes)
         return Problem(*arrays, self.causal, self.window)
 
+    def peers(self, problem: Problem) -> dict[str, Contender]:
+        installed = roster.installed()
+        return {
+            name: worker(entry).contender(problem)
+            for name, entry in roster.ENTRIES.items()
+            if entry.peer in installed
+        }
+
     def race(self) -> Race:
-        problem, installed = self.problem(), roster.installed()
+        problem = self.problem()
         visible = (problem.bias() == 0).sum() if self.causal else self.queries * self.keys
         return self.race_of(
-            _worker(roster.OURS).contender(problem),
-            {
-                name: _worker(entry).contender(problem)
-                for name, entry in roster.ENTRIES.items()
-                if entry.peer in installed
-            },
+            worker(roster.OURS).contender(problem),
+            self.peers(problem),
             flops=4 * self.batch * self.heads * int(visible) * self.size,
             bytes_read=2 * problem.key.nbytes if problem.is_decode else 0,
             least=0,

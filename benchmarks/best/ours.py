@@ -13,3 +13,8 @@ def attention(problem: Problem) -> Prepared:
     arrays = map(aligned, problem[:3])
     call = functools.partial(framework.attention, *arrays, causal=problem.causal, window=window)
     return Prepared(call, np.asarray)
+
+
+def at_high(problem: Problem) -> Prepared:
+    call, read = attention(problem)
+    return Prepared(framework.precision("high")(call), read)

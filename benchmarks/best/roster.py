@@ -24,6 +24,7 @@ class Entry(NamedTuple):
     peer: str
     function: str  # in a module of this package
     options: tuple[int, ...] = ()
+    processor: str | None = None  # a plainer one for our kernels to be built for
 
 
 OURS = Entry("ours", "ours:attention")

@@ -18,7 +18,7 @@ from benchmarks.best.problem import NoKernelError, Problem
 from benchmarks.timing import Contender, turn
 
 
-def _environment(peer: str) -> dict[str, str]:
+def _environment(entry: roster.Entry) -> dict[str, str]:
     def before(name: str, *folders: Path) -> dict[str, str]:
         return {name: os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get(name)])])}
 
@@ -26,7 +26,8 @@ def _environment(peer: str) -> dict[str, str]:
         **os.environ,
         **before("PYTHONPATH", Path(__file__).parents[2], roster.PACKAGES),
         # It needs its own, newer C++ library, and NumPy would load the system's first.
-        **(before("LD_LIBRARY_PATH", roster.ONEDNN / "lib") if peer == "oneDNN" else {}),
+        **(before("LD_LIBRARY_PATH", roster.ONEDNN / "lib") if entry.peer == "oneDNN" else {}),
+        **({"FRAMEWORK_CPU": entry.processor} if entry.processor else {}),
         "OMP_NUM_THREADS": str(framework.get_num_threads()),
         "ORT_DISABLE_TELEMETRY": "1",
         # Freed memory is kept, as by the allocators that the peers advise, so no call faults pages.
@@ -48,7 +49,7 @@ class Worker:
             # In a group of its own, a frozen process is ended by the system if this one dies.
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(theirs.fileno())],
-                env=_environment(self._entry.peer),
+                env=_environment(self._entry),
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )

@@ -1,6 +1,6 @@
 """Rounds rows of reals to the int16 operands of `matmul`, each row in steps of its own.
 
-No int32 sum can overflow. Over features, that is because each row's 2-norm is at most `_NORM`
+No int32 sum can overflow. Over features, that is because each row's 2-norm is at most `NORM`
 steps. Over rows, an element is at most `COARSE` steps, and the weights of one sum add up to at
 most `_HEAVIEST` times `FINE`.
 """
@@ -30,10 +30,10 @@ from framework.kernels.cpu.simd.vectors import (
 )
 
 FINE, COARSE = 32767.0, 8191.0  # the most steps in an element
-_NORM = 46300.0  # under 2**15.5, with room for the rounding of 4,096 elements
+NORM = 46300.0  # under 2**15.5, with room for the rounding of 4,096 elements
 # Each element is off by up to half a step. So the error of a sum over features has at most this
 # standard deviation, times the two rows' steps.
-ERROR_PER_STEPS = _NORM * math.sqrt(2 / 12)
+ERROR_PER_STEPS = NORM * math.sqrt(2 / 12)
 _HEAVIEST = 8
 _LEAST_PEAK = 2.0**-110  # a smaller one's step would be subnormal
 LEAST_STEP = _LEAST_PEAK / 2**11  # rows of zeros have smaller steps than this
@@ -69,7 +69,7 @@ def step_for(peak: Vec, squares: Vec, size: int, most_steps: float) -> Vec:
     peak = maximum(peak, _LEAST_PEAK)
     # Where the squares overflowed or underflowed, the peak bounds the norm.
     is_summed = (squares > _LEAST_SQUARES) & (squares < math.inf)
-    by_norm = where(is_summed, sqrt(squares) * (1 / _NORM), peak * (sqrt(real(size)) * (1 / _NORM)))
+    by_norm = where(is_summed, sqrt(squares) * (1 / NORM), peak * (sqrt(real(size)) * (1 / NORM)))
     return maximum(peak * (1 / most_steps), by_norm)
 
 
