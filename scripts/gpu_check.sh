@@ -36,6 +36,11 @@ newest_tests=(
     tests/kernels/cuda/test_paged_write.py
     tests/kernels/test_key_weights.py
     tests/kernels/test_rotation.py
+    tests/kernels/test_cache_writes.py
+    tests/kernels/test_serving.py
+    tests/kernels/test_rotary_embedding.py
+    tests/kernels/test_masked_attention.py
+    tests/kernels/test_block_attention.py
     tests/kernels/cuda/test_decode.py
 )
 # The Hopper tests run apart, since a mistake in a barrier hangs its process.
@@ -45,7 +50,7 @@ pytest=(-q -p no:cacheprovider -m gpu)
 seconds=${TEST_SECONDS:-280}
 step hopper "$seconds" "$python" -m pytest "${pytest[@]}" "${hopper_tests[@]}" &
 parallel=("$python" -m pytest "${pytest[@]}" --dist worksteal --numprocesses)
-step newest "$seconds" "${parallel[@]}" 2 "${newest_tests[@]}" &
+step newest "$seconds" "${parallel[@]}" 3 "${newest_tests[@]}" &
 step ops "$seconds" "${parallel[@]}" 3 tests/test_ops.py &
 step tests "$seconds" "${parallel[@]}" 5 tests "${others[@]}" --ignore=tests/test_ops.py &
 
