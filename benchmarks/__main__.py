@@ -26,6 +26,7 @@ from benchmarks import (
     products,
     report,
     sweep,
+    switch,
     tables,
     timing,
 )
@@ -40,6 +41,7 @@ _MODULES = {
     "language_model": language_model,
     "precision": precision,
     "products": products,
+    "switch": switch,
 }
 SUITES = (
     "table",

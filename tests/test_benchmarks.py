@@ -23,6 +23,7 @@ from benchmarks.best.problem import NoKernelError
 from benchmarks.best.worker import Worker
 from benchmarks.dense import Dense
 from benchmarks.others import Block, Bookkeeping, Ragged, Sparse
+from benchmarks.switch import Switched, transformer_encoder
 from benchmarks.tables import Row
 
 CASES = [
@@ -33,6 +34,7 @@ CASES = [
     Ragged(3, 2, 30, 2, 16, backward=True, op="variable_length_memory_efficient_attention"),
     Sparse(64, 4, 2, 16),
     Block(2, 20, 2, 16, backward=True),
+    Switched(transformer_encoder, 1, 16),
     Bookkeeping(2, 20, 2, 16),
     Bookkeeping(2, 20, 2, 16, "write_kv_cache"),
 ]

@@ -191,6 +191,23 @@ def test_pytorch_takes_more_tensors_than_a_schema_has_arguments(ops):
     assert_close(*grads, 1e-5)
 
 
+def test_pytorch_s_transforms(ops):
+    torch = pytest.importorskip("torch")
+    xs, weights = torch.randn(4, 2, 3), [torch.eye(3), torch.ones(3, 1)]
+
+    def per_sample(layers):
+        gradient = torch.func.grad(lambda weights, x: layers(x, weights).sum())
+        return torch.vmap(gradient, (None, 0))(weights, xs)
+
+    def ours(x, weights):
+        return ops.layers(x, weights)[0]
+
+    expected = per_sample(lambda x, weights: ((x @ weights[0]).tanh() @ weights[1]).tanh())
+    torch.testing.assert_close(per_sample(ours), expected)
+    with pytest.raises(RuntimeError, match="layers: there is no second derivative"):
+        torch.func.jacrev(torch.func.jacrev(ours))(xs[0], weights)
+
+
 def test_pytorch_exports_and_autocasts(ops):
     torch = pytest.importorskip("torch")
 

@@ -141,10 +141,10 @@ def test_small_calls_and_amx_stay_with_pytorch(monkeypatch):
 
 
 @pytest.mark.parametrize("ours", ["forward", "backward"])
-@pytest.mark.parametrize("hidden", [-torch.inf, -1e4])
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo().min])
 def test_either_pass_may_be_ours_alone(ours, hidden):
     inputs, mask = qkv(), torch.zeros(9, 9)
-    mask[:, 7:], mask[2] = hidden, -torch.inf
+    mask[:, 7:], mask[2] = hidden, hidden
     expected = with_grads(sdpa, *inputs, mask)[1:]
     with framework.accelerate():
         loss = sdpa(*inputs, mask).sin().sum() if ours == "forward" else None
@@ -266,6 +266,8 @@ def test_second_derivatives_wherever_pytorch_has_them():
         return sum(grad.square().mean() for grad in grads)
 
     assert compare(penalty, *qkv(3, 9, 8)).taken == 1
+    with torch.autograd.graph.save_on_cpu():
+        assert compare(penalty, *qkv(3, 9, 8)).taken == 1
 
 
 def test_jagged_tensors():
@@ -297,6 +299,14 @@ def test_pytorch_s_own_modules(training, batch_first, mask, padding):
             == 1
         )
         assert compare(lambda x: attention(x, x, x, padding, True, mask)[1], x).taken == 0
+
+
+def test_the_inference_path_under_autocast():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    encoder, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 9, 16)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        handle = compare(encoder, x, tolerance=5e-2)
+    assert handle.taken == (torch.bfloat16 in limits.DTYPES)
 
 
 def test_a_diffusion_unet_and_transformer():

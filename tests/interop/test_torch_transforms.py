@@ -248,6 +248,15 @@ def test_the_flop_counter_counts_as_for_pytorch_s_own_ops():
     assert counts(framework.fused_feedforward, x, weight, weight.T) == expected
 
 
+@every_op_with_gradients
+def test_the_flop_counter_takes_every_call(op):
+    with FlopCounterMode(display=False) as counter:
+        for loss, inputs in losses(op):
+            gradients(loss, inputs)
+    has_products = not any(word in op.name for word in ("merge", "layer_norm", "rotary"))
+    assert (counter.get_total_flops() > 0) == has_products
+
+
 def test_calls_show_in_the_profiler():
     with torch.profiler.profile() as profile:
         framework.attention(*qkv(requires_grad=True)).sum().backward()

@@ -310,11 +310,27 @@ def test_flags_apply_when_there_is_no_mask():
     close(found, (torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ value).transpose(1, 2))
 
 
-@pytest.mark.parametrize("name", ["output_attentions", "head_mask", "block_indices", "indices"])
+@pytest.mark.parametrize("name", ["head_mask", "block_indices", "indices"])
 def test_what_cannot_be_honoured_is_refused(name):
-    given = {name: True if name == "output_attentions" else torch.ones(4)}
+    given = {name: torch.ones(4)}
     with pytest.raises(ValueError, match=f"cannot take {name}"):
         attention_forward(torch.nn.Module(), *torch.randn(3, 2, 4, 9, 8), None, **given)
+
+
+@pytest.mark.parametrize("name", [*DECODERS, *ENCODERS, *PAIRS])
+def test_output_attentions_gives_eager_attention_s_weights(name):
+    inputs = batch("left")
+    if name in PAIRS:
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    is_real = inputs["attention_mask"].bool()
+    found, expected = (model(**inputs, output_attentions=True) for model in models(name))
+    close(found[0][is_real], expected[0][is_real])
+    kinds = [kind for kind in expected if kind.endswith("attentions") and expected[kind]]
+    assert [len(found[kind]) for kind in kinds] == [2] * (3 if name in PAIRS else 1)
+    for kind in kinds:
+        for pair in zip(found[kind], expected[kind], strict=True):
+            close(*(weights.transpose(1, 2)[is_real] for weights in pair))
+    assert torch.autograd.grad(found[0].square().sum(), found[kinds[0]][0])[0].any()
 
 
 def pretrained(auto, name, side):

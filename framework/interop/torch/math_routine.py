@@ -15,11 +15,11 @@ from framework.runtime.frame import Routine
 from framework.runtime.selection import policy_of
 
 
-def _bounds(indices: torch.Tensor) -> Sequence[int | None]:
+def _bounds(indices: torch.Tensor) -> tuple[int | None, int | None]:
     """Those of a list's values, which keep packed sequences from being padded to their total."""
     values = torch.func.debug_unwrap(indices)
     if type(values) is not torch.Tensor or values.is_meta or values.ndim != indices.ndim:
-        return ()
+        return None, None
     with torch._C._DisableFuncTorch():
         return bounds_of(views.to_array(values.cpu()))
 
@@ -33,7 +33,8 @@ def math_routine(op: Op, values: Sequence[Any]) -> Routine | None:
     if "backend" in op.position:
         given[op.position["backend"]] = None
     for slot, position in enumerate(inputs):
-        bounds = _bounds(values[position]) if position in op.forward_positions.indices else ()
+        is_index = position in op.forward_positions.indices
+        bounds = _bounds(values[position]) if is_index else (None, None)
         memory = Memory(op.names[position], Slot(slot), CPU, True, 0, *bounds)
         meta = shapes.example_meta(values[position])
         given[position] = View.dense(memory, meta.shape, meta.dtype)  # type: ignore[arg-type]

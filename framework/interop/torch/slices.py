@@ -47,7 +47,7 @@ def over_slices(
     """
     args = shapes.examples(schema.decode(op, values[: len(op.args)]))
     wrt = [position for position in positions if position < len(op.args)]
-    fold = fold_of(op, args, mapped, *shapes.examples([size]), shapes.example_meta, wrt)
+    fold = fold_of(op, args, mapped, shapes.examples([size])[0], shapes.example_meta, wrt)
     if fold is None:
         return one_at_a_time(run, values, mapped, size)
     results = zip(positions, run(fold.joined(_XP, size, values)), strict=True)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
+from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
@@ -16,7 +17,6 @@ from framework.interop.torch import schema
 from framework.interop.torch.plain import Plain, plain_form
 from framework.interop.torch.slices import one_at_a_time, over_slices, slices_first
 
-Tensor = torch.Tensor
 Tensors = tuple[Tensor, ...]
 _MOST_LEGACY_LEVELS = 64
 
@@ -166,7 +166,7 @@ class Pull:
         return _pulled(outputs, self._forward_values(values), self.wrt, tuple(grads.values()))
 
     def over_slices(self, values: Sequence[Any], mapped: Sequence[int], size: int) -> Tensors:
-        return over_slices(self.op, self, values, mapped, size, self.wrt)  # type: ignore[arg-type]
+        return over_slices(self.op, self, values, mapped, size, self.wrt)
 
     def _batched(self, values: list[Any]) -> Tensors:
         """`is_grads_batched` has an older `vmap`, in which a tensor does not tell its level."""
@@ -191,7 +191,16 @@ def _pulled(function: Any, values: Sequence[Any], wrt: Sequence[int], grads: Ten
         changed = dict(zip(wrt, varied, strict=True))
         return function([changed.get(position, x) for position, x in enumerate(values)])
 
-    return torch.func.vjp(of_varied, *(values[position] for position in wrt))[1](grads)
+    varied, is_recorded = [values[position] for position in wrt], torch.is_grad_enabled()
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return torch.func.vjp(of_varied, *varied)[1](grads)
+    with torch.enable_grad():  # `torch.func` refuses to run under hooks for saved tensors
+        varied = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in varied]
+        pairs = [x for x in zip(of_varied(*varied), grads, strict=True) if x[0].requires_grad]
+    if not pairs:
+        return tuple(map(torch.zeros_like, varied))
+    outputs, grads = zip(*pairs, strict=True)
+    return torch.autograd.grad(outputs, varied, grads, None, is_recorded, materialize_grads=True)
 
 
 class _Backward(torch.autograd.Function):

@@ -6,10 +6,10 @@ import torch
 
 from framework.interop.transformers.lazy_mask import Band, LazyMask
 from framework.interop.transformers.paged import attend
+from framework.interop.transformers.weights import attend_with_weights
 from framework.ops import attention
 
 _REFUSED = {
-    "output_attentions": "the weights are never built",
     "head_mask": "the weights are never built",
     "block_indices": "a selection of key blocks is not supported",
     "cache": "this release's continuous batching is not supported",
@@ -71,7 +71,7 @@ def attention_forward(
     sinks: torch.Tensor | None = None,
     position_bias: torch.Tensor | None = None,
     **options: Any,
-) -> tuple[torch.Tensor, None]:
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Takes `[batch, heads, length, head size]`, and gives `[batch, length, heads, head size]`.
 
     As in eager attention, a mask says it all: `is_causal` and `sliding_window` apply without one.
@@ -86,6 +86,8 @@ def attention_forward(
     if "write_index" in options:
         if not (attention_mask is position_bias is sinks is None):
             _refuse("a mask, a bias or a sink for each query", "continuous batching packs the keys")
+        if options.get("output_attentions"):
+            _refuse("output_attentions", "continuous batching never builds the weights")
         named = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout}
         return attend(query, key, value, sliding_window, options, **named), None
 
@@ -105,6 +107,11 @@ def attention_forward(
         mask = _both(mask, position_bias)
     if query.shape[0] != key.shape[0]:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
+    if options.get("output_attentions"):
+        mask = _both(mask, band.keeps(query.shape[2], key.shape[2], query.device))
+        logits = [] if s_aux is None else [s_aux[:, None, None]]
+        logits += [] if sinks is None else [sinks]
+        return attend_with_weights(query, key, value, mask, scaling, softcap, logits, dropout)
 
     result = attention(
         *(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)),

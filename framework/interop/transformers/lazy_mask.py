@@ -13,6 +13,16 @@ class Band(NamedTuple):
     right: int | None = None
     offset: int | None = None  # None puts the last query on the last key
 
+    def keeps(self, queries: int, keys: int, device: torch.device) -> torch.Tensor:
+        rows, columns = (torch.arange(size, device=device) for size in (queries, keys))
+        distance = (
+            columns - rows[:, None] - (keys - queries if self.offset is None else self.offset)
+        )
+        keep = torch.ones_like(distance, dtype=torch.bool)
+        if self.left is not None:
+            keep = keep & (distance >= -self.left)
+        return keep if self.right is None else keep & (distance <= self.right)
+
 
 def additive(keep: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A bool mask as eager attention writes it."""
@@ -47,15 +57,8 @@ class LazyMask(torch.Tensor):
 
     def full(self) -> torch.Tensor:
         if self.built is None:
-            left, right, offset = self.band
             queries, keys = self.shape[2:]
-            rows, columns = (torch.arange(size, device=self.device) for size in (queries, keys))
-            distance = columns - rows[:, None] - (keys - queries if offset is None else offset)
-            keep = self.keep.expand(self.shape)
-            if left is not None:
-                keep = keep & (distance >= -left)
-            if right is not None:
-                keep = keep & (distance <= right)
+            keep = self.keep.expand(self.shape) & self.band.keeps(queries, keys, self.device)
             self.built = additive(keep, self.dtype).contiguous()
         return self.built
 

@@ -31,8 +31,8 @@ def _run(
     with torch.autocast(device.type, enabled=False):
         for check in program.checks:
             memories.check(check)
-        for step in program.steps:
-            twin_of(*function_of(step))(memories, *step.args)
+        for function, operands in map(function_of, program.steps):
+            twin_of(function, operands)(memories, *operands)
     outputs = (None if slot is None else memories.output(slot) for slot in routine.results)
     return [
         tensor if tensor is None or has_gradient(op, output.name) else tensor.detach()

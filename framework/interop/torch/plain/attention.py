@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from framework.base.dtypes import ACCUMULATOR, BOOL
 from framework.base.view import View
@@ -19,16 +20,14 @@ from framework.kernels.lowering.problem import Problem, Rows
 from framework.kernels.lowering.sparse import SparseProblem
 from framework.kernels.math import attention, sparse
 
-Tensor = torch.Tensor
-
 
 def _constants(problem: Problem) -> tuple[np.ndarray, ...]:
     """The weights, the log-sum-exp as `[B, S, H, 1]`, and dropout's factors."""
     (entries, stored, heads, _), (batch, *lengths) = problem.query.shape, problem.sizes
     real, shape = ACCUMULATOR[problem.query.dtype], (batch, heads, lengths[0], lengths[1])
     weights, lse = np.zeros(shape, real), np.zeros((entries, heads, stored), real)
-    outputs = {"out": np.empty_like(problem.out), "state": None, "weights": weights, "lse": lse}
-    attention.forward(replace(problem, dropout=None, **outputs))
+    out = np.empty_like(problem.out)
+    attention.forward(replace(problem, out=out, state=None, dropout=None, weights=weights, lse=lse))
     dropout = problem.dropout
     gain = 1 if dropout is None else kept(np, dropout, shape).astype(real) * dropout.gain
     return weights, lse.transpose(0, 2, 1)[..., None], np.asarray(gain, real)
@@ -105,6 +104,6 @@ def dense(memories: Memories, problem: Problem) -> None:
 
 
 def patterned(memories: Memories, problem: SparseProblem) -> None:
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):  # a key that is not stored has the bias log(0)
         constants = memories.on_host(lambda x: _constants(sparse.as_dense(x)[0]), problem)
     _attend(memories, sparse.length_first(problem), constants)

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from framework.base.hooks import BoundHook
 from framework.interop.torch.plain.memory import Memories
 
-Tensor = torch.Tensor
 _AS_IN_TORCH = ("exp", "tanh", "sin", "cos", "floor", "absolute", "minimum", "maximum", "where")
 _RENAMED = {
     "plus": "add",
@@ -31,7 +31,7 @@ def _dividing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _at(tensor: Tensor, *indices: Tensor) -> Tensor:
     """Indices pick along the first axes, and broadcast."""
-    place = 0
+    place = indices[0].new_zeros(())
     for index, size in zip(indices, tensor.shape, strict=False):
         place = place * size + index.clamp(0, size - 1)
     rows = tensor.flatten(0, len(indices) - 1).index_select(0, place.reshape(-1))

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from framework.base.view import Memory, Slot, View
 from framework.interop.torch.slices import one_at_a_time, slices_first
 from framework.interop.torch.views import TORCH_DTYPES, to_array, to_tensor
 from framework.kernels.program import Allocation, Call, Program
 from framework.runtime.python_steps import mapped
-
-Tensor = torch.Tensor
 
 
 class _OnHost(torch.autograd.Function):

@@ -47,7 +47,8 @@ def _step(memories: Memories, step: Step) -> None:
     x, residual, bias, scale, shift = _reals(memories, step.x, *given)
     x = _ACTIVATIONS[step.activation](x if bias is None else x + bias)
     if step.dropout is not None:
-        (is_kept,) = memories.on_host(lambda d: kept(np, d, (1, 1, *x.shape))[0], step.dropout)
+        grid = 1, 1, x.shape[0], x.shape[1]
+        (is_kept,) = memories.on_host(lambda dropout: kept(np, dropout, grid)[0], step.dropout)
         x = x.where(is_kept, 0)
     x = x * step.gain if residual is None else x * step.gain + residual
     if step.norm is not None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
@@ -18,7 +19,6 @@ from framework.interop.torch.adapter import PLAIN_TYPES
 from framework.interop.torch.switch import limits
 from framework.ops import scaled_dot_product_attention
 
-Tensor = torch.Tensor
 Shape = tuple[int, ...]
 
 

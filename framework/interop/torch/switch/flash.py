@@ -6,6 +6,7 @@ Compiled graphs rely on the results' strides, so those are exactly PyTorch's.
 import math
 
 import torch
+from torch import Tensor
 
 from framework.base.dtypes import FLOAT32
 from framework.base.registry import Arg, Function, Kernels, Op, Output, lookup
@@ -21,7 +22,6 @@ from framework.kernels.lowering.problem import Problem
 from framework.kernels.program import Builder
 from framework.runtime.selection import in_force, policy_of
 
-Tensor = torch.Tensor
 _SDPA = lookup("scaled_dot_product_attention")
 
 

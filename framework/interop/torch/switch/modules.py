@@ -5,10 +5,11 @@ It is one ATen op, with both projections, which never reaches PyTorch's attentio
 
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.functional import linear
 
 from framework.base.registry import lookup
@@ -16,43 +17,47 @@ from framework.interop import switch
 from framework.interop.torch.library import TORCH
 from framework.interop.torch.switch import limits
 
-Tensor = torch.Tensor
 _ATTENTION = lookup("attention")
 
 
-def _objection(
-    inputs: tuple[Tensor, ...], size: int, heads: int, weights: tuple[Tensor, ...]
-) -> str | None:
-    query, key, value = inputs
-    if query.dtype not in limits.DTYPES:
-        return limits.dtype_reason(query.dtype)
-    shapes = [(3 * size, size), (3 * size,), (size, size), (size,)]
-    is_regular = (
-        query is key is value
-        and heads > 0
-        and size % heads == 0
-        and [x.shape for x in weights] == shapes
-        and all(x.dtype is query.dtype for x in weights)
-    )
-    return None if is_regular else limits.IRREGULAR
+class _Call(NamedTuple):
+    inputs: tuple[Tensor, ...]  # query, key and value; or one tensor, if it is all three
+    size: int
+    heads: int
+    weights: tuple[Tensor, ...]  # the weight and the bias before attention, and those after it
+    mask: Tensor | None
+    mask_type: int | None
+
+    def objection(self, work: int) -> str | None:
+        if work < limits.LEAST_MODULE_WORK:
+            return limits.SMALL
+        if (dtype := self.inputs[0].dtype) not in limits.DTYPES:
+            return limits.dtype_reason(dtype)
+        size, heads = self.size, self.heads
+        shapes = [(3 * size, size), (3 * size,), (size, size), (size,)]
+        is_regular = (
+            heads > 0
+            and size % heads == 0
+            and [x.shape for x in self.weights] == shapes
+            and all(x.dtype is dtype for x in (*self.inputs, *self.weights))
+        )
+        return None if is_regular else limits.IRREGULAR
+
+    def attend(self, rows: Sequence[Tensor], **options: Any) -> Any:
+        """`rows` stand for the inputs. Autograd is above this op, so there is none here."""
+        weight, bias = self.weights[:2]
+        if len(rows) == 1:
+            parts = linear(rows[0], weight, bias).unflatten(-1, (3, self.heads, -1)).unbind(-3)
+        else:
+            projected = map(linear, rows, weight.chunk(3), bias.chunk(3))
+            parts = [x.unflatten(-1, (self.heads, -1)) for x in projected]
+        return switch.take(TORCH.result, _ATTENTION, _ATTENTION.bind(*parts, **options))
+
+    def project(self, out: Tensor) -> Tensor:
+        return linear(out.flatten(-2), *self.weights[2:])
 
 
-def _attend(qkv: Tensor, heads: int, **options: Any) -> Any:
-    """Outside autograd, which is above this op."""
-    parts = qkv.view(*qkv.shape[:-1], 3, heads, -1).unbind(-3)
-    return switch.take(TORCH.result, _ATTENTION, _ATTENTION.bind(*parts, **options))
-
-
-def _kept(mask: Tensor, mask_type: int | None, batch: int, heads: int, rows: int) -> Tensor | None:
-    """In this op any value but 0 hides. None if the mask is not what its type says."""
-    forms = {0: (rows, rows), 1: (batch, rows), 2: (batch, heads, rows, rows)}
-    if mask_type not in forms or mask.shape != forms[mask_type]:
-        return None
-    kept = mask[tuple(slice(None if stride else 1) for stride in mask.stride())].logical_not()
-    return kept[:, None, None] if mask_type == 1 else kept
-
-
-def _module_kernel(attend: Callable[..., Tensor | str]) -> Callable[..., Any]:
+def _kernel(run: Callable[[_Call], Tensor | str]) -> Callable[..., tuple[Tensor, None] | str]:
     def kernel(
         query: Tensor,
         key: Tensor,
@@ -72,58 +77,50 @@ def _module_kernel(attend: Callable[..., Tensor | str]) -> Callable[..., Any]:
             return "need_weights is True"
         if query.ndim != 3 or query.size(2) != embed_dim:
             return limits.IRREGULAR
+        # The modules pass one tensor three times, but autocast converts each apart.
+        inputs = (query,) if query is key is value else (query, key, value)
         weights = qkv_weight, qkv_bias, proj_weight, proj_bias
-        out = attend((query, key, value), embed_dim, num_head, weights, mask, mask_type)
+        out = run(_Call(inputs, embed_dim, num_head, weights, mask, mask_type))
         return out if isinstance(out, str) else (out, None)
 
     return kernel
 
 
-@_module_kernel
-def dense(
-    inputs: tuple[Tensor, ...],
-    size: int,
-    heads: int,
-    weights: tuple[Tensor, ...],
-    mask: Tensor | None,
-    mask_type: int | None,
-) -> Tensor | str:
-    batch, rows, _ = (x := inputs[0]).shape
-    if batch * rows * rows * size < limits.LEAST_MODULE_WORK:
-        return limits.SMALL
-    if reason := _objection(inputs, size, heads, weights):
+@_kernel
+def dense(call: _Call) -> Tensor | str:
+    batch, rows, size = shape = call.inputs[0].shape
+    if reason := call.objection(batch * rows * rows * size):
         return reason
-    if mask is None:
-        out = _attend(linear(x, *weights[:2]), heads)
-    elif (kept := _kept(mask, mask_type, batch, heads, rows)) is None:
+    if any(x.shape != shape for x in call.inputs[1:]):
         return limits.IRREGULAR
-    else:
-        out, lse = _attend(linear(x, *weights[:2]), heads, mask=kept, return_lse=True)
-        if (is_blind := lse.isneginf()).any():  # in this op, a row that sees no key is NaN
-            out.masked_fill_(is_blind.transpose(1, 2).unsqueeze(3), math.nan)
-    return linear(out.flatten(2), *weights[2:])
+    if (mask := call.mask) is None:
+        return call.project(call.attend(call.inputs))
+    forms = [(0, (rows, rows)), (1, (batch, rows)), (2, (batch, call.heads, rows, rows))]
+    if (call.mask_type, mask.shape) not in forms:
+        return limits.IRREGULAR
+    # In this op any value but 0 hides, and a row that sees no key is NaN.
+    kept = mask[tuple(slice(None if stride else 1) for stride in mask.stride())].logical_not()
+    kept = kept[:, None, None] if call.mask_type == 1 else kept
+    out, lse = call.attend(call.inputs, mask=kept, return_lse=True)
+    if (is_blind := lse.isneginf()).any():
+        out.masked_fill_(is_blind.mT.unsqueeze(3), math.nan)
+    return call.project(out)
 
 
-@_module_kernel
-def nested(
-    inputs: tuple[Tensor, ...],
-    size: int,
-    heads: int,
-    weights: tuple[Tensor, ...],
-    mask: Tensor | None,
-    mask_type: int | None,
-) -> Tensor | str:
+@_kernel
+def nested(call: _Call) -> Tensor | str:
     """`nn.TransformerEncoder` turns a padded batch into this."""
-    if mask is not None or not (x := inputs[0]).is_nested or not x.is_contiguous():
+    query, *others = call.inputs
+    if call.mask is not None or not all(x.is_nested and x.is_contiguous() for x in call.inputs):
         return limits.IRREGULAR
-    shapes = x._nested_tensor_size()
+    shapes = query._nested_tensor_size()
     lengths = shapes[:, 0].tolist()
-    if sum(n * n for n in lengths) * size < limits.LEAST_MODULE_WORK:
-        return limits.SMALL
-    if reason := _objection(inputs, size, heads, weights):
+    if reason := call.objection(sum(n * n for n in lengths) * call.size):
         return reason
+    if not all(x._nested_tensor_size().equal(shapes) for x in others):
+        return limits.IRREGULAR
     bounds = [0, *itertools.accumulate(lengths)]
-    tokens = x.values()[: bounds[-1] * size].view(-1, size)
-    out = _attend(linear(tokens, *weights[:2]), heads, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
-    layout = shapes, x._nested_tensor_strides(), x._nested_tensor_storage_offsets()
-    return torch._nested_view_from_buffer(linear(out.flatten(1), *weights[2:]).flatten(), *layout)
+    tokens = [x.values()[: bounds[-1] * call.size].view(-1, call.size) for x in call.inputs]
+    out = call.project(call.attend(tokens, cu_seqlens_q=bounds, cu_seqlens_k=bounds))
+    layout = shapes, query._nested_tensor_strides(), query._nested_tensor_storage_offsets()
+    return torch._nested_view_from_buffer(out.flatten(), *layout)
