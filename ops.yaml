@@ -1111,6 +1111,7 @@
     param : [q, k, v, sin, cos, position_ids, time_major, rotary_emb_base]
   kernel :
     lower : lowering.rotary.embedding
+    batch_axes : {q : -2, k : -2, v : -2}
     growing : {sin : 1, cos : 1}
     func :
       - {device : cpu, backend : [flash, mem_efficient], run : cpu.rowwise.rotation_launch.rotate}
@@ -1385,6 +1386,7 @@
   infer_meta : {func : varlen.flash_v3}
   kernel : &varlen_kernel
     lower : lowering.varlen.flash_v3
+    batch_axes : {query : -2, key : -2, value : -2}
     head_size : query, value
     func : *attention
   backward : flash_attn_varlen_func_grad
