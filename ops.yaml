@@ -1028,6 +1028,7 @@
   kernel :
     lower : lowering.transformer.multi_transformer
     head_size : context
+    growing : {attn_mask : 3}
     calls_ops : true
     func : *attention_block
   doc : |
@@ -1049,6 +1050,8 @@
     - `time_step`: None for a prompt. Otherwise `x` has one token, and this many are cached.
     - `seq_lens`: `[batch]`. For a prompt, its lengths. With `time_step`, each sequence's own step,
       where 0 skips the sequence. Rows that are left out give zeros.
+    - `beam_offset`: when decoding, `[batch / beams, beams, slots]`. It names the beam whose cache
+      holds each earlier token, as in `masked_multihead_attention`.
     - `rotary_embs`: cosines and sines, `[2, batch or 1, 1, rows, D or D / 2]`, with
       `rotary_emb_dims=1`. A token takes the row of its position, or if decoding, the only row.
       Neighbours turn together. With `use_neox_rotary_style` halves do, within each of

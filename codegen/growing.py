@@ -14,6 +14,7 @@ CHECKING = {
     "framework.kernels.lowering.rotary:embedding": {"sin": 1, "cos": 1},
     "framework.kernels.lowering.masked:step": {"src_mask": 3},
     "framework.kernels.lowering.block_attention:block": {"tgt_mask": 3},
+    "framework.kernels.lowering.transformer:multi_transformer": {"attn_mask": 3},
 }
 
 

@@ -157,6 +157,13 @@ class View:
                 shift += chosen * stride
         return self._taken(operator.itemgetter(tuple(parts)), kept, shift)
 
+    def corner(self, *sizes: int) -> "View":
+        """At most the first `sizes` along each axis. One that grows must have grown that far."""
+        shape, parts = tuple(map(min, self.shape, sizes)), tuple(map(slice, sizes))
+        growing = self.growing and tuple(zip(shape, self.stride_words, strict=True))
+        path = (*self.path, operator.itemgetter(parts))
+        return View(self.memory, shape, self.strides, self.dtype, self.offset, growing, path)
+
     def squeeze(self, axis: int) -> "View":
         """Without an axis of one element. It may grow."""
         shape, strides, growing = (

@@ -139,13 +139,13 @@ def _token_angles(tensor: Optional, dims: int, halves: bool, batch: Size, size: 
     checks.shape("rotary_tensor", tensor, expected, "[cos and sin, batch, ..., head size]")
 
 
-def _beams(offsets: MetaTensor, batch: Size, slots: Size) -> None:
-    checks.integers(beam_cache_offset=offsets)
+def beams(name: str, offsets: MetaTensor, batch: Size, slots: Size) -> None:
+    checks.integers(**{name: offsets})
     layout = "[batch / beams, beams, the cache's length]"
-    checks.shape("beam_cache_offset", offsets, (None, None, slots), layout)
-    groups, beams, _ = offsets.shape
-    if groups is not None and beams is not None:
-        checks.agree("number of sequences", x=batch, beam_cache_offset=groups * beams)
+    checks.shape(name, offsets, (None, None, slots), layout)
+    groups, width, _ = offsets.shape
+    if groups is not None and width is not None:
+        checks.agree("number of sequences", x=batch, **{name: groups * width})
 
 
 def masked(
@@ -191,7 +191,7 @@ def masked(
         _at_least("sequence_lengths", sequence_lengths, batch)
     _token_angles(rotary_tensor, rotary_emb_dims, use_neox_rotary_style, batch, size)
     if beam_cache_offset is not None:
-        _beams(beam_cache_offset, batch, slots)
+        beams("beam_cache_offset", beam_cache_offset, batch, slots)
     dtype = _out_dtype(dtype, out_scale, quant_round_type, quant_max_bound, quant_min_bound)
     return MetaTensor((batch, widths.context), dtype), cache_kv, beam_cache_offset
 

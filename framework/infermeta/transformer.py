@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from framework.base.dtypes import DType
-from framework.infermeta import checks, fused
+from framework.infermeta import checks, decoding, fused
 from framework.infermeta.meta_tensor import MetaTensor, Size
 
 PerLayer = tuple[MetaTensor | None, ...] | None
@@ -123,7 +123,7 @@ def _rotation(tables: MetaTensor | None, spans: int, x: MetaTensor, size: Size) 
     checks.shape("rotary_embs", tables, expected, layout)
 
 
-def _mask(mask: MetaTensor, scores: tuple[Size, ...]) -> None:
+def attn_mask_shape(mask: MetaTensor, scores: tuple[Size, ...]) -> None:
     """One of rank 4 may have more rows and columns than there are scores."""
     if mask.dtype.kind not in "iu":
         checks.mask_dtype("attn_mask", mask)
@@ -134,7 +134,7 @@ def _mask(mask: MetaTensor, scores: tuple[Size, ...]) -> None:
     checks.mask_shape("attn_mask", mask, scores)
 
 
-def _decoding(time_step: MetaTensor, length: Size, has_caches: bool) -> None:
+def _one_step(time_step: MetaTensor, length: Size, has_caches: bool) -> None:
     if _times(*time_step.shape) not in (1, None):
         raise ValueError(f"time_step must be one integer, got shape {time_step.shape}")
     if not has_caches:
@@ -221,11 +221,11 @@ def multi_transformer(
     if seq_lens is not None:
         checks.shape("seq_lens", seq_lens, (batch, 1)[: 2 if seq_lens.ndim == 2 else 1], "[batch]")
     if time_step is not None:
-        _decoding(time_step, length, bool(cache_kvs))
-    if beam_offset is not None:
-        raise ValueError("beam_offset is not supported; reorder the sequences of cache_kvs instead")
+        _one_step(time_step, length, bool(cache_kvs))
+    if beam_offset is not None and time_step is not None:  # a prompt has no history to follow
+        decoding.beams("beam_offset", beam_offset, batch, slots)
     _rotation(rotary_embs, rotary_emb_dims, x, size)
     if attn_mask is not None:
-        _mask(attn_mask, (batch, heads, length, keys))
+        attn_mask_shape(attn_mask, (batch, heads, length, keys))
     seed = fused.dropouts(training, mode, dropout_rate=dropout_rate)
     return x, cache_kvs, MetaTensor((batch, length, heads, size), dtype), seed

@@ -22,14 +22,13 @@ from framework.runtime import programs, random
 from framework.runtime.arguments import admit_tensor, named
 from framework.runtime.building import OpBuilder, Request, backward_routine, forward_routine
 from framework.runtime.frame import Routine, load
-from framework.runtime.lists import flattened
+from framework.runtime.lists import LEAST_CEILING, flattened
 from framework.runtime.planning import Plan
 from framework.runtime.python_steps import mapped
 from framework.runtime.selection import Policy, in_force
 
 Result = TypeVar("Result")
 Maker = Callable[[], tuple[Tensor, int]]  # gives a new tensor and its address
-_LEAST_CEILING_WITH_LISTS = 1024  # a whole model's program takes several tokens' time to build
 _MOST_LISTED = 64  # for so few, Python is faster than NumPy's reductions
 
 
@@ -189,7 +188,7 @@ class Adapter:
             array = values[position] = self.admit(op, position, array, self._as_indices)
             if type(array) is not np.ndarray:
                 return self.describe_data(op, values, (position,), key)[0]
-        bounds = bounds_of(array, _LEAST_CEILING_WITH_LISTS if op.members else 0)
+        bounds = bounds_of(array, LEAST_CEILING if op.members else 0)
         key[position] = array.shape, array.strides, array.dtype, None, bounds
         return data_pointer(id(array) >> 3)
 

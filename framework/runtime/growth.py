@@ -8,6 +8,7 @@ from framework.base.numbers import coarse_ceiling
 from framework.base.registry import Op
 from framework.base.view import ALIGNMENT, Slot, View
 from framework.infermeta.meta_tensor import MetaTensor
+from framework.runtime.lists import LEAST_CEILING
 from framework.runtime.planning import Plan, infer
 
 _LEAST_KEYS, _MOST_QUERIES = 8, 16  # other calls have few shapes, or outlast a build by far
@@ -16,7 +17,7 @@ _CHECKED_AGAINST_KEYS = ("kv_lens", "q_offset", "block_table", "cu_seqlens_q", "
 
 
 class Growth(NamedTuple):
-    key: tuple[Any, ...]  # the call's, for all the lengths up to a ceiling
+    key: tuple[Any, ...]  # the call's, for all the lengths up to a ceiling, which comes last
     words: list[int]  # the length, and then each tensor's strides as in the key
     tensors: list[tuple[int, int]]  # position and axis
 
@@ -46,7 +47,7 @@ class Growth(NamedTuple):
             strides = (Slot(first + 1 + 4 * number + n) for n in range(view.ndim))
             values[position] = replace(
                 view,
-                shape=(*before, coarse_ceiling(self.words[0]), *after),
+                shape=(*before, self.key[-1], *after),
                 growing=tuple(zip((*before, Slot(first), *after), strides, strict=True)),
             )
         return values
@@ -67,7 +68,7 @@ def growth_of(op: Op, key: list[Any]) -> Growth | None:
     position, axis = op.grows[0]
     if (cache := key[position]) is None or len(shape := cache[0]) != 4:
         return None
-    if (length := shape[axis]) <= _LEAST_KEYS:
+    if (length := shape[axis]) <= (1 if op.members else _LEAST_KEYS):
         return None
     if not op.checks_growth and _needs_exact_shapes(op, key):
         return None
@@ -93,5 +94,5 @@ def growth_of(op: Op, key: list[Any]) -> Growth | None:
             tensors.append(tensor)
         elif shape[-1:] != (1,):
             return None
-    key.append(coarse_ceiling(length))
+    key.append(coarse_ceiling(max(length, LEAST_CEILING) if op.members else length))
     return Growth(tuple(key), words, tensors)

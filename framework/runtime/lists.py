@@ -15,6 +15,8 @@ from framework.runtime.arguments import admit_attribute, naming
 
 Lengths = tuple[int | None, ...]  # of the lists among the arguments, and then among the outputs
 _LONGEST_OUTPUT = 2**16
+# A whole model's program takes several tokens' time to build, so short lengths all share one.
+LEAST_CEILING = 1024
 
 
 def list_of(name: str) -> str:

@@ -12,6 +12,7 @@ import framework
 from framework.kernels.program import Call
 from framework.testing import TOLERANCE, assert_close
 from tests import support
+from tests.interop.calls import converted
 
 FEATURES, HIDDEN, SIZE, SLOTS = 24, 20, 8, 40
 BIASES = ("ln_biases", "qkv_biases", "linear_biases", "ffn_ln_biases", "ffn1_biases", "ffn2_biases")
@@ -182,8 +183,8 @@ def test_one_program_serves_a_growing_cache(spare_columns, builds):
     if spare_columns is not None:
         bias[17:, 5] = -np.inf
     run = {**model, "cache_kvs": caches(1), "rotary_embs": tables}
-    outs = [framework.fused_multi_transformer(x[:, :17], **run)[0]]
-    for step in range(17, 31):
+    outs = [framework.fused_multi_transformer(x[:, :2], **run)[0]]
+    for step in range(2, 31):
         mask = None
         if spare_columns is not None:  # a token sees itself, whatever the mask says
             width = SLOTS if spare_columns == "all" else step + spare_columns
@@ -204,6 +205,44 @@ def test_no_step_in_python_lies_between_the_launches():
     )
     kinds = "".join("p" if isinstance(s, Call) else "k" for s in explained.program.steps)
     assert set(kinds.strip("p")) == {"k"}
+
+
+def test_a_mask_that_is_too_narrow_gets_one_error_whatever_came_before(builds):
+    def complaint(columns):
+        mask = np.ones((1, 1, 12, columns), bool)
+        try:
+            framework.fused_multi_transformer(normal(1, 12, FEATURES), **weights(), attn_mask=mask)
+        except ValueError as error:
+            return str(error)
+
+    first, fitting, again = map(complaint, (11, 12, 11))
+    assert fitting is None
+    assert first == again
+    assert "attn_mask must broadcast" in first
+
+
+def test_beams_read_the_caches_that_their_offsets_name(backend):
+    x, stored = normal(4, 1, FEATURES), normal(2, 2, 4, 2, 9, SIZE)
+    offsets, own = np.random.default_rng(0).integers(0, 2, (2, 2, 9)), np.arange(4)[:, None]
+    sources = np.where(offsets.reshape(4, 9) == 0, own, own // 2 * 2 + 1)
+    gathered = np.take_along_axis(stored, sources[None, None, :, None, :, None], 2)
+    step = functools.partial(framework.fused_multi_transformer, x, **weights(), time_step=6)
+    expected = step(cache_kvs=list(gathered))[0]
+    assert_close(step(cache_kvs=list(stored), beam_offset=offsets)[0], expected, 1e-10)
+
+
+@pytest.mark.parametrize("bad", [-1, 7, SLOTS])
+def test_a_bad_step_on_a_gpu_spoils_only_its_sequence(target, bad):
+    if target is framework.testing.CPU:
+        pytest.skip("steps on the host are refused")
+    x, mask = normal(2, 1, FEATURES, dtype=np.float32), np.ones((2, 1, 1, 6), bool)
+    stored = list(normal(2, 2, 2, 2, SLOTS, SIZE, dtype=np.float32))
+    call = {"x": x, "cache_kvs": stored, "attn_mask": mask, "time_step": 5}
+    call |= weights(dtype=np.float32)
+    moved = converted(call | {"seq_lens": np.array([5, bad])}, target.to_device)
+    out = target.to_host(framework.fused_multi_transformer(**moved)[0])
+    assert np.isnan(out[1]).all()
+    assert_close(out[0], framework.fused_multi_transformer(**call)[0][0], 2 * TOLERANCE[x.dtype])
 
 
 def test_a_length_of_zero_skips_the_sequence(backend):
@@ -253,6 +292,7 @@ TABLES = {"rotary_embs": np.ones((2, 1, 1, 6, SIZE)), "rotary_emb_dims": 1}
         (1, {"time_step": 1, "seq_lens": [3, SLOTS]}, "seq_lens must be from 0 to 39"),
         (1, {"time_step": 6, **TABLES}, "the last row of rotary_embs"),
         (1, {"time_step": 6, "attn_mask": np.zeros((2, 1, 1, 5))}, "each of 6 cached tokens"),
+        (1, {"time_step": 6, "beam_offset": np.full((1, 2, SLOTS), 2)}, "beam_offset must be"),
         (1, {"time_step": [1, 2]}, "time_step must be one integer"),
         (1, {"time_step": 1, "cache_kvs": None}, "time_step needs cache_kvs"),
         (2, {"time_step": 1}, "one token in each sequence"),

@@ -155,7 +155,7 @@ def memory_efficient(
     return problem
 
 
-def _lengthened(lengths: Tensor, more: int) -> Tensor:
+def lengthened(lengths: Tensor, more: int) -> Tensor:
     """A negative length stays one, for the kernel to find."""
     lengths = lengths.astype(INT64)
     return device_of(lengths).xp.where(lengths < 0, lengths, lengths + more)
@@ -186,7 +186,7 @@ def variable_length(
     room = key_length - pre_cache_length
     check_range(program, "kv_seq_lens", lengths, 0, room, "the keys stored, less pre_cache_length")
     if pre_cache_length:
-        lengths = program.derive(lengths.shape, INT64, _lengthened, lengths, pre_cache_length)
+        lengths = program.derive(lengths.shape, INT64, lengthened, lengths, pre_cache_length)
     problem.keys, problem.offset = Rows(lengths, key_length), pre_cache_length
     return problem
 

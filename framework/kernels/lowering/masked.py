@@ -9,9 +9,10 @@ from framework.base.dtypes import INT64, Tensor
 from framework.base.hooks import BadInputError
 from framework.base.view import Slot, View
 from framework.kernels.lowering import decoding
+from framework.kernels.lowering.beams import following, refuse_bad_beams
 from framework.kernels.lowering.cached_attention import CachedAttention, Stages
 from framework.kernels.lowering.decoding import Output, by_head, columns_of, corner
-from framework.kernels.lowering.indices import extremes, on_host, refuse_outside
+from framework.kernels.lowering.indices import extremes, on_host
 from framework.kernels.lowering.problem import Rows
 from framework.kernels.lowering.rotation import Angles
 from framework.kernels.program import Builder, store
@@ -35,9 +36,7 @@ def _refuse_far_slots(lengths: np.ndarray | None, slots: int, columns: int) -> N
 
 
 def _refuse_bad_beams(offsets: np.ndarray, lengths: np.ndarray | None, columns: int) -> None:
-    past = columns - 1 if lengths is None else lengths.reshape(*offsets.shape[:2], 1)
-    used = offsets[np.broadcast_to(np.arange(offsets.shape[2]) < past, offsets.shape)]
-    refuse_outside(used, "beam_cache_offset", 0, offsets.shape[1] - 1, "the beams")
+    refuse_bad_beams(offsets, columns - 1 if lengths is None else lengths, "beam_cache_offset")
 
 
 def _keys_before_and_after(lengths: Tensor, columns: int) -> Tensor:
@@ -51,17 +50,6 @@ def _keys_before_and_after(lengths: Tensor, columns: int) -> Tensor:
     return counts
 
 
-def _follow_beams(cache: Tensor, offsets: Tensor, counts: Tensor, followed: Tensor) -> None:
-    """Copy each sequence's history. As in Paddle, an offset of 0 is the sequence's own token."""
-    xp, (batch, slots), beams = device_of(cache).xp, followed.shape[1:3], offsets.shape[1]
-    own, slot = xp.arange(batch)[:, None], xp.arange(slots)
-    beam = offsets[:, :, :slots].astype(INT64).reshape(batch, slots) * (slot < counts[:, None] - 1)
-    is_bad = (beam < 0) | (beam >= beams)
-    followed[...] = cache[:, xp.where(is_bad | (beam == 0), own, own // beams * beams + beam), slot]
-    if xp is not np:
-        counts[...] = xp.where(is_bad.any(axis=1), -1, counts)
-
-
 class MaskedStep(NamedTuple):
     attention: CachedAttention
     cache: View  # [2, B, slots, Hk, D]
@@ -69,15 +57,10 @@ class MaskedStep(NamedTuple):
     output: Output
 
     def run(self, stages: Stages) -> None:
-        attention, keys = self.attention, self.attention.keys
-        query = attention.write(stages)
-        if not attention.out.size:
+        query = self.attention.write(stages)
+        if not self.attention.out.size:
             return
-        if self.beam_offsets is not None and keys is not None:
-            cache = self.cache[:, :, : keys.longest]
-            followed = stages.program.empty(cache.shape, cache.dtype)
-            stages.program.call(_follow_beams, cache, self.beam_offsets, keys.lengths, followed)
-            attention = attention._replace(key_cache=followed[0], value_cache=followed[1])
+        attention = following(stages.program, self.attention, self.cache, self.beam_offsets)
         stages.attend(attention.problem(query))
         self.output.finish(stages)
 

@@ -18,7 +18,7 @@ def bool_or_float(program: Builder, mask: View | None) -> View | None:
     """In an integer mask, nonzero keeps."""
     if mask is None or mask.dtype.kind not in "iu":
         return mask
-    mask = unbroadcast(mask)
+    mask = mask if mask.growing else unbroadcast(mask)
     return program.derive(mask.shape, BOOL, _is_nonzero, mask)
 
 

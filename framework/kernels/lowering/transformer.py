@@ -8,10 +8,9 @@ from framework.base.dtypes import INT64, Tensor
 from framework.base.view import View
 from framework.infermeta.fused import UPSCALE
 from framework.infermeta.transformer import GATED
-from framework.kernels.lowering import layer_attention
 from framework.kernels.lowering.block import Activation, Block, Middle
 from framework.kernels.lowering.fused import SECOND_STREAM, as_matrix, dropping, known_ring
-from framework.kernels.lowering.layer_attention import LayerAttention
+from framework.kernels.lowering.layer_attention import LayerAttention, decode, prefill
 from framework.kernels.lowering.rotation import Angles
 from framework.kernels.lowering.step import GELU, IDENTITY, RELU, SILU, Norm, Step, Tools
 from framework.kernels.program import Builder
@@ -103,16 +102,19 @@ def multi_transformer(
     all_heads, key_heads = math.prod(groups), gqa_group_size if gqa_group_size > 0 else groups[1]
     angles = _angles(rotary_embs, rotary_emb_dims, use_neox_rotary_style, size)
     seq_lens = None if seq_lens is None else seq_lens.reshape(batch)
+    if attn_mask is not None and attn_mask.ndim < 4:
+        attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
+    heads, given = all_heads - 2 * key_heads, (seq_lens, angles, attn_mask)
     if time_step is None:
         prefix = 0 if (first := _member(pre_caches, 0)) is None else first.shape[3]
-        positions = layer_attention.prefill(program, length, prefix, seq_lens, angles, attn_mask)
-    else:  # the prefixes are in the caches by now
+        positions = prefill(program, (batch, heads, length, prefix + length), *given)
+    else:
         assert cache_kvs and cache_kvs[0] is not None
-        given = cache_kvs[0].shape[3], time_step, seq_lens, angles, attn_mask
-        positions, pre_caches = layer_attention.decode(program, batch, *given), None
+        positions = decode(program, cache_kvs[0][:, :batch], time_step, *given, beam_offset)
+        pre_caches = None  # they are in the caches by now
     # Attention does not write the rows of padding.
     make = program.empty if positions.queries is None else program.zeros
-    context = make((batch, length, all_heads - 2 * key_heads, size), x.dtype)
+    context = make((batch, length, heads, size), x.dtype)
     count = _DROPOUTS * len(qkv_weights)
     seeds = seed_offset and program.derive((count, 2), INT64, _unrelated_seeds, seed_offset, count)
     dropouts = (dropping(dropout_rate, training, mode, seeds and seeds[n]) for n in range(count))
