@@ -161,7 +161,7 @@ class View:
         """At most the first `sizes` along each axis. One that grows must have grown that far."""
         shape, parts = tuple(map(min, self.shape, sizes)), tuple(map(slice, sizes))
         growing = self.growing and tuple(zip(shape, self.stride_words, strict=True))
-        path = (*self.path, operator.itemgetter(parts))
+        path: Any = (*self.path, operator.itemgetter(parts))
         return View(self.memory, shape, self.strides, self.dtype, self.offset, growing, path)
 
     def squeeze(self, axis: int) -> "View":

@@ -81,9 +81,10 @@ def test_fake_shapes_match_for_every_sample(op):
 @every_op
 def test_torch_opcheck(op):
     kwargs = good_calls(op)[0]
-    op, args = bound(op, **tensors(kwargs, differentiable(op, kwargs)))
-    args = (custom := custom_op(op)).arguments(args)
-    assert set(torch.library.opcheck(custom.forward, args).values()) == {"SUCCESS"}
+    flat, args = bound(op, **tensors(kwargs, differentiable(op, kwargs)))
+    args = custom_op(flat).arguments(args)
+    args = custom_op(flat)._packed(args) if op.has_lists else args
+    assert set(torch.library.opcheck(custom_op(op).forward, args).values()) == {"SUCCESS"}
 
 
 def test_new_lengths_and_offsets_do_not_recompile():

@@ -88,7 +88,7 @@ def _dot_tile(
             return [load_vector(builder, _moved(builder, top, a[1], row)) for row in range(height)]
 
         def terms(step: Value) -> Terms:
-            down, ahead = factors(step), _moved(builder, *fetching, step)
+            down, ahead = factors(step), _moved(builder, fetching[0], fetching[1], step)
             for start in starts:
                 prefetch.source(builder, builder.add(start, ahead))
                 weights = _words_at(builder, _moved(builder, start, step_bytes, step))
@@ -172,10 +172,10 @@ def _add_products(
     """`sums[row] += a[row] @ weights`, whose STRIP_WORDS x `_VECTORS` vectors stay in registers."""
     multiply_add = dot_pairs if build.PAIRED else fma.source
     with cgutils.for_range(builder, rows) as loop:
-        start = _moved(builder, *sums, loop.index)
+        start = _moved(builder, sums[0], sums[1], loop.index)
         places = [builder.gep(start, [I64(n * build.LANES)]) for n in range(_VECTORS)]
         totals = [load_vector(builder, place) for place in places]
-        factors = _moved(builder, *a, builder.mul(loop.index, I64(STRIP_WORDS)))
+        factors = _moved(builder, a[0], a[1], builder.mul(loop.index, I64(STRIP_WORDS)))
         for word in range(STRIP_WORDS):
             x = FAMILY.factor_at(builder, _moved(builder, factors, a[1], word))
             pairs = zip(weights[word * _VECTORS :], totals, strict=False)
@@ -208,7 +208,7 @@ def _strip_tile(
     builder: Builder, sums: list[Value], a: list[Value], rows: Value, b: list[Value], ahead: Value
 ) -> None:
     """`_add_products` of weights in place. `b` is (address, bytes from one stream to the next)."""
-    starts = [_moved(builder, *b, stream) for stream in range(STRIP_WORDS * build.DEPTH)]
+    starts = [_moved(builder, b[0], b[1], stream) for stream in range(STRIP_WORDS * build.DEPTH)]
     for start in starts:
         for line in range(0, _VECTORS * build.LANES * build.STORED_BYTES, CACHE_LINE):
             prefetch.source(builder, builder.add(start, builder.add(ahead, I64(line))))

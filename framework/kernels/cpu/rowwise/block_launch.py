@@ -1,6 +1,7 @@
 """The fused blocks on the CPU."""
 
 from functools import partial
+from typing import Any
 
 from framework.kernels.cpu.matmul.launch import matmul
 from framework.kernels.cpu.rowwise import step_launch
@@ -11,7 +12,7 @@ from framework.kernels.program import Builder
 
 
 def _tools(program: Builder) -> Tools:
-    functions = matmul, step_launch.forward, step_launch.backward, stages
+    functions: tuple[Any, ...] = matmul, step_launch.forward, step_launch.backward, stages
     return Tools(program, *(partial(function, program) for function in functions))
 
 

@@ -1,6 +1,7 @@
 """The fused blocks on the GPU: cuBLAS for the products, and the fused step between them."""
 
 from functools import partial
+from typing import Any
 
 from framework.kernels.cuda.host import blas
 from framework.kernels.cuda.rowwise import step
@@ -11,7 +12,7 @@ from framework.kernels.program import Builder
 
 
 def _tools(program: Builder) -> Tools:
-    functions = blas.matmul, step.forward, step.backward, stages
+    functions: tuple[Any, ...] = blas.matmul, step.forward, step.backward, stages
     return Tools(program, *(partial(function, program) for function in functions))
 
 
