@@ -123,8 +123,8 @@ def test_an_output_that_grows_is_refused(generate, beside):
         (", attn_mask : 3}", "}", "'attn_mask': 3}"),
         ("alibi_slopes[h]", "alibi_slopes[j]", "'alibi_slopes' is checked against"),
         (
-            ".variable_length\n    head",
-            ".variable_length\n    growing : {key : 2}\n    head",
+            "attention.variable_length\n",
+            "attention.variable_length\n    growing : {key : 2}\n",
             "exact",
         ),
     ],

@@ -60,7 +60,7 @@ class Foreign:
 @each_sample(1)
 def test_foreign_arrays_match_numpy(gpu, op, sample):
     step = Step(op, sample, 0)
-    if op.outputs[0].inplace:
+    if any(output.inplace in sample for output in op.outputs):
         with pytest.raises(TypeError, match="cannot write into"):
             step.run(*step.inputs(Foreign.of))
     else:

@@ -45,7 +45,8 @@ class Problem:
     `p = i + offset[b]` and sees the keys `p - left <= j <= p + right` that the mask and the hook
     keep. Dropout and the mask are indexed by `i`, the hook by `p`.
 
-    Key and value each have the query's dtype, or float16, bfloat16, int8 or float8_e4m3fn.
+    Key and value each have the query's dtype, or float16, bfloat16, int8, float8_e4m3fn, or uint8
+    that holds 128 more than its value.
     Packed queries make `out`, `state` and `lse` packed too, in batch entry 0.
     """
 
