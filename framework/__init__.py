@@ -1,12 +1,14 @@
 """Fast attention for NumPy and CuPy arrays, with Paddle's API."""
 
 import importlib
+from contextlib import AbstractContextManager
 from typing import Any
 
 from framework import attn_bias as attn_bias
 from framework.definitions import define as define
 from framework.infermeta.meta_tensor import MetaTensor as MetaTensor
 from framework.interop.import_hook import when_imported as _when_imported
+from framework.interop.paddle.translators import register_with_paddle as _register_with_paddle
 from framework.interop.saved_programs import register_with_torch as _register_with_torch
 from framework.interop.switch import accelerate as accelerate
 from framework.kernels.cpu.host.limits import get_num_threads as get_num_threads
@@ -25,11 +27,20 @@ __version__ = "0.3.0"
 _LAZY_MODULES = ("distributed", "nn", "patterns", "testing")
 
 _when_imported("torch", _register_with_torch)
+_when_imported("paddle", _register_with_paddle)
 
 
 def register_with_transformers() -> None:
     """Make `attn_implementation="framework"` available to `transformers` models."""
     importlib.import_module("framework.interop.transformers").register_with_transformers()
+
+
+def dropout_key(key: Any) -> AbstractContextManager[None]:
+    """Draw the dropout of calls on JAX arrays from this JAX key, which each of them splits.
+
+    Enter it inside the function that JAX transforms.
+    """
+    return importlib.import_module("framework.interop.jax.dropout").dropout_key(key)
 
 
 def __getattr__(name: str) -> Any:

@@ -145,7 +145,7 @@ SHOWN = {
         variable_length_memory_efficient_attention write_kv_cache flashmask_attention
         sparse_attention fused_bias_dropout_residual_layer_norm fused_feedforward
         fused_multi_head_attention MetaTensor SDPBackend sdp_kernel sdpa_kernel explain infer_meta
-        precision define
+        precision define dropout_key
         vjp seed get_num_threads set_num_threads register_with_transformers attn_bias nn patterns
         testing""",
     "framework.attn_bias": """

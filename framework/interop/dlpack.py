@@ -1,8 +1,7 @@
-"""Any other array that exports DLPack, such as JAX's. Gradients come from `vjp` alone."""
+"""Any other array that exports DLPack. Gradients come from `vjp` alone."""
 
 import functools
 import importlib
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -56,11 +55,6 @@ class DLPackLibrary(Adapter):
         self.kind = f"a DLPack array of type {tensor_type.__name__}"
 
     def to_array(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, getattr(sys.modules.get("jax.core"), "Tracer", ())):
-            raise TypeError(
-                "is being traced by jax.jit, jax.grad or jax.vmap, so it has no data; call the op "
-                "outside them or through jax.pure_callback, and use framework.vjp for gradients"
-            )
         try:
             code, ordinal = map(int, tensor.__dlpack_device__())
             if code in _CUDA_DEVICES:

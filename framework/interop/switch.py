@@ -20,6 +20,7 @@ from framework.runtime.selection import PRECISIONS, precision_name, under
 # By the library's module. A host is imported only once its library is.
 HOSTS = {
     "torch": "framework.interop.torch.switch:host",
+    "paddle": "framework.interop.paddle.switch:host",
 }
 
 left: collections.defaultdict[str, int] = collections.defaultdict(int)

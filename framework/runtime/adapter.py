@@ -268,10 +268,14 @@ ARRAYS = Adapter()
 BY_TYPE: dict[type, Adapter] = {np.ndarray: ARRAYS}
 
 
+class _Absent:
+    """The type of the tensors of a library that has not been imported."""
+
+
 def adapter_of(value: object) -> Adapter:
     """`ARRAYS` for anything that is no other library's tensor."""
-    for name, path in ADAPTERS.items():
-        if name in sys.modules and isinstance(value, kind := sys.modules[name].Tensor):
+    for (module, name), path in ADAPTERS.items():
+        if isinstance(value, kind := getattr(sys.modules.get(module), name, _Absent)):
             if kind not in BY_TYPE:
                 BY_TYPE[kind] = resolve(path)  # type: ignore[assignment]
             return BY_TYPE[kind]

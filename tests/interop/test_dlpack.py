@@ -64,8 +64,8 @@ def test_an_array_with_no_namespace_gives_numpy():
 def test_what_cannot_be_read_is_a_type_error():
     with pytest.raises(TypeError, match="query must be on the CPU or a CUDA device"):
         framework.attention(*(Bare(x, device=(8, 0)) for x in qkv()))
-    with pytest.raises(TypeError, match=r"attention: query is being traced.*pure_callback"):
-        jax.jit(framework.attention)(*qkv())
+    with pytest.raises(TypeError, match=r"attention: query is being traced.*jax.vjp"):
+        jax.jit(lambda *x: framework.vjp(framework.attention, *x)[0])(*qkv())
     query, key, value = qkv()
     with pytest.raises(TypeError, match="key is a NumPy array, but query is a DLPack array"):
         framework.attention(jax.numpy.array(query), key, value)

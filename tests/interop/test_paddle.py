@@ -18,7 +18,7 @@ from tests.interop.calls import (
 
 paddle = pytest.importorskip("paddle")
 
-from framework.interop.paddle import PADDLE, from_array  # noqa: E402
+from framework.interop.paddle.library import PADDLE, from_array  # noqa: E402
 
 
 def to_tensor(array):
@@ -214,11 +214,3 @@ def test_a_kept_program_finds_each_view_where_it_starts():
         views = [packed[entry : entry + 1, n].transpose([0, 2, 1, 3])[:, 2:] for n in range(3)]
         expected = framework.attention(*(view.numpy() for view in views))
         np.testing.assert_allclose(framework.attention(*views).numpy(), expected, atol=1e-6)
-
-
-def test_a_static_graph_is_refused_with_advice():
-    def model(query):
-        return framework.attention(query, query, query)
-
-    with pytest.raises(TypeError, match=r"query belongs to a Paddle static graph.*dynamic mode"):
-        paddle.jit.to_static(model, full_graph=True)(paddle.ones([1, 4, 2, 8]))

@@ -1,5 +1,6 @@
 """Paddle tensors in dynamic mode: views, autograd and AMP."""
 
+import functools
 import importlib
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,10 +14,13 @@ from framework.base.dtypes import BFLOAT16, FLOAT8, FLOAT16, Tensor
 from framework.base.registry import Op
 from framework.base.view import ALIGNMENT
 from framework.interop.autocast import autocast
+from framework.interop.paddle import static
 from framework.interop.tape import NO_SECOND_DERIVATIVE, Tape, refuse_inplace, tensor_positions
 from framework.kernels.cuda.host.context import OnDevice, on_stream
 from framework.kernels.program import Allocation
 from framework.runtime.adapter import Adapter, Maker, Result
+
+_set_eval_frame = paddle.framework.core.set_eval_frame
 
 
 class _Recorded(paddle.autograd.PyLayer):
@@ -49,8 +53,26 @@ class _Recorded(paddle.autograd.PyLayer):
         return (list(itertools.compress(ctx.tape.backward(saved, grads, ctx.wanted), ctx.wanted)),)
 
 
+def _untranslated(method: Callable[..., Result]) -> Callable[..., Result]:
+    """After a break in its graph, `to_static` would go on to translate each function that runs."""
+
+    @functools.wraps(method)
+    def run(*args: Any, **named: Any) -> Result:
+        translator = _set_eval_frame(None)
+        try:
+            return method(*args, **named)
+        finally:
+            _set_eval_frame(translator)
+
+    return run
+
+
 def _place(device: Device) -> Any:
     return paddle.CPUPlace() if device is CPU else paddle.CUDAPlace(device.ordinal)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.data_ptr() if tensor._is_initialized() else 0
 
 
 def from_array(array: Tensor) -> Tensor:
@@ -63,6 +85,7 @@ class PaddleLibrary(Adapter):
     kind = "a Paddle tensor"
     tensor_type = paddle.Tensor
     counts_elements = True
+    forward, backward = _untranslated(Adapter.forward), _untranslated(Adapter.backward)
 
     def to_array(self, tensor: Tensor) -> Tensor:
         if not tensor.is_dense() or tensor.is_dist():
@@ -88,7 +111,7 @@ class PaddleLibrary(Adapter):
                 continue
             if not isinstance(tensor, paddle.Tensor) or not tensor.is_dense() or tensor.is_dist():
                 self.admit(op, position, tensor, self.to_array)  # which refuses it
-            addresses.append(address := tensor.data_ptr() if tensor._is_initialized() else 0)
+            addresses.append(address := _address(tensor))
             place = (
                 None if tensor.place.is_cpu_place() else (str(tensor.place), address % ALIGNMENT)
             )
@@ -96,6 +119,11 @@ class PaddleLibrary(Adapter):
         return addresses
 
     def maker(self, device: Device, allocation: Allocation) -> Maker:
+        if device is CPU:
+            # Not NumPy's memory: a static graph's threads can deadlock on the GIL as they free it.
+            shape, dtype = list(allocation.shape), getattr(paddle, allocation.dtype.name)
+            allocate, place = paddle.zeros if allocation.zeroed else paddle.empty, _place(device)
+            return lambda: (x := allocate(shape, dtype, device=place), _address(x))
         make = super().maker(device, allocation)
         return lambda: (from_array((made := make())[0]), made[1])
 
@@ -125,8 +153,11 @@ class PaddleLibrary(Adapter):
             stream = cuda.Stream.from_external(paddle.device.current_stream(_place(device)))
             return on_stream(cuda, stream, lambda: function(*args))
 
+    @_untranslated
     def call(self, op: Op, args: list[Any]) -> Any:
         args = op.unpacked(args)
+        if not paddle.in_dynamic_mode():
+            return static.call(self, op, args)
         if paddle.is_autocast_enabled():
             dtype = BFLOAT16 if "bfloat16" in str(paddle.get_autocast_dtype()) else FLOAT16
             args = autocast(self, op, args, dtype, lambda x, dtype: x.astype(dtype.name))

@@ -1,0 +1,1 @@
+"""JAX arrays, also under `jit`, `grad` and `vmap`."""

@@ -1,0 +1,1 @@
+"""Paddle tensors and static graphs, and Paddle as a host of `accelerate`."""

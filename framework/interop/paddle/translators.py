@@ -1,0 +1,27 @@
+"""Keeps `paddle.jit.to_static`'s two translators out of our code, on which both would fail."""
+
+import sys
+from pathlib import Path
+
+from framework.base import registry
+from framework.interop.import_hook import when_imported
+from framework.runtime import dispatch
+from framework.runtime.autodiff import vjp
+from framework.runtime.introspection import explain, infer_meta
+
+
+def _break_graphs() -> None:
+    """The translator of bytecode ends its graph before a call, which then runs in dynamic mode."""
+    paddle = sys.modules["paddle"]
+    paddle.framework.core.eval_frame_skip_file_prefix((f"{Path(__file__).parents[2]}/",))
+    for function in (dispatch.call, dispatch.call_with_lists, vjp, explain, infer_meta):
+        sys.modules["paddle.jit.sot"].utils.paddle_api_config.add_break_graph_function(function)
+
+
+def register_with_paddle() -> None:
+    """The translator of source leaves each op's function alone, to be called on static values."""
+    mark = sys.modules["paddle"].jit.not_to_static
+    for op in list(registry.OPS.values()):
+        mark(op.function)
+    registry.ON_DECLARED.append(lambda op: mark(op.function))
+    when_imported("paddle.jit.sot", _break_graphs)
