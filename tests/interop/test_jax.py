@@ -1,11 +1,17 @@
 """Every op under JAX's transforms."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import framework
 from framework.base.dtypes import BFLOAT16, FLOAT32
+from framework.interop.staged import Node
+from framework.runtime.planning import infer
 from framework.testing import assert_close
+from tests.emulator import EMULATOR
 from tests.interop.calls import Expected, assert_same, bad_calls, every_op, good_calls, listed
 from tests.support import normal
 
@@ -202,3 +208,27 @@ def test_what_cannot_be_done_names_its_cause(on_math):
         jax.jit(lambda x: framework.attention(x, x, x, q_offset=2**40))(x)
     with pytest.raises(Exception, match="attention: kv_lens"):
         np.asarray(jax.jit(lambda x, n: framework.attention(x, x, x, kv_lens=n))(x, [9, 10]))
+
+
+def test_scales_cannot_be_filled(on_math):
+    def write(cache, scale):
+        scales = {"k_scale": scale, "v_scale": scale + 1}
+        rows = jnp.array(K)
+        return framework.write_kv_cache(cache, cache + 1, rows, rows, [[0], [1]], [9, 9], **scales)
+
+    with pytest.raises(Exception, match="k_scale is read-only"):
+        jax.block_until_ready(jax.jit(write)(K.astype(np.int8), K[..., 0]))
+
+
+def test_the_callback_runs_on_the_programs_stream_in_the_emulator():
+    from framework.interop.jax.callback import _on_buffers
+
+    op = framework.attention.op
+    with EMULATOR.context(), framework.sdpa_kernel("math"):
+        node = Node.of(op, infer(op, op.bind(Q, K, V)), for_backward=False)
+        expected, stream = framework.attention(Q, K, V), sys.modules["cupy"].cuda.Stream()
+        with stream:
+            out, *inputs = map(EMULATOR.to_device, (np.zeros_like(Q), Q, K, V))
+        _on_buffers(node, {}, SimpleNamespace(stream=stream.ptr), [out], *inputs)
+        with stream:
+            assert_close(EMULATOR.to_host(out), expected, 2e-5)

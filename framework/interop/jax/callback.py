@@ -5,7 +5,7 @@ import importlib
 import threading
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,6 +22,13 @@ from framework.kernels.program import Allocation
 from framework.runtime.adapter import Adapter, Maker
 
 _HOST = 1  # DLPack's code
+
+
+class _Stream(NamedTuple):
+    pointer: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.pointer
 
 
 class _IntoBuffers(Adapter, threading.local):
@@ -87,7 +94,7 @@ def _on_buffers(
         _run(node, written, [*map(cupy.from_dlpack, outputs)], [*map(cupy.from_dlpack, inputs)])
 
     with OnDevice(cupy.cuda, ordinal):
-        on_stream(cupy.cuda, cupy.cuda.ExternalStream(context.stream), run)
+        on_stream(cupy.cuda, cupy.cuda.Stream.from_external(_Stream(context.stream)), run)
 
 
 def result_types(node: Node, operands: Sequence[Any]) -> list[Any]:

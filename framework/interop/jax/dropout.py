@@ -35,7 +35,7 @@ def dropout_key(key: Any) -> Iterator[None]:
 
 
 def _from_stream() -> np.ndarray:
-    return (np.array(random.next_state()) % _LIMIT).astype(np.int32)
+    return (np.array(random.next_state()) % (_LIMIT + 1)).astype(np.int32)
 
 
 def next_state(name: str) -> Any:

@@ -1,6 +1,8 @@
 """Keeps `paddle.jit.to_static`'s two translators out of our code, on which both would fail."""
 
+import os
 import sys
+import warnings
 from pathlib import Path
 
 from framework.base import registry
@@ -12,10 +14,14 @@ from framework.runtime.introspection import explain, infer_meta
 
 def _break_graphs() -> None:
     """The translator of bytecode ends its graph before a call, which then runs in dynamic mode."""
-    paddle = sys.modules["paddle"]
-    paddle.framework.core.eval_frame_skip_file_prefix((f"{Path(__file__).parents[2]}/",))
-    for function in (dispatch.call, dispatch.call_with_lists, vjp, explain, infer_meta):
-        sys.modules["paddle.jit.sot"].utils.paddle_api_config.add_break_graph_function(function)
+    core, sot = sys.modules["paddle"].framework.core, sys.modules["paddle.jit.sot"]
+    try:
+        core.eval_frame_skip_file_prefix((f"{Path(__file__).parents[2]}{os.sep}",))
+        for function in (dispatch.call, dispatch.call_with_lists, vjp, explain, infer_meta):
+            sot.utils.paddle_api_config.add_break_graph_function(function)
+    except AttributeError as error:  # which must not stop a program that gives us no Paddle tensor
+        message = f"framework's ops will not work under this Paddle's to_static: {error!r}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def register_with_paddle() -> None:
