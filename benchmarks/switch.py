@@ -62,6 +62,18 @@ def transformer_encoder(batch: int, length: int) -> Forward:
     return _inference(torch.nn.TransformerEncoder(layer, 6), torch.randn(batch, length, 512))
 
 
+def paddle_encoder(batch: int, length: int) -> Forward:
+    threads = framework.get_num_threads()  # before Paddle's import sets OMP_NUM_THREADS to 1
+    import paddle
+
+    paddle.framework.core.set_num_threads(threads)
+    paddle.seed(0)
+    model = paddle.nn.TransformerEncoder(paddle.nn.TransformerEncoderLayer(512, 8, 2048), 6)
+    model.eval()
+    source = paddle.randn([batch, length, 512])
+    return paddle.no_grad()(lambda: model(source))
+
+
 @dataclass(frozen=True)
 class Switched(Setting):
     build: Callable[[int, int], Forward]  # from the batch and the length
@@ -95,6 +107,7 @@ def rows() -> Iterator[Row]:
         ("ViT", vit, (1, 17), (1, 1025)),
         ("diffusion UNet", unet, (1, 64), (1, 1024)),
         ("nn.TransformerEncoder", transformer_encoder, (1, 8), (1, 1024)),
+        ("Paddle's nn.TransformerEncoder", paddle_encoder, (1, 8), (1, 1024)),
     ):
         yield Row(f"{name}, short", Switched(build, *short), TARGET)
         yield Row(f"{name}, long", Switched(build, *long), TARGET)

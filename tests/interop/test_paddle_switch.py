@@ -125,6 +125,8 @@ def test_gpu_only_functions_run_our_samples(path):
 
     for kwargs in [x for x in good_calls(op) if not is_random(op, x)][:2]:
         given = converted(kwargs, paddle.to_tensor)
+        with pytest.raises((RuntimeError, AssertionError, AttributeError, ValueError, TypeError)):
+            theirs(**given)
         with framework.sdpa_kernel("math"), framework.accelerate() as switch:
             found, expected = theirs(**given), op.function(**kwargs)
         assert switch.taken == 1

@@ -1,5 +1,6 @@
 """The attention that Paddle can run on a CPU too. It is taken where our result means the same."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -37,9 +38,9 @@ def _require_plain(*tensors: Any) -> None:
         raise Leave("Paddle's primitive mode gives it second derivatives")
 
 
-def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: Any) -> bool:
-    """Whether our op takes these tensors, of rank 3 or 4."""
-    shapes = [(*x.shape,) for x in (query, key, value)]
+def _fits(qkv: Sequence[Tensor], mask: Tensor | None, dropout: Any) -> bool:
+    """Whether our op takes this query, key and value, of rank 3 or 4."""
+    (query, key, value), shapes = qkv, [(*x.shape,) for x in qkv]
     if {*map(len, shapes)} not in ({3}, {4}) or any(0 in shape for shape in shapes):
         return False
     (*batch, rows, heads, size), (*key_batch, keys, key_heads, key_size) = shapes[:2]
@@ -73,7 +74,7 @@ def scaled_dot_product_attention(
     mask = None if is_causal else attn_mask  # Paddle drops it, and also a scale of 0
     _require_plain(query, key, value, *(() if mask is None else (mask,)))
     if (
-        not _fits(query, key, value, mask, dropout_p)
+        not _fits((query, key, value), mask, dropout_p)
         or not (enable_gqa or query.shape[-2] == key.shape[-2])
         or not isinstance(scale, int | float | None)
     ):
@@ -91,7 +92,7 @@ def _flash(op: Any, given: tuple[Tensor, ...], parts: Any, *options: Any, **name
             raise Leave(_WEIGHTS)
         if named.get("softmax_scale") is not None or named["rng_name"]:
             raise Leave("Paddle ignores softmax_scale and rng_name on a CPU")
-        if given[0].ndim != 4 + (len(given) == 1) or not _fits(*parts(*given), None, dropout):
+        if given[0].ndim != 4 + (len(given) == 1) or not _fits(parts(*given), None, dropout):
             raise Leave(_UNUSUAL)
     named |= {"training": bool(named["training"]), "name": None}
     return take(op, *given, dropout, bool(causal), bool(return_softmax), **named)

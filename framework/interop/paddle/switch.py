@@ -29,6 +29,8 @@ HALF_TYPES_ON_GPU: dict[str, Function] = {
     _FLASH + "flash_attn_unpadded": ops.flash_attn_unpadded,
     _FLASH + "flash_attn_varlen_qkvpacked": ops.flash_attn_varlen_qkvpacked,
     _FLASH + "flashmask_attention": ops.flashmask_attention,
+    _FLASH + "flash_attn_varlen_func": ops.flash_attn_varlen_func,
+    _FLASH + "flash_attention_v3_varlen": ops.flash_attention_v3_varlen,
     _FLASH + "calc_reduced_attention_scores": ops.calc_reduced_attention_scores,
     _INCUBATE + "fused_dot_product_attention": gpu_only.fused_dot_product_attention,
 }
@@ -47,6 +49,10 @@ ON_GPU: dict[str, Function] = {
             ops.fused_bias_dropout_residual_layer_norm,
             ops.fused_multi_transformer,
             ops.fused_linear,
+            ops.fused_rotary_position_embedding,
+            ops.masked_multihead_attention,
+            ops.block_multihead_attention,
+            ops.blha_get_max_len,
         )
     },
 }
