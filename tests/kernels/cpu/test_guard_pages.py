@@ -9,8 +9,8 @@ import pytest
 import framework
 from framework.base.dtypes import FLOATS
 from framework.kernels.cpu.host.compiler import processor
-from framework.testing import CPU
-from tests.support import assert_results_close, python, reference, run
+from framework.testing import CPU, assert_close
+from tests.support import assert_results_close, normal, python, qkv, reference, run
 
 PAGE = mmap.PAGESIZE
 
@@ -78,6 +78,19 @@ def test_inputs_against_guard_pages():
 def test_inputs_against_guard_pages_without_avx512s_masked_loads():
     code = f"import {__name__} as t; t.attend_between_guards(['f4'], 60); print('done')"
     assert python("-c", code, FRAMEWORK_CPU="avx2").stdout == "done\n"
+
+
+@pytest.mark.parametrize("size", [40, 48, 64])
+def test_rows_that_are_rounded_where_they_lie(size):
+    rng = np.random.default_rng(size)
+    target = CPU._replace(to_device=lambda array: guarded(array, rng))
+    attention = qkv(1, 68, 68, 1, 1, size) | {"grad": normal(1, 68, 1, size)}
+    linear = {"x": normal(77, size), "weight": normal(size, 70)}
+    for op, call in [(framework.attention, attention), (framework.fused_linear, linear)] * 10:
+        with framework.precision("high"):
+            found = run(target, op, **call)
+        for name, expected in reference(op, **call).items():
+            assert_close(found[name], expected, 5e-4, name)
 
 
 def test_a_read_past_an_input_is_fatal():

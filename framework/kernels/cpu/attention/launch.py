@@ -141,6 +141,7 @@ def _with_exact_deltas(
     wide: dict[str, Tensor] = {
         name: program.dense(getattr(problem, name), FLOAT32) for name in ("query", "key", "value")
     }
+    assert problem.state is not None
     out, state = (program.zeros(x.shape, FLOAT32) for x in (problem.out, problem.state))
     _forward(program, replace(problem, **wide, out=out, state=state, lse=None), exact=True)
     entries, rows, heads, _ = out.shape
