@@ -174,7 +174,8 @@ def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
     shared_mask = grads.mask if grads.mask is not None and grads.mask.shape != scores else None
     shared = sum(8 * grad.size for grad in (shared_mask, *grads.hook_tensors) if grad is not None)
     most_tasks = min(threads, max(2, _COPY_BYTES // shared)) if shared else None
-    scheduled = schedule.backward(shapes, threads, most_tasks)
+    is_int16 = not (may_cancel(grads) or objection_to_int16(program, problem))
+    scheduled = schedule.backward(shapes, threads, most_tasks, is_int16)
     tiling, tasks = scheduled.tiling, scheduled.tasks
 
     fields = optional_fields(program, problem, tiling, scheduled.narrow)

@@ -105,7 +105,7 @@ def key_sums_shape(tiling: Tiling) -> tuple[int, int]:
     return copies * round_up(tiling.key_length, BLOCK), tiling.sums_row
 
 
-def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Tiling:
+def _whole_units(shapes: Shapes, narrow: bool, matrices: int, is_int16: bool = False) -> Tiling:
     """A tiling with the largest chunks, and nothing split."""
     itemsize, group = ACCUMULATOR[shapes.dtype].itemsize, shapes.group
     # An odd number of cache lines to a row spreads a column over all the cache's sets.
@@ -113,13 +113,14 @@ def _whole_units(shapes: Shapes, narrow: bool, matrices: int) -> Tiling:
     row = features + CACHE_LINE // itemsize
     sums_row = round_up(round_up(shapes.size, 16) + shapes.value_size, 32) + CACHE_LINE // itemsize
     matrix_bytes = BLOCK * row * itemsize
+    tiles = max(1, min(_MAX_TILES, _CHUNK_BYTES // (matrices * features * TILE_BYTES)))
     tiling = Tiling(
         *(shapes.sequences, shapes.key_length, shapes.key_heads, group),
         *(shapes.size, shapes.value_size, row, sums_row, matrix_bytes),
         *(size_of(Work, matrix_bytes), size_of(Tile, matrix_bytes)),
         # Hooks are quickest with one head in a tile.
         fold=1 if shapes.has_hook and not narrow else group,
-        tiles=max(1, min(_MAX_TILES, _CHUNK_BYTES // (matrices * features * TILE_BYTES))),
+        tiles=tiles * (_INT16_CHUNKS if is_int16 else 1),
     )
     return tiling._replace(unit_tiles=tiles_in_unit(tiling, shapes.query_length, shapes.dtype))
 
@@ -199,9 +200,7 @@ def narrow_forward(shapes: Shapes, threads: int) -> Schedule:
 def wide_forward(shapes: Shapes, threads: int, is_int16: bool) -> Schedule:
     wanted = 1 if threads == 1 else _TASKS_PER_THREAD * threads
     full_units = math.ceil(shapes.longest_sequences) * shapes.key_heads
-    tiling = _whole_units(shapes, False, matrices=2)
-    if is_int16:
-        tiling = tiling._replace(tiles=_INT16_CHUNKS * tiling.tiles)
+    tiling = _whole_units(shapes, False, matrices=2, is_int16=is_int16)
     tiling = _in_chunks(tiling, ceil_div(wanted, full_units))
     full_chunks = full_units * tiling.unit_chunks
     may_have_few = shapes.ragged_queries or tiling.unit_tiles * shapes.key_heads < FEW_TILES
@@ -231,7 +230,7 @@ def key_weights(shapes: Shapes, narrow: bool, threads: int) -> Schedule:
     return _scheduled(tiling, narrow, tasks, BLOCK * TILE_BYTES + (span + 1) * block_bytes)
 
 
-def backward(shapes: Shapes, threads: int, most_tasks: int | None) -> Schedule:
+def backward(shapes: Shapes, threads: int, most_tasks: int | None, is_int16: bool) -> Schedule:
     """Each unit is cut into parts x parts cells. A phase runs cells that share no row or key.
 
     `most_tasks` bounds the tasks where each needs its own copy of a shared gradient.
@@ -244,7 +243,7 @@ def backward(shapes: Shapes, threads: int, most_tasks: int | None) -> Schedule:
             _whole_units(shapes, True, matrices=3), shapes, shapes.rows, wanted
         )
         return _scheduled(tiling, True, tiling.chunks)
-    tiling = _whole_units(shapes, narrow=False, matrices=3)
+    tiling = _whole_units(shapes, narrow=False, matrices=3, is_int16=is_int16)
     parts = 1
     if units < _TASKS_PER_THREAD * threads:
         parts = (
