@@ -23,7 +23,7 @@ from framework.runtime.selection import precision as precision
 from framework.runtime.selection import sdp_kernel as sdp_kernel
 from framework.runtime.selection import sdpa_kernel as sdpa_kernel
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 _LAZY_MODULES = ("distributed", "nn", "patterns", "testing")
 
 _when_imported("torch", _register_with_torch)
