@@ -70,6 +70,13 @@ def test_training(queries, dtype):
 
 
 @each_dtype
+def test_training_in_a_window(dtype):
+    """Its edges fall between the lanes of a register tile's rows."""
+    for left in (21, 22):
+        check(CPU, framework.attention, **qkv(1, 140, 140, 1, 1, 8, dtype), window=(left, 0))
+
+
+@each_dtype
 @each_op
 def test_one_sample(op, dtype):
     valid = [case for case in cases(op, CPU, [dtype]) if "raises" not in case.sample]

@@ -40,6 +40,20 @@ print(*pullback(grad)['value'].ravel().tolist())
     assert python("-c", code, FRAMEWORK_CPU="sse2").stdout == "65504.0 inf -inf inf\n"
 
 
+@pytest.mark.skipif(not compiler.processor().has("sse2"), reason="needs x86")
+def test_windows_of_keys_where_a_vector_has_two_lanes():
+    code = """
+import framework
+from framework.testing import CPU
+from tests.support import assert_results_close, qkv, reference, run
+for left in range(20, 24):
+    inputs = qkv(1, 140, 140, 1, 1, 8, 'f8') | {'window': (left, 0)}
+    found = run(CPU, framework.attention, **inputs)
+    assert_results_close(found, reference(framework.attention, **inputs))
+"""
+    python("-c", code, FRAMEWORK_CPU="sse2")
+
+
 def test_numba_disable_jit_applies_to_the_users_code_alone(tmp_path):
     code = """
 import numba, numpy as np, framework

@@ -248,6 +248,8 @@ def next_patch(job: Job, work: Work, tile: Tile) -> bool:
             while lane1 > lane0 and _sees_none(job, work, tile, lane1 - build.LANES, low, high):
                 lane1 -= build.LANES
         if lane0 < lane1:
+            if build.LANES < 4:  # a product adds to 4 rows at a time, so each needs its weights
+                lane0, lane1 = lane0 & -4, min((lane1 + 3) & -4, tile.width)
             work.key0, work.key1, work.lane0, work.lane1 = key0, key1, lane0, lane1
             return True
     return False
