@@ -37,14 +37,16 @@ def refuse_lazy(tensor: torch.Tensor) -> None:
         )
 
 
-def repeatable_state(device: torch.device) -> torch.Tensor:
+def repeatable_state(device: torch.device, wants_gradient: bool) -> torch.Tensor:
     """A `(seed, offset)` that comes out the same if a compiler draws it again to save memory.
 
     The compiler restores the generator only for draws that are marked as a checkpoint marks them.
+    It refuses that mark in a graph that has no backward.
     """
     before = traceback.current_meta
     try:
-        traceback.current_meta = {"recompute": CheckpointPolicy.PREFER_RECOMPUTE} | before
+        if wants_gradient:
+            traceback.current_meta = {"recompute": CheckpointPolicy.PREFER_RECOMPUTE} | before
         # Inductor would swap the plain overload for a draw of its own, and lose the mark.
         return torch.ops.aten.randint.generator(_STATE_LIMIT, [2], generator=None, device=device)
     finally:

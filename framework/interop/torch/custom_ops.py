@@ -114,7 +114,7 @@ class CustomOp:
         metas = shapes.checked_outputs(op, schema.decode(op, values))
         is_fixed = FIXED_SEED_ARG in op.position and values[op.position[FIXED_SEED_ARG]] is not None
         needs_seed = metas.get(SEED_OUTPUT) is not None and not is_fixed
-        seed = repeatable_state(values[op.lead].device) if needs_seed else None
+        seed = repeatable_state(values[op.lead].device, wants_gradient) if needs_seed else None
         return *values, seed, wants_gradient
 
     def call(self, args: Sequence[Any]) -> Any:
