@@ -77,3 +77,20 @@ def test_a_cache_is_written_between_graphs_but_not_in_one():
     assert np.array_equal(paddle.jit.to_static(write, full_graph=False)(*caches, x), (x + 1) * 2)
     with pytest.raises(TypeError, match=r"writes in place.*full_graph=False"):
         paddle.jit.to_static(write, full_graph=True)(*caches, x)
+
+
+@both_modes
+def test_bfloat16(full_graph):
+    def attend(x):
+        return framework.attention(x, x, x, q_offset=1, causal=True)
+
+    x = paddle.randn([1, 4, 2, 8]).astype("bfloat16")
+    assert np.array_equal(paddle.jit.to_static(attend, full_graph=full_graph)(x), attend(x))
+
+
+def test_a_pullback_ends_the_graph():
+    def pull(x):
+        return framework.vjp(framework.attention, x + 1, x, x)[1](x)["key"] * 2
+
+    x = paddle.randn([1, 4, 2, 8])
+    assert np.array_equal(paddle.jit.to_static(pull, full_graph=False)(x), pull(x))

@@ -59,6 +59,7 @@ TAKEN = {
     "a bool mask": lambda: sdpa(query=Q, key=K, value=V, attn_mask=KEPT, name="x"),
     "causal drops the mask": lambda: sdpa(Q, K, V, BIAS, is_causal=True, backend="any"),
     "a scale of 0": lambda: sdpa(Q, K, V, None, 0.5, training=False, scale=0.0),
+    "an edited result": lambda: sdpa(Q, K, V).scale_(2.0),
     "no batch": lambda: sdpa(Q[0], K[0], V[0], BIAS),
     "heads first": lambda: paddle.compat.nn.functional.scaled_dot_product_attention(Q, Q, Q),
     "flash": lambda: flash_attention(Q, Q * 2, Q, causal=True),
@@ -151,8 +152,8 @@ def plain_and_fused(before):
 
 
 @pytest.mark.parametrize("before", [False, True])
-@pytest.mark.parametrize("convert", [False, True], ids=["dynamic", "to_static"])
-def test_fused_layers_train_on_a_cpu(before, convert):
+@pytest.mark.parametrize("full_graph", [None, False, True], ids=["dynamic", "bytecode", "whole"])
+def test_fused_layers_train_on_a_cpu(before, full_graph):
     (plain, layer), x = plain_and_fused(before), tensor(2, 7, 16)
     mask = paddle.to_tensor(np.tri(7, dtype=bool)[None, None])
     expected = with_gradients(lambda: plain(x * 2, mask), [x, plain.linear1.weight])
@@ -161,7 +162,7 @@ def test_fused_layers_train_on_a_cpu(before, convert):
         return layer(x * 2, mask)
 
     with framework.sdpa_kernel("math"), framework.accelerate() as switch:
-        run = paddle.jit.to_static(run, full_graph=False) if convert else run
+        run = run if full_graph is None else paddle.jit.to_static(run, full_graph=full_graph)
         assert_all_close(with_gradients(lambda: run(x), [x, layer.ffn._linear1_weight]), expected)
     assert switch.taken == 2
 

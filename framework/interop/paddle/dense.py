@@ -58,6 +58,11 @@ def _fits(qkv: Sequence[Tensor], mask: Tensor | None, dropout: Any) -> bool:
     )
 
 
+def _editable(out: Tensor) -> Tensor:
+    """Our backward reads the result and Paddle's does not, so its callers may write into it."""
+    return out if out.stop_gradient else out.clone()
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -80,7 +85,7 @@ def scaled_dot_product_attention(
     ):
         raise Leave(_UNUSUAL)
     options = dropout_p, bool(is_causal), bool(training), None, scale or None
-    return take(ops.scaled_dot_product_attention, query, key, value, mask, *options)
+    return _editable(take(ops.scaled_dot_product_attention, query, key, value, mask, *options))
 
 
 def _flash(op: Any, given: tuple[Tensor, ...], parts: Any, *options: Any, **named: Any) -> Any:
@@ -95,7 +100,8 @@ def _flash(op: Any, given: tuple[Tensor, ...], parts: Any, *options: Any, **name
         if given[0].ndim != 4 + (len(given) == 1) or not _fits(parts(*given), None, dropout):
             raise Leave(_UNUSUAL)
     named |= {"training": bool(named["training"]), "name": None}
-    return take(op, *given, dropout, bool(causal), bool(return_softmax), **named)
+    out, weights = take(op, *given, dropout, bool(causal), bool(return_softmax), **named)
+    return _editable(out), weights
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Any:

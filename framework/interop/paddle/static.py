@@ -49,8 +49,10 @@ def _add(adapter: Adapter, node: Node, operands: Sequence[Any]) -> list[Any]:
         ),
         input_names=names,
         output_names=[f"y{number}" for number in range(len(layouts))],
-    )(*(x.detach() for x in operands))
-    return paddle.utils.flatten(added)
+    )(*operands)
+    for result in (results := paddle.utils.flatten(added)):
+        result.stop_gradient = True
+    return results
 
 
 def _with_gradients(

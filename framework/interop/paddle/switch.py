@@ -58,6 +58,10 @@ ON_GPU: dict[str, Function] = {
 }
 
 
+def _on_cpu() -> bool:
+    return paddle.get_device() == "cpu"
+
+
 def _where_paddle_cannot(ours: Function, gpu_lacks: tuple[Any, ...]) -> Function:
     """`gpu_lacks` has the dtypes for which Paddle has no kernel on a GPU either."""
     op = getattr(ours, "op", None)
@@ -65,10 +69,12 @@ def _where_paddle_cannot(ours: Function, gpu_lacks: tuple[Any, ...]) -> Function
         ours = paddle.no_grad()(ours)
 
     def run(lead: Any, *args: Any, **named: Any) -> Any:
-        dense.require_dynamic(lead)
-        place = lead.place
-        if not (place.is_cpu_place() or (place.is_gpu_place() and lead.dtype in gpu_lacks)):
-            raise dense.Leave(dense.ON_GPU)
+        # A Paddle that has the kernel can save a graph with it, to be run on a GPU.
+        if paddle.in_dynamic_mode() or paddle.is_compiled_with_cuda() or not _on_cpu():
+            dense.require_dynamic(lead)
+            place = lead.place
+            if not (place.is_cpu_place() or (place.is_gpu_place() and lead.dtype in gpu_lacks)):
+                raise dense.Leave(dense.ON_GPU)
         return take(ours, lead, *args, **named)
 
     return run
@@ -97,8 +103,7 @@ def host() -> Iterator[None]:
             function = pkgutil.resolve_name(path)
             stack.enter_context(diverted(function, functools.partial(_or_original, ours)))
             # `to_static` must not put into a graph what cannot run there.
-            breaks = path in needing_gpu and paddle.get_device() == "cpu"
-            if breaks and function not in break_graph_functions:
+            if path in needing_gpu and _on_cpu() and function not in break_graph_functions:
                 break_graph_functions.add(function)
                 stack.callback(break_graph_functions.discard, function)
         yield
