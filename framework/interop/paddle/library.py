@@ -76,8 +76,9 @@ def _address(tensor: Tensor) -> int:
 
 
 def from_array(array: Tensor) -> Tensor:
-    if array.dtype == BFLOAT16:
-        return from_array(array.view(np.int16)).view("bfloat16").detach()
+    if array.dtype in (BFLOAT16, FLOAT8):
+        bits = from_array(array.view(f"i{array.itemsize}"))
+        return bits.view(getattr(paddle, array.dtype.name)).detach()
     return paddle.from_dlpack(array)
 
 
