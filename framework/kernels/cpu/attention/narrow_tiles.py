@@ -24,7 +24,7 @@ MOST_HEIGHT = 8 if _REGISTERS >= 32 else 6  # of `sum_tile`
 
 @inline
 def most_dot_rows() -> int:
-    return _REGISTERS // 8 if build.CONVERTS_KEYS else build.LANES
+    return min(_REGISTERS // 8, build.LANES) if build.CONVERTS_KEYS else build.LANES
 
 
 @inline
