@@ -217,16 +217,18 @@ def expect_tile(work: Work, tile: Tile, tensor: Array) -> None:
 
 
 @native
-def expect_rows(work: Work, tensor: Array, block: int, element_bytes: int) -> None:
+def expect_rows(work: Work, tensor: Array, block: int) -> None:
     """A block's rows of a tensor that is laid out like unpaged keys."""
     count = min(BLOCK, work.key_length - block * BLOCK)
     start = locate(tensor, work.sequence, work.key_start + block * BLOCK, work.key_head)
     list_evenly(work.addresses, start, count, tensor.strides[1])
-    lookahead.expect(work.ahead, work.addresses, count, 0, tensor.shape[3] * element_bytes)
+    lookahead.expect(work.ahead, work.addresses, count, 0, tensor.shape[3] * build.STORED_BYTES)
 
 
-@inline
+@native
 def expect_block(job: Job, work: Work, block: int) -> None:
-    if not given(job.block_table):
-        expect_rows(work, job.value, block, build.VALUE_BYTES)
-        expect_rows(work, job.key, block, build.KEY_BYTES)
+    list_later_keys(job, work, work.sequence, work.key_head, block)
+    count, tiling = work.later_count, job.tiling
+    locate_places(work.addresses, work.later_places, count, job.value, work.key_head)
+    lookahead.expect(work.ahead, work.addresses, count, 0, tiling.value_size * build.VALUE_BYTES)
+    lookahead.expect(work.ahead, work.later_rows, count, 0, tiling.size * build.KEY_BYTES)

@@ -173,8 +173,8 @@ def _chunk(
         sums = _open_sums(job, work, unit_sums, block)
         if work.is_one_chunk:
             clear(sums, block_keys(work)[1] * tiling.sums_row)
-            expect_rows(work, job.grads.key, block, build.STORED_BYTES)
-            expect_rows(work, job.grads.value, block, build.STORED_BYTES)
+            expect_rows(work, job.grads.key, block)
+            expect_rows(work, job.grads.value, block)
         _block(job, work, tiles, sums)
         if work.is_one_chunk:
             _put_block(job, work, sums)

@@ -16,6 +16,7 @@ from framework.kernels.cpu.attention.narrow_tiles import (
 )
 from framework.kernels.cpu.attention.records import KEY_RUN, Job, Tile, Work
 from framework.kernels.cpu.attention.softmax import fill_blank
+from framework.kernels.cpu.attention.storage import expect_scales
 from framework.kernels.cpu.host.records import Array, Ints, Reals
 from framework.kernels.cpu.matmul.packing import clear, pack_features, pair_keys, words
 from framework.kernels.cpu.simd import build
@@ -148,9 +149,11 @@ def stream_later_keys(job: Job, work: Work) -> int:
 
 @inline
 def multiply_keys(job: Job, work: Work, tile: Tile) -> None:
+    expect_scales(job, work)
     # The values may lie within the keys, or be those that another sequence has just read.
     is_at_hand = work.value_rows[0] == work.key_rows[0] or work.value_rows[0] == work.last_values
-    count, row_bytes = 0 if is_at_hand else work.key1, job.tiling.value_size * build.VALUE_BYTES
+    count = work.key1 if job.tiling.streams and not is_at_hand else 0
+    row_bytes = job.tiling.value_size * build.VALUE_BYTES
     ahead = streaming.aim(work, job.value, work.value_rows, count, work.tile_heads, row_bytes)
     if not row_bytes:  # there is no second product to stream the next keys during
         ahead = stream_later_keys(job, work)

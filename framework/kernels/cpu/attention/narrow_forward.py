@@ -52,7 +52,7 @@ def _open_tiles(job: Job, work: Work, run: int, group: int, split: int, turn: in
 def _plan_next(job: Job, work: Work, tiles: int, slot: int) -> None:
     """List the keys of the first tile after this slot that has a block left."""
     work.later_count = 0
-    for later in range(slot + 1, slot + 1 + tiles):
+    for later in range(slot + 1, slot + 1 + tiles * job.tiling.streams):
         tile = tile_in_slot(job, work, later - tiles if later >= tiles else later)
         if not tile.is_done and tile.block < tile.end_block:
             list_later_keys(job, work, tile.place, tile.part, tile.block)

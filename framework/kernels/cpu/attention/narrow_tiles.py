@@ -16,7 +16,7 @@ from framework.kernels.cpu.simd.families import FAMILY
 from framework.kernels.cpu.simd.language import I64, Builder, Value, inline, primitive, real_type
 from framework.kernels.cpu.simd.memory import load_stored, load_vector, store_vector, widen
 from framework.kernels.cpu.simd.pairs import interleaved
-from framework.kernels.cpu.simd.vectors import folded_pairs, real, shuffle
+from framework.kernels.cpu.simd.vectors import real, shuffle, sums_of_runs
 
 _REGISTERS = build.INSTRUCTIONS.registers
 MOST_HEIGHT = 8 if _REGISTERS >= 32 else 6  # of `sum_tile`
@@ -72,10 +72,7 @@ def _dots(
     if build.MASKS_LOADS and width * build.DEPTH > 1:
         has_tail = builder.zext(cgutils.is_not_null(builder, rest), I64)
         loops.append((has_tail, lambda _: terms(steps, rest)))
-    sums = summed(builder, len(keys) * vectors, *loops)
-    for _ in range(width.bit_length() - 1):
-        sums = folded_pairs(builder, sums + sums[-1:] * (len(sums) % 2))
-    return sums
+    return sums_of_runs(builder, summed(builder, len(keys) * vectors, *loops), width)
 
 
 @primitive

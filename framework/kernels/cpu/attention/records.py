@@ -54,6 +54,7 @@ class Tiling(NamedTuple):
     unit_chunks: int = 1
     tile_heads: int = 1  # the most key heads in a tile; above 1 only in the narrow kernel
     chunks: int = 1  # in all, if the sequences are not ragged
+    streams: int = 0  # whether the narrow kernel prefetches
     narrow_length: int = 0  # forward: sequences with more queries are the wide kernel's
     splits: int = 1  # forward: the most tasks that share a chunk's keys
     span: int = 1  # and the fewest blocks that each takes, a power of two

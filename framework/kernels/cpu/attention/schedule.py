@@ -25,9 +25,10 @@ _MAX_TILES = 8
 _INT16_CHUNKS = 2  # times as long: a block takes longer to round than to pack, and less to multiply
 _MAX_GRAIN, _TASK_WORK = 16, 3e8
 _TASKS_PER_THREAD = 4  # enough to even out unequal tasks
-_NARROW_TASKS_PER_THREAD = 8
-# Narrow forward takes this many rows of a key head, or a tile's worth from this many queries.
-_MOST_NARROW_ROWS, _FEW_QUERIES = 24, 8
+_NARROW_TASKS_PER_THREAD = 4
+# Narrow forward takes this many rows of a key head, and this many queries.
+_MOST_NARROW_ROWS, _MOST_NARROW_QUERIES = 16, 12
+_MOST_UNSTREAMED_BYTES = 2 << 20  # a cache this small is likely to be in L2
 _MOST_STREAMED_BYTES = 4096  # of a key's heads in one narrow tile, so that two blocks fit in L2
 _MOST_NARROW_BACKWARD_ROWS = 8
 # A task of key weights packs each tile once for so many blocks, if its sums stay in the L2 cache.
@@ -71,8 +72,10 @@ class Shapes:
     @property
     def narrow_length(self) -> int:
         """The most queries of a sequence that narrow forward takes. Other sequences have no say."""
-        most = max(_MOST_NARROW_ROWS // self.group, _FEW_QUERIES)
-        return min(most, lanes_per_tile(self.dtype) // self.group)
+        # Under a hook, a wide tile has the queries of only one head.
+        fitting = lanes_per_tile(self.dtype) // self.group
+        most = fitting if self.has_hook else max(_MOST_NARROW_ROWS // self.group, 1)
+        return min(most, fitting, _MOST_NARROW_QUERIES)
 
     @property
     def work(self) -> float:
@@ -142,7 +145,11 @@ def _in_head_groups(tiling: Tiling, shapes: Shapes, rows: int, at_least: int) ->
     groups = max(ceil_div(tiling.key_heads, fitting), ceil_div(at_least, tiling.sequences))
     tile_heads = ceil_div(tiling.key_heads, groups)
     chunks = tiling.sequences * ceil_div(tiling.key_heads, tile_heads)
-    return tiling._replace(tiles=1, unit_tiles=1, tile_heads=tile_heads, chunks=chunks)
+    cache_bytes = 2 * shapes.sequences * shapes.seen_keys * shapes.key_heads * row_bytes
+    streams = int(cache_bytes > _MOST_UNSTREAMED_BYTES)
+    return tiling._replace(
+        tiles=1, unit_tiles=1, tile_heads=tile_heads, chunks=chunks, streams=streams
+    )
 
 
 def _scheduled(tiling: Tiling, narrow: bool, tasks: int, extra_bytes: int = 0) -> Schedule:

@@ -9,19 +9,23 @@ from framework.kernels.cpu.attention.records import Job, Tile, Work
 from framework.kernels.cpu.host.records import Array, Reals, Vec
 from framework.kernels.cpu.matmul.packing import Rows
 from framework.kernels.cpu.simd import build
-from framework.kernels.cpu.simd.language import inline, native
+from framework.kernels.cpu.simd.families import FAMILY
+from framework.kernels.cpu.simd.language import inline, native, primitive
 from framework.kernels.cpu.simd.memory import (
     address_of,
     fetch_key,
     fetch_singles,
     fetch_value,
     load,
+    prefetch_near,
     put,
     single_at,
     store,
 )
 from framework.kernels.cpu.simd.structs import given
-from framework.kernels.cpu.simd.vectors import int32s, lane_numbers, minimum, permute, real
+from framework.kernels.cpu.simd.vectors import int32s, lane_numbers, minimum, real
+
+_permute = primitive(FAMILY.permute)
 
 
 @native
@@ -40,9 +44,18 @@ def _scale_patch(work: Work, tile: Tile, scales: Array) -> None:
                 if count == 1 or stride == 0:
                     factors = real(single_at(source + first * stride))
                 else:
-                    factors = permute(fetch_singles(source + first * stride, stride, count), heads)
+                    factors = _permute(fetch_singles(source + first * stride, stride, count), heads)
             at = work.scores + (n * build.TILE + lane)
             store(at, load(at) * factors)
+
+
+@inline
+def expect_scales(job: Job, work: Work) -> None:
+    for scales in (job.key_scale, job.value_scale):
+        if build.HAS_OWN_STORAGE and given(scales):
+            locate_places(work.addresses, work.places, work.key1, scales, work.key_head)
+            for n in range(work.key0, work.key1):
+                prefetch_near(work.addresses[n])
 
 
 @inline

@@ -8,7 +8,7 @@ from framework.base.addresses import CACHE_LINE
 from framework.kernels.cpu.attention.records import Work
 from framework.kernels.cpu.host.records import Array, Ints
 from framework.kernels.cpu.simd.language import inline, native
-from framework.kernels.cpu.simd.memory import prefetch
+from framework.kernels.cpu.simd.memory import prefetch_near
 
 
 @native
@@ -34,10 +34,10 @@ def advance(work: Work, size: int) -> None:
             at = work.stream_rows[work.next_run] + work.run_shift
             end = work.run_end = at + work.run_bytes
             work.next_run, work.runs_left = work.next_run + 1, work.runs_left - 1
-            prefetch(end - 1)  # a misaligned run reaches into one more line
+            prefetch_near(end - 1)  # a misaligned run reaches into one more line
         stop = min(end, at + size)
         size -= stop - at
         while at < stop:
-            prefetch(at)
+            prefetch_near(at)
             at += CACHE_LINE
     work.run_at = at

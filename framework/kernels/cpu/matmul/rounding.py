@@ -20,12 +20,12 @@ from framework.kernels.cpu.simd.vectors import (
     absolute,
     all_lanes,
     fma,
-    folded_pairs,
     maximum,
     real,
     spread,
     sqrt,
     sums_of,
+    sums_of_runs,
     where,
 )
 
@@ -47,10 +47,8 @@ _ACROSS = build.INSTRUCTIONS.wide_vectors
 
 @primitive
 def _row_maxima(builder: Builder, square: Value) -> Value:
-    rows = _rows_of(builder, square)
-    while len(rows) > 1:
-        rows = folded_pairs(builder, rows, functools.partial(maximum.source, builder))
-    return rows[0]
+    larger = functools.partial(maximum.source, builder)
+    return sums_of_runs(builder, _rows_of(builder, square), build.LANES, larger)[0]
 
 
 @primitive

@@ -103,9 +103,7 @@ def _dot_tile(
         found = summed(builder, DOT_STREAMS * height, (steps, terms), (tail[1], last_terms))
         for first in range(0, len(found), build.LANES):
             some = found[first : first + build.LANES]
-            totals = sums_of(
-                builder, some + some[-1:] * (2 ** (len(some) - 1).bit_length() - len(some))
-            )
+            totals = sums_of(builder, some)
             for lane in range(len(some)):
                 stream, row = divmod(first + lane, height)
                 target = _moved(builder, _moved(builder, sums[0], sums[1], row), sums[2], stream)

@@ -39,6 +39,14 @@ class Family:
         """One word in every lane, as the first operand of a register tile's products."""
         return spread(builder, builder.load(pointer))
 
+    def permute(self, builder: Builder, x: Value, lanes: Value) -> Value:
+        """`x[lanes]`, for int32 `lanes`."""
+        result = x.type(ir.Undefined)
+        for n in map(I32, range(build.LANES)):
+            element = builder.extract_element(x, builder.extract_element(lanes, n))
+            result = builder.insert_element(result, element, n)
+        return result
+
     def dot_pairs(self, builder: Builder, a: Value, b: Value, total: Value) -> Value:
         """Adds two products of bfloat16 to each lane. `a` and `b` are any full vectors' bits."""
         raise NotImplementedError(f"{build.INSTRUCTIONS.name} does not multiply pairs")
@@ -66,6 +74,11 @@ class X86(Family):
 
     def pause(self, builder: Builder) -> None:
         call(builder, "llvm.x86.sse2.pause", _VOID)
+
+    def permute(self, builder: Builder, x: Value, lanes: Value) -> Value:
+        if build.LANES != 16:
+            return super().permute(builder, x, lanes)
+        return call(builder, "llvm.x86.avx512.permvar.sf.512", x.type, x, lanes)
 
     def dot_pairs(self, builder: Builder, a: Value, b: Value, total: Value) -> Value:
         a, b = builder.bitcast(a, _BFLOATS), builder.bitcast(b, _BFLOATS)

@@ -6,6 +6,7 @@ integer addresses, which count in bytes and need no alignment.
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -74,11 +75,16 @@ def store(builder: Builder, pointer: Value, x: Value) -> None:
     store_vector(builder, pointer, spread(builder, convert(builder, x, pointer.type.pointee)))
 
 
-@primitive
-def prefetch(builder: Builder, address: Value) -> None:
-    """Ask for a line in the second-level cache. Any address is safe."""
-    pointer = builder.inttoptr(address, I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+def _prefetcher(locality: int) -> Any:
+    def emit(builder: Builder, address: Value) -> None:
+        pointer = builder.inttoptr(address, I8.as_pointer())
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
+
+    return primitive(emit)
+
+
+# They ask for a line in the second-level cache, and in the first. Any address is safe.
+prefetch, prefetch_near = _prefetcher(2), _prefetcher(3)
 
 
 @primitive

@@ -227,36 +227,44 @@ def lane_maximum(builder: Builder, x: Value) -> Value:
     return _folded(builder, x, functools.partial(maximum.source, builder))
 
 
-def folded_pairs(
-    builder: Builder, vectors: Sequence[Value], combine: Callable[..., Value] | None = None
+def sums_of_runs(
+    builder: Builder,
+    vectors: Sequence[Value],
+    run: int,
+    combine: Callable[..., Value] | None = None,
 ) -> list[Value]:
-    """Neighbouring lanes, added or combined, in order, in half as many vectors."""
-    size, combine = 2 * vectors[0].type.count, combine or builder.fadd
+    """Each `run` of neighbouring lanes, added or combined, in order, in as few vectors as possible.
+
+    Lanes are folded within 16 bytes first, and then as such pieces, as those shuffles are quickest.
+    """
+    lanes, piece, combine = build.LANES, 16 // build.REAL_BYTES, combine or builder.fadd
+    # Each vector, and the number of the sum that each of its lanes belongs to.
+    found = [(x, [(n * lanes + at) // run for at in range(lanes)]) for n, x in enumerate(vectors)]
+    for level in range(run.bit_length() - 1):
+        if 1 << level < piece:
+            pieces = range(0, lanes, piece)
+            even = [p + side + n for p in pieces for side in (0, lanes) for n in range(0, piece, 2)]
+            odd = [lane + 1 for lane in even]
+        else:
+            even = [p + n for p in range(0, 2 * lanes, 2 * piece) for n in range(piece)]
+            odd = [lane + piece for lane in even]
+        found = [
+            (
+                combine(shuffle(builder, x, y, even), shuffle(builder, x, y, odd)),
+                [(xs + ys)[lane] for lane in even],
+            )
+            for (x, xs), (y, ys) in zip(found[::2], found[1::2] + found[-1:], strict=False)
+        ]
     return [
-        combine(*(shuffle(builder, x, y, range(odd, size, 2)) for odd in (0, 1)))
-        for x, y in zip(vectors[::2], vectors[1::2], strict=True)
+        shuffle(builder, x, x, [xs.index(min(min(xs) + n, max(xs))) for n in range(lanes)])
+        for x, xs in found
     ]
 
 
 def sums_of(builder: Builder, vectors: Sequence[Value]) -> Value:
-    """A vector whose lane `n` is the sum of `vectors[n]`. Their count is a power of two."""
-    sums = list(vectors)
-    while len(sums) > 1:
-        sums = folded_pairs(builder, sums)
-    (x,) = sums
-    while (size := x.type.count) > len(vectors):
-        x = builder.fadd(*(shuffle(builder, x, x, range(odd, size, 2)) for odd in (0, 1)))
-    return x
-
-
-@primitive
-def permute(builder: Builder, x: Value, lanes: Value) -> Value:
-    """`x[lanes]`. LLVM makes one instruction of this, where there is one."""
-    result = x.type(ir.Undefined)
-    for n in map(I32, range(build.LANES)):
-        element = builder.extract_element(x, builder.extract_element(lanes, n))
-        result = builder.insert_element(result, element, n)
-    return result
+    """A vector whose lane `n` is the sum of `vectors[n]`."""
+    (sums,) = sums_of_runs(builder, vectors, build.LANES)
+    return sums
 
 
 @primitive
