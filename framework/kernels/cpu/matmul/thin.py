@@ -34,7 +34,7 @@ from framework.kernels.cpu.simd.memory import (
     load,
     load_vector,
     locate,
-    prefetch,
+    prefetch_near,
     read_in_place,
     reals_at,
     store,
@@ -90,7 +90,7 @@ def _dot_tile(
         def terms(step: Value) -> Terms:
             down, ahead = factors(step), _moved(builder, fetching[0], fetching[1], step)
             for start in starts:
-                prefetch.source(builder, builder.add(start, ahead))
+                prefetch_near.source(builder, builder.add(start, ahead))
                 weights = _words_at(builder, _moved(builder, start, step_bytes, step))
                 yield from ((x, weights) for x in down)
 
@@ -209,7 +209,7 @@ def _strip_tile(
     starts = [_moved(builder, b[0], b[1], stream) for stream in range(STRIP_WORDS * build.DEPTH)]
     for start in starts:
         for line in range(0, _VECTORS * build.LANES * build.STORED_BYTES, CACHE_LINE):
-            prefetch.source(builder, builder.add(start, builder.add(ahead, I64(line))))
+            prefetch_near.source(builder, builder.add(start, builder.add(ahead, I64(line))))
     words = [starts[n : n + build.DEPTH] for n in range(0, len(starts), build.DEPTH)]
     _add_products(builder, sums, a, rows, [x for w in words for x in _words_across(builder, w)])
 
