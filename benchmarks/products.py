@@ -51,7 +51,7 @@ class Product(Setting):
 
 def rows() -> Iterator[Row]:
     large, small = (4096, 4096), (1536, 576)
-    kinds = ("float32", large), ("float16", large), ("bfloat16", large), ("bfloat16", small)
-    for (dtype, sizes), transposed, count in itertools.product(kinds, (True, False), (1, 4, 8, 16)):
+    kinds = ("float32", large), ("bfloat16", large), ("bfloat16", small)
+    for (dtype, sizes), transposed, count in itertools.product(kinds, (True, False), (1, 4, 16)):
         layout = "[out, in]" if transposed else "[in, out]"
         yield Row(f"{layout}, {dtype}", Product(count, *sizes, transposed, dtype=dtype), 1)

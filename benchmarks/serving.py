@@ -138,7 +138,8 @@ class SharedPrefix(Served):
 
         return self.race_of(
             _checked(_attending(unshared | {"block_table": table})),
-            {"merged by hand": _checked(by_hand)},
-            unranked={"with no page shared": Contender(_attending(unshared), None)},
+            {"no page shared": Contender(_attending(unshared), None)},
+            unranked={"merged by hand": _checked(by_hand)},
+            expected=lambda: [by_hand()],
             least=0,
         )

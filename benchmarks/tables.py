@@ -83,7 +83,7 @@ def serving() -> Iterator[Row]:
     yield Row("latent cache", Latent(4, 1, 8192, 16, 1, 576, **half), 1)
     yield Row("a chunk and 15 decodes", Mixed(16, 256, 2048, 32, 8, 128, **half), 1)
     yield Row("a chunk and 15 decodes, float32", Mixed(16, 256, 1024, 9, 3, 64), 1)
-    yield Row("a shared prefix of 4,096", SharedPrefix(16, 1, 4352, 32, 8, 128, **half), 1)
+    yield Row("a shared prefix of 4,096", SharedPrefix(16, 1, 4352, 32, 8, 128, **half), 1.9)
 
 
 def flex() -> Iterator[Row]:

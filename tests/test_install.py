@@ -147,8 +147,9 @@ def test_a_git_url_installs_and_runs_the_readme_and_examples(source, tmp_path):
     (code,) = (block["code"] for block in readme if block["language"] == "python")
     run(python, "-c", code, cwd=tmp_path)
     plain = [path for path in sorted(source.glob("examples/*.py")) if not extras_named_by(path)]
-    demo, training = (run(python, path, cwd=tmp_path) for path in plain)
+    demo, serving, training = (run(python, path, cwd=tmp_path) for path in plain)
     assert "runs flash" in demo
+    assert serving.count("int8's error") == 3
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", training)]
     assert losses[-1] < losses[0] / 5
 

@@ -44,7 +44,7 @@ def test_joined_slices_give_each_slice_s_results_and_gradients(op, maps_all):
         for position in op.tensor_positions:
             if position in mapped:
                 values[position] = np.stack([call[position] for call in calls])
-            elif values[position] is not None:
+            elif not isinstance(values[position], float | None):
                 values[position] = np.asarray(values[position])
         if (fold := fold_of(op, values, mapped, SLICES, MetaTensor.of, wrt)) is None:
             continue

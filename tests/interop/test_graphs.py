@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import framework
+from framework.base.dtypes import FLOAT8
 from framework.testing import assert_close
 from tests.interop.calls import listed
 from tests.interop.gpu_calls import Step, each_sample, from_torch, normal, to_torch
@@ -20,7 +21,9 @@ def overwrite(inputs, fresh, copy):
     for old, new in zip(
         listed([*kwargs.values(), *grads]), listed([*new_kwargs.values(), *new_grads]), strict=True
     ):
-        if hasattr(old, "shape"):
+        if getattr(old, "dtype", None) == FLOAT8:  # CuPy cannot copy it
+            copy(old.view(np.uint8), new.view(np.uint8))
+        elif hasattr(old, "shape"):
             copy(old, new)
 
 

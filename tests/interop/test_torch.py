@@ -238,7 +238,7 @@ def test_unusable_tensors_are_type_errors():
     with pytest.raises(TypeError, match="key must be a dense tensor"):
         framework.attention(query, key.to_sparse(), value)
     with pytest.raises(TypeError, match=r"value has dtype torch\.float8"):
-        framework.attention(query, key, value.to(torch.float8_e4m3fn))
+        framework.attention(query, key, value.to(torch.float8_e5m2))
     with pytest.raises(TypeError, match="key is on meta but query is on cpu"):
         framework.attention(query, key.to("meta"), value)
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import framework
 from framework import block_multihead_attention as serve
+from framework.kernels.program import Call
 from framework.testing import CPU, assert_close
 from tests.emulator import EMULATOR, no_host_sync
 from tests.kernels.test_masked_attention import attend, moved
@@ -186,7 +187,7 @@ def test_a_decoding_loop_keeps_its_program(target, builds, has_mask):
     if target is CPU:
         program = framework.explain(serve, **now).program
         assert str(program).count("CPU kernel") == 2
-        assert len(program.preparations) + str(program.steps).count("Call(") == 2
+        assert sum(isinstance(step, Call) for step in program.steps) == 2
 
 
 @BACKENDS

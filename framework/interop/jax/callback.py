@@ -14,7 +14,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from framework.base.addresses import data_pointer
 from framework.base.devices import Device
 from framework.base.dtypes import INT64, Tensor
-from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT
+from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT, Op
 from framework.infermeta.meta_tensor import MetaTensor
 from framework.interop.staged import Node
 from framework.kernels.cuda.host.context import OnDevice, on_stream
@@ -35,6 +35,16 @@ class _IntoBuffers(Adapter, threading.local):
     """Takes a call's outputs, in their order, from `waiting`, so kernels write JAX's memory."""
 
     waiting: deque[Tensor]
+
+    def owner(self, tensor: Tensor) -> Adapter:
+        return self
+
+    def mark_written(self, op: Op, position: int, tensor: Tensor) -> None:
+        """JAX lends its operands as writable, but only the aliased ones may change."""
+        if op.names[position] in op.may_write:
+            raise ValueError(
+                f"{op.name}: {op.names[position]} is read-only in JAX, so it cannot be filled"
+            )
 
     def maker(self, device: Device, allocation: Allocation) -> Maker:
         allocate = super().maker(device, allocation)

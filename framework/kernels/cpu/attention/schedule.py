@@ -33,7 +33,8 @@ _MOST_STREAMED_BYTES = 4096  # of a key's heads in one narrow tile, so that two 
 _MOST_NARROW_BACKWARD_ROWS = 8
 # A task of key weights packs each tile once for so many blocks, if its sums stay in the L2 cache.
 _MOST_SUMMED_BLOCKS, _MOST_SUMS_BYTES = 16, 128 << 10
-_MEMORY_BOUND_ROWS = 16  # reading a key takes as long as multiplying it with this many queries
+# Reading a key from memory, or from L2, takes as long as multiplying it with this many queries.
+_MEMORY_BOUND_ROWS, _CACHE_BOUND_ROWS = 16, 4
 
 
 @dataclass
@@ -70,6 +71,15 @@ class Shapes:
         return min(self.sequences, self.tokens / (self.query_length or 1))
 
     @property
+    def row_bytes(self) -> int:
+        return max(self.size, self.value_size, 1) * self.stored_bytes
+
+    @property
+    def is_streamed(self) -> bool:
+        rows = 2 * self.sequences * self.seen_keys * self.key_heads
+        return rows * self.row_bytes > _MOST_UNSTREAMED_BYTES
+
+    @property
     def narrow_length(self) -> int:
         """The most queries of a sequence that narrow forward takes. Other sequences have no say."""
         # Under a hook, a wide tile has the queries of only one head.
@@ -79,7 +89,8 @@ class Shapes:
 
     @property
     def work(self) -> float:
-        rows = max(self.rows, _MEMORY_BOUND_ROWS) * self.key_heads
+        least_rows = _MEMORY_BOUND_ROWS if self.is_streamed else _CACHE_BOUND_ROWS
+        rows = max(self.rows, least_rows) * self.key_heads
         per_score = self.dtype.itemsize / 2 if self.dtype.itemsize > 4 else 2
         features = self.size + self.value_size + 16  # softmax costs about as much as 16 more
         return self.longest_sequences * rows * (self.key_length + 16) * features * per_score
@@ -137,16 +148,14 @@ def _in_chunks(tiling: Tiling, at_least: int) -> Tiling:
 
 def _in_head_groups(tiling: Tiling, shapes: Shapes, rows: int, at_least: int) -> Tiling:
     """Narrow tiles of as many key heads as fit, but `at_least` tiles if heads allow."""
-    row_bytes = max(shapes.size, shapes.value_size, 1) * shapes.stored_bytes
     fitting = min(
         lanes_per_tile(shapes.dtype) >> (rows - 1).bit_length(),
-        max(1, _MOST_STREAMED_BYTES // row_bytes) if shapes.heads_see_alike else 1,
+        max(1, _MOST_STREAMED_BYTES // shapes.row_bytes) if shapes.heads_see_alike else 1,
     )
     groups = max(ceil_div(tiling.key_heads, fitting), ceil_div(at_least, tiling.sequences))
     tile_heads = ceil_div(tiling.key_heads, groups)
     chunks = tiling.sequences * ceil_div(tiling.key_heads, tile_heads)
-    cache_bytes = 2 * shapes.sequences * shapes.seen_keys * shapes.key_heads * row_bytes
-    streams = int(cache_bytes > _MOST_UNSTREAMED_BYTES)
+    streams = int(shapes.is_streamed)
     return tiling._replace(
         tiles=1, unit_tiles=1, tile_heads=tile_heads, chunks=chunks, streams=streams
     )

@@ -12,8 +12,6 @@ class InstructionSet(NamedTuple):
     registers: int = 16
     # A register tile's sums and their operands fill the registers.
     wide_vectors: int = 2  # across a register tile of the wide kernels
-    narrow_vectors: int = 3  # and of the narrow ones
-    dot_keys: int = 2  # keys whose dot products with a few rows are summed together
     exp_run: int = 4  # vectors whose exp goes stage by stage
     scales_by_powers: bool = False  # has VREDUCE and VSCALEF
     # A product prefetches one line for this many steps: inside each step if 1, else all up front.
@@ -32,8 +30,6 @@ _AVX512 = InstructionSet(
     vector_bytes=64,
     registers=32,
     wide_vectors=4,
-    narrow_vectors=4,
-    dot_keys=4,
     exp_run=8,
     scales_by_powers=True,
     steps_per_prefetch=1,
@@ -51,8 +47,6 @@ _NEON = InstructionSet(
     vector_bytes=16,
     registers=32,
     wide_vectors=4,
-    narrow_vectors=4,
-    dot_keys=4,
 )
 
 # The best comes first. The last is plain LLVM vectors.

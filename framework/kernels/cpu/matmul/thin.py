@@ -42,7 +42,7 @@ from framework.kernels.cpu.simd.memory import (
 )
 from framework.kernels.cpu.simd.pairs import dot_pairs, pair_across
 from framework.kernels.cpu.simd.rows import list_evenly, row_of
-from framework.kernels.cpu.simd.structs import given, viewer
+from framework.kernels.cpu.simd.structs import viewer
 from framework.kernels.cpu.simd.vectors import fma, shuffle, sums_of, vector_of
 
 _VECTORS = build.INSTRUCTIONS.wide_vectors  # across a tile of `strips`
@@ -74,7 +74,7 @@ def _dot_tile(
     tail: list[Value],
     fetching: list[Value],
 ) -> None:
-    """`sums[row][stream] = a[row] . weights[stream]`, over whole vectors and then a staged tail.
+    """`sums[row][stream] += a[row] . weights[stream]`, over whole vectors and then a staged tail.
 
     `sums` is (start, row stride, stream stride), `a` (start, row stride), and `tail` (start, 0 or
     1). `fetching` is how far past each stream's start prefetching begins, and its bytes per step.
@@ -107,7 +107,8 @@ def _dot_tile(
             for lane in range(len(some)):
                 stream, row = divmod(first + lane, height)
                 target = _moved(builder, _moved(builder, sums[0], sums[1], row), sums[2], stream)
-                builder.store(builder.extract_element(totals, I32(lane)), target)
+                total = builder.extract_element(totals, I32(lane))
+                builder.store(builder.fadd(builder.load(target), total), target)
 
     for height in range(1, _MOST_HEIGHT + 1):
         with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
@@ -128,39 +129,46 @@ def _put_band(job: ThinJob, sums: Reals, first: int, columns: int) -> None:
         put_row(target, sums + row * job.sum_row, columns, 1.0)
 
 
-@native
-def dots(job: ThinJob, index: int, scratch: int) -> None:
-    """A band of columns, each of which is dense. A stream is a run of neighbouring columns."""
-    a, b, rows, depth = job.a, job.b, job.a.shape[0], job.a.shape[1]
-    work, first = _open(job, scratch, rows), index * job.band
-    list_evenly(work.addresses, a.data, rows, a.strides[0])
-    pack_features(work.a, job.a_row, (work.addresses, rows, depth, a.strides[1]), 1.0)
-
-    columns, step = min(job.band, b.shape[1] - first), build.LANES * build.DEPTH
-    steps, rest = divmod(depth, step)
+@inline
+def _add_dots(job: ThinJob, work: ThinWork, first: int, columns: int, top: int, terms: int) -> None:
+    """Some terms of a band's sums. A stream is a run of neighbouring columns."""
+    a, b, rows, step = job.a, job.b, job.a.shape[0], build.LANES * build.DEPTH
+    list_evenly(work.addresses, a.data + top * a.strides[1], rows, a.strides[0])
+    pack_features(work.a, job.a_row, (work.addresses, rows, terms, a.strides[1]), 1.0)
+    steps, rest = divmod(terms, step)
     run, passes = ceil_div(columns, DOT_STREAMS), ceil_div(rows, _MOST_HEIGHT)
     # Later passes find the weights in the cache, and all share the fetching of the next ones.
     height, pace = ceil_div(rows, passes), ceil_div(step * build.STORED_BYTES, passes)
     for n in range(run):
         for stream in range(DOT_STREAMS):
-            start = b.data + (first + min(stream * run + n, columns - 1)) * b.strides[1]
+            start = row_of(b, top) + (first + min(stream * run + n, columns - 1)) * b.strides[1]
             work.streams[stream] = start
-            work.addresses[stream] = start + (depth - rest) * build.STORED_BYTES
+            work.addresses[stream] = start + (terms - rest) * build.STORED_BYTES
         if rest:
             tails = work.addresses, DOT_STREAMS, rest, build.STORED_BYTES
             pack_features(work.staged, build.LANES, tails, 1.0)
-        top, ahead = 0, job.ahead
-        while top < rows:
+        row, ahead = 0, job.ahead
+        while row < rows:
             _dot_tile(
-                min(height, rows - top),
-                (work.sums + (top * job.sum_row + n), job.sum_row, run),
-                (work.a + top * job.a_row, job.a_row),
+                min(height, rows - row),
+                (work.sums + (row * job.sum_row + n), job.sum_row, run),
+                (work.a + row * job.a_row, job.a_row),
                 work.streams,
                 steps,
                 (work.staged, min(rest, 1)),
                 (ahead, pace),
             )
-            top, ahead = top + height, ahead + steps * pace
+            row, ahead = row + height, ahead + steps * pace
+
+
+@native
+def dots(job: ThinJob, index: int, scratch: int) -> None:
+    """A band of columns, each of which is dense."""
+    rows, depth, first = job.a.shape[0], job.a.shape[1], index * job.band
+    work, columns = _open(job, scratch, rows), min(job.band, job.b.shape[1] - first)
+    clear(work.sums, rows * job.sum_row)
+    for top in range(0, depth, job.terms):
+        _add_dots(job, work, first, columns, top, min(job.terms, depth - top))
     _put_band(job, work.sums, first, columns)
 
 
@@ -257,7 +265,8 @@ def strips(job: ThinJob, index: int, scratch: int) -> None:
     columns, terms = min(job.band, b.shape[1] - first), min(job.terms, b.shape[0] - top)
     streams, group = STRIP_WORDS * build.DEPTH, _VECTORS * build.LANES
     run = ceil_div(terms, streams)
-    sums = reals_at(locate(job.partials, band, part, 0)) if given(job.partials) else work.sums
+    # Not in `partials`: a core's prefetcher would keep taking lines from the next core's part.
+    sums = work.sums
     clear(sums, rows * job.sum_row)
     _pack_by_stream(job, work.a, top, terms, run)
 
@@ -279,6 +288,10 @@ def strips(job: ThinJob, index: int, scratch: int) -> None:
 
     if parts == 1:
         _put_band(job, sums, first, columns)
-    elif atomic_add(job.arrivals + band, 1) == parts - 1:
+        return
+    partial = reals_at(locate(job.partials, band, part, 0))
+    for at in range(0, rows * job.sum_row, build.LANES):
+        store(partial + at, load(sums + at))
+    if atomic_add(job.arrivals + band, 1) == parts - 1:
         job.arrivals[band] = 0
         _put_band(job, _add_up(job, band), first, columns)

@@ -17,17 +17,19 @@ from framework.kernels.cpu.rowwise.records import MOST_LANES
 from framework.kernels.program import Builder
 
 MOST_ROWS = 16  # up to this many, packing the weights would take longer than multiplying by them
-_PREFETCH_BYTES = 1024  # the least that each stream is fetched ahead; it rounds up to whole runs
+_MOST_DEPTH = 1 << 15  # longer sums are left to the panels, which carry them
+_PREFETCH_BYTES = 2048  # the least that each stream is fetched ahead; it rounds up to whole runs
 _MOST_TASK_BYTES, _LEAST_TASK_BYTES = 1 << 20, 128 << 10  # of weights
+_MOST_FACTOR_BYTES = 20 << 10  # of `a`, that `dots` keeps in the first-level cache
 # The rest concern `strips`.
 _ENOUGH_TASKS = 8
-_SUM_BYTES = 40 << 10  # a task's sums stay in the first-level cache
+_SUM_BYTES = 20 << 10  # a task's sums stay in the first-level cache
 _LEAST_TERMS_PER_ROW = 16  # with fewer, adding up the parts would rival reading the weights
-_MOST_TERMS = 8192  # in one part, as the error of a sum grows with its length
+_MOST_TERMS = 2048  # in one part, as the error of a sum grows with its length
 
 
 def takes(a: View, b: View) -> bool:
-    return a.shape[0] <= MOST_ROWS and b.itemsize in b.strides
+    return a.shape[0] <= MOST_ROWS and a.shape[1] <= _MOST_DEPTH and b.itemsize in b.strides
 
 
 def _odd_lines(reals: int) -> int:
@@ -57,8 +59,11 @@ def _dots(program: Builder, a: View, b: View, out: View, work: float) -> None:
     depth, columns = b.shape
     tasks = round_up(ceil_div(b.size * b.itemsize, _MOST_TASK_BYTES), thread_count(program, work))
     band = round_up(ceil_div(columns, tasks), MOST_LANES)
-    rows = _odd_lines(depth), _odd_lines(round_up(band, DOT_STREAMS))
-    job = ThinJob(a, b, out, band, *rows, ahead=_ahead(b, depth, b.strides[1]))
+    element_bytes = a.itemsize if Build(a.dtype).is_paired else ACCUMULATOR[a.dtype].itemsize
+    parts = ceil_div(a.size * element_bytes, _MOST_FACTOR_BYTES)
+    terms = round_up(ceil_div(depth, parts), 2 * MOST_LANES)
+    rows = _odd_lines(terms), _odd_lines(round_up(band, DOT_STREAMS))
+    job = ThinJob(a, b, out, band, *rows, _ahead(b, terms, b.strides[1]), terms)
     _launch(program, "dots", job, a.shape[0], ceil_div(columns, band), work)
 
 

@@ -18,7 +18,7 @@ class ThinJob(NamedTuple):
     a_row: int  # the reals in a scratch row of `a`
     sum_row: int  # and in a row of sums
     ahead: int  # from the weights that are being read to those that are prefetched, in bytes
-    terms: int = 0  # in `strips`, the part of the summed axis that one task takes
+    terms: int  # of the summed axis, that `dots` takes at a time, or that a task of `strips` takes
     partials: Array = ABSENT  # [bands, parts, rows * sum_row], if there are several parts
     arrivals: Ints = ABSENT  # for each band, the parts that are done; the last resets it
 

@@ -8,7 +8,6 @@ from framework.kernels.cpu.attention.records import KEY_SUM_TERMS
 from framework.kernels.cpu.attention.softmax import shift_for
 from framework.kernels.cpu.host.records import Array, Ints, Reals, Vec
 from framework.kernels.cpu.matmul.packing import clear, put_row
-from framework.kernels.cpu.matmul.register_tiles import matmul, row_dots
 from framework.kernels.cpu.rowwise.records import STRETCH, SparseJob, SparseWork
 from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.counts import ceil_div
@@ -36,6 +35,7 @@ from framework.kernels.cpu.simd.vectors import (
     real,
     where,
 )
+from framework.kernels.cpu.sparse.products import add_weighted_rows, row_dots
 
 Place = tuple[int, int, int]  # batch, head, row
 _KEYS, _VALUES = range(2)
@@ -182,7 +182,7 @@ def _dots(
 
 @inline
 def _add_rows(work: SparseWork, weights: Reals, size: int, count: int) -> None:
-    matmul((work.sums, 0), (weights, 0, 1), (work.addresses, 0), 1, size, count, 1.0, True, None)
+    add_weighted_rows(work.sums, weights, work.addresses, count, size)
 
 
 @inline

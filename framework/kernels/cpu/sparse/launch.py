@@ -62,7 +62,7 @@ def _launch(
     scratch_bytes = size_of(SparseWork, row_bytes) + spare_rows * row_bytes
     scratch_bytes += (job.early_entries + MOST_LANES) * ACCUMULATOR[query.dtype].itemsize
     tasks = math.prod(tensor.shape[:2]) * ceil_div(tensor.shape[2], band)
-    path, build = f"sparse.kernels:{function}", Build(query.dtype, flags=("narrow", "sparse"))
+    path, build = f"sparse.kernels:{function}", Build(query.dtype, flags=("sparse",))
     launch_kernel(program, path, build, job, tasks, _work(problem), scratch_bytes)
 
 
