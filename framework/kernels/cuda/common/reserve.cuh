@@ -31,7 +31,9 @@ class Reserve {
 
   // After the last step.
   INLINE void give(Sums& sums, unsigned steps) {
-    if (is_used(steps)) for_each([&](volatile Real& kept, int r, int c) VISIT { sums[r][c] += kept; });
+    if (!is_used(steps)) return;
+    // Storing each sum keeps ptxas from starting all the loads at once, which spills doubles.
+    for_each([&](volatile Real& kept, int r, int c) VISIT { kept = sums[r][c] += kept; });
   }
 
   INLINE void scale_row(int r, Real factor) {
