@@ -4,10 +4,10 @@ import torch
 
 # A call's work is batch x heads x queries x keys x head size. Below these, our Python costs more
 # than our kernels save.
-LEAST_FLASH_WORK = 2**17
-LEAST_FLASH_BACKWARD_WORK = 2**17
-LEAST_COMPOSITE_WORK = 2**15
-LEAST_MODULE_WORK = 2**15
+LEAST_FLASH_WORK = 2**19
+LEAST_FLASH_BACKWARD_WORK = 2**19
+LEAST_COMPOSITE_WORK = 2**20
+LEAST_MODULE_WORK = 2**11
 
 _FEATURES = torch.cpu.get_capabilities()
 # PyTorch has matrix instructions for these, which our kernels do not use.

@@ -209,10 +209,12 @@ def _cell(job: Job, work: Work, tiles: int, part: int, unit_sums: Reals) -> None
 @native
 def task(job: Job, index: int, scratch: int) -> None:
     tiling, work = job.tiling, open_work(job, index, scratch)
-    for number in range(index // tiling.parts, tiling.sequences * tiling.key_heads, tiling.slices):
-        rank, key_head = divmod(number, tiling.key_heads)
-        tiles = open_unit(job, work, entry(job.order, rank, rank), key_head)
-        unit_sums = reals_at(work.tiles_at + tiling.tiles * tiling.tile_bytes)
-        if tiling.parts > 1:
-            unit_sums = reals_at(locate(job.grads.key_sums, number, 0, 0))
-        _cell(job, work, tiles, index % tiling.parts, unit_sums)
+    units = tiling.sequences * tiling.key_heads
+    for first in range(index // tiling.parts * tiling.grain, units, tiling.slices * tiling.grain):
+        for number in range(first, min(first + tiling.grain, units)):
+            rank, key_head = divmod(number, tiling.key_heads)
+            tiles = open_unit(job, work, entry(job.order, rank, rank), key_head)
+            unit_sums = reals_at(work.tiles_at + tiling.tiles * tiling.tile_bytes)
+            if tiling.parts > 1:
+                unit_sums = reals_at(locate(job.grads.key_sums, number, 0, 0))
+            _cell(job, work, tiles, index % tiling.parts, unit_sums)

@@ -58,7 +58,7 @@ class Tiling(NamedTuple):
     narrow_length: int = 0  # forward: sequences with more queries are the wide kernel's
     splits: int = 1  # forward: the most tasks that share a chunk's keys
     span: int = 1  # and the fewest blocks that each takes, a power of two
-    grain: int = 1  # chunks in a task, which lets small ones look ahead to the next
+    grain: int = 1  # chunks in a task, which lets small ones look ahead; backward: units
     slices: int = 1  # backward: sets of units
     parts: int = 1  # backward: tasks that share a unit
 

@@ -24,6 +24,7 @@ _CHUNK_BYTES = 256 << 10  # of tile matrices in a chunk, which should stay in th
 _MAX_TILES = 8
 _INT16_CHUNKS = 2  # times as long: a block takes longer to round than to pack, and less to multiply
 _MAX_GRAIN, _TASK_WORK = 16, 3e8
+_BACKWARD_TASK_WORK = 4e6  # tasks that are much shorter would fight over the counter
 _TASKS_PER_THREAD = 4  # enough to even out unequal tasks
 _NARROW_TASKS_PER_THREAD = 4
 # Narrow forward takes this many rows of a key head, and this many queries.
@@ -270,7 +271,11 @@ def backward(shapes: Shapes, threads: int, most_tasks: int | None, is_int16: boo
         parts = max(
             1, min(parts, tiling.unit_tiles, shapes.key_length // BLOCK, most_tasks or parts)
         )
-    slices = units if most_tasks is None else max(1, min(units, most_tasks // parts))
-    tiling = _in_chunks(tiling, 1 if parts == 1 else 2 * parts)._replace(slices=slices, parts=parts)
+    most = int(_BACKWARD_TASK_WORK * units / (shapes.work or 1))
+    grain = max(1, min(_MAX_GRAIN, units // (2 * _TASKS_PER_THREAD * threads), most))
+    runs = ceil_div(units, grain)
+    slices = runs if most_tasks is None else max(1, min(runs, most_tasks // parts))
+    tiling = _in_chunks(tiling, 1 if parts == 1 else 2 * parts)
+    tiling = tiling._replace(grain=grain, slices=slices, parts=parts)
     sums = math.prod(key_sums_shape(tiling)) * ACCUMULATOR[shapes.dtype].itemsize
     return _scheduled(tiling, False, slices * parts, sums if parts == 1 else 0)
