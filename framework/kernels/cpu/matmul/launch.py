@@ -24,7 +24,6 @@ _STREAM_COST = 16  # floating-point operations that take as long as reading one 
 _LEAST_BAND = 48  # rows
 _LEAST_INT16_DEPTH, _LEAST_INT16_COLUMNS = 32, 64  # below these, rounding `a` would not pay
 _TASKS_PER_THREAD = 8
-_MOST_KEPT_BAND_BYTES = 512 << 10  # a larger band of `a` leaves the second-level cache
 
 
 def _is_int16(program: Builder, b: View) -> bool:
@@ -54,8 +53,7 @@ def _in_panels(program: Builder, a: View, b: View, out: View, work: float) -> No
     band = round_up(ceil_div(rows, bands), PRODUCT_STRIP)
     bands = ceil_div(rows, band)
     span = max(1, panels * bands // wanted)
-    fetches_rows = band * depth * a.itemsize > _MOST_KEPT_BAND_BYTES
-    job = ProductJob(a, b, out, a, band, panels=span, threads=threads, fetches_rows=fetches_rows)
+    job = ProductJob(a, b, out, a, band, panels=span, threads=threads)
 
     factors = 2 if build.is_paired else 1
     is_ready = a.strides[1] * factors == real.itemsize == a.itemsize * factors

@@ -120,15 +120,6 @@ def multiply_strip(
     return sums + early * build.TILE
 
 
-@native
-def _expect_rows(job: ProductJob, work: ProductWork, top: int, depths: Span) -> None:
-    count = min(PRODUCT_STRIP, job.a.shape[0] - top)
-    if count > 0:
-        list_evenly(work.addresses, row_of(job.words, top), count, job.words.strides[0])
-        first, size = words(depths[0]) * build.REAL_BYTES, words(depths[1]) * build.REAL_BYTES
-        lookahead.expect(work.ahead, work.addresses, count, first, size)
-
-
 @inline
 def _put_sums(address: int, sums: Reals, size: int) -> None:
     if not build.PAIRED or size < build.TILE:
@@ -143,8 +134,6 @@ def _put_sums(address: int, sums: Reals, size: int) -> None:
 def _strip(
     job: ProductJob, work: ProductWork, sums: Reals, rows: Span, columns: Span, depths: Span
 ) -> None:
-    if job.fetches_rows:
-        _expect_rows(job, work, rows[0] + rows[1], depths)
     sums = multiply_strip(job, work, sums, rows, columns, depths)
     for n in range(rows[1] if is_last_panel(job, depths) else 0):
         _put_sums(work.addresses[n], sums + n * build.TILE, columns[1])

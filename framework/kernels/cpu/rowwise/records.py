@@ -115,7 +115,6 @@ class ProductJob(NamedTuple):
     band: int  # the rows of one task
     panels: int  # and its columns, in tiles
     threads: int
-    fetches_rows: int  # whether each strip of `words` is prefetched
     # For int16 products.
     rounded: Array = ABSENT  # `a` as [panel][row][word]
     steps: Array = ABSENT  # [panel][row]
