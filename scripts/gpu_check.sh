@@ -41,6 +41,7 @@ newest_tests=(
     tests/kernels/test_rotary_embedding.py
     tests/kernels/test_masked_attention.py
     tests/kernels/test_block_attention.py
+    tests/kernels/test_transformer.py
     tests/kernels/cuda/test_decode.py
 )
 # The Hopper tests run apart, since a mistake in a barrier hangs its process.

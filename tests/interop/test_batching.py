@@ -44,7 +44,9 @@ def test_joined_slices_give_each_slice_s_results_and_gradients(op, maps_all):
         for position in op.tensor_positions:
             if position in mapped:
                 values[position] = np.stack([call[position] for call in calls])
-            elif not isinstance(values[position], float | None):
+            elif isinstance(values[position], float):
+                values[position] = np.asarray(values[position], np.float32)
+            elif values[position] is not None:
                 values[position] = np.asarray(values[position])
         if (fold := fold_of(op, values, mapped, SLICES, MetaTensor.of, wrt)) is None:
             continue
