@@ -24,12 +24,26 @@ def test_gradients_for_every_number_of_rows(dtype, group):
     check(CPU, framework.attention, **qkv(3, 1, 141, 3 * group, 3, 40, dtype))
 
 
-@pytest.mark.parametrize("queries", [1, 50])
+@pytest.mark.parametrize("stored", [(INT8, INT8), (FLOAT8, BFLOAT16), (BFLOAT16, INT8)], ids=str)
+@pytest.mark.parametrize(("size", "step"), [(3, 1), (48, 1), (77, 1), (128, 1), (40, 2)])
+def test_8_bit_rows_under_bfloat16_queries(stored, size, step):
+    for group in range(1, 10):
+        arguments = qkv(1, 1, 141, 3 * group, 3, size * step, BFLOAT16)
+        for name, dtype in zip(("key", "value"), stored, strict=True):
+            arguments[name] = (arguments[name].astype(FLOAT32) * 25).astype(dtype)
+        arguments = {name: x[..., ::step] for name, x in arguments.items()}
+        exact = {name: arguments[name].astype(np.float64) / 32 for name in ("key", "value")}
+        expected = reference(framework.attention, query=arguments["query"], **exact)["out"]
+        out = framework.attention(**arguments, k_scale=1 / 32, v_scale=1 / 32)
+        assert_close(out, expected, TOLERANCE[BFLOAT16], f"{group} rows")
+
+
+@pytest.mark.parametrize(("dtype", "queries"), [(FLOAT32, 1), (FLOAT32, 50), (BFLOAT16, 1)])
 @pytest.mark.parametrize("stored", [INT8, FLOAT8], ids=str)
-def test_every_8_bit_element_reads_as_its_value(stored, queries):
+def test_every_8_bit_element_reads_as_its_value(stored, dtype, queries):
     value = np.arange(256, dtype=np.uint8).view(stored).reshape(1, 1, 1, 256)
-    query, key = normal(1, queries, 1, 8), np.ones((1, 1, 1, 8), stored)
-    out = framework.attention(query, key, value, k_scale=0.0, v_scale=0.5)
+    query, key = normal(1, queries, 1, 8, dtype=dtype), np.ones((1, 1, 1, 8), stored)
+    out = framework.attention(query, key, value, k_scale=0.0, v_scale=0.5).astype(FLOAT32)
     np.testing.assert_array_equal(out, np.broadcast_to(value.astype(FLOAT32) / 2, out.shape))
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from framework.kernels.cpu.attention.job import Fields
+from framework.kernels.cpu.attention.job import Fields, storage_of
 from framework.kernels.cpu.host.compiler import Build
 from framework.kernels.cpu.matmul.int16_launch import MOST_ERROR, note_products, objection_for
 from framework.kernels.hook_slope import steepest_slope
@@ -35,5 +35,6 @@ def product_fields(program: Builder, problem: Problem, narrow: bool, exact: bool
         objection = "a key head has few query rows"
     elif exact:
         objection = objection or "a gradient sums many terms that may cancel"
-    note_products(program, "products", Build(dtype, flags=("narrow",) * narrow), objection)
+    build = Build(dtype, flags=("narrow",) * narrow, storage=storage_of(problem))
+    note_products(program, "products", build, objection)
     return {} if objection else {"score_error": MOST_ERROR[dtype] / _slope(problem)}

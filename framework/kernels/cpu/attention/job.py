@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from framework.base.dtypes import ACCUMULATOR, BOOL, FLOAT64, INT64, Tensor
+from framework.base.dtypes import ACCUMULATOR, BOOL, FLOAT64, INT64, DType, Tensor
 from framework.base.hooks import BoundHook
 from framework.base.numbers import ceil_div
 from framework.base.view import View
@@ -139,6 +139,10 @@ def longest_first(program: Builder, fields: Fields) -> View:
     return program.derive(lengths[0].shape, INT64, _by_falling_cost, *lengths)
 
 
+def storage_of(problem: Problem) -> tuple[DType, DType] | None:
+    return (problem.key.dtype, problem.value.dtype) if problem.has_own_storage else None
+
+
 def launch(
     program: Builder,
     function: str,
@@ -163,8 +167,7 @@ def launch(
     )
     flags = ("narrow",) if scheduled.narrow else ("int16",) if job.score_error else ()
     hook = problem.hook and problem.hook.code
-    storage = (problem.key.dtype, problem.value.dtype) if problem.has_own_storage else None
-    build = Build(problem.query.dtype, hook, flags, storage)
+    build = Build(problem.query.dtype, hook, flags, storage_of(problem))
     launch_kernel(
         program, f"attention.{function}:task", build, job, tasks, work, scheduled.scratch_bytes
     )

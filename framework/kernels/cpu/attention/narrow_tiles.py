@@ -15,7 +15,7 @@ from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.families import FAMILY
 from framework.kernels.cpu.simd.language import I64, Builder, Value, inline, primitive, real_type
 from framework.kernels.cpu.simd.memory import load_stored, load_vector, store_vector, widen
-from framework.kernels.cpu.simd.pairs import interleaved
+from framework.kernels.cpu.simd.pairs import exact_across, exact_neighbours, interleaved
 from framework.kernels.cpu.simd.vectors import real, shuffle, sums_of_runs
 
 _REGISTERS = build.INSTRUCTIONS.registers
@@ -40,10 +40,21 @@ def dot_shape(rows: int) -> tuple[int, int]:
     return (rows + in_vector - 1) & -in_vector, width
 
 
+def _widened(builder: Builder, address: Value, kind: int, count: Value | None) -> list[Value]:
+    """The reals for one vector of words. Only 8-bit elements are widened for pairs."""
+    found = []
+    for first in range(0, build.LANES * build.DEPTH, build.LANES):
+        left = None if count is None else builder.sub(count, I64(first))
+        raw = load_stored(builder, builder.add(address, I64(first)), kind, build.LANES, left)
+        found.append(widen(builder, raw, kind))
+    return found
+
+
 def _key_words(builder: Builder, address: Value, width: int, count: Value | None) -> Value:
-    raw = load_stored(builder, address, build.KEY_KIND, width * build.DEPTH, count)
     if build.CONVERTS_KEYS:
-        return widen(builder, raw, build.KEY_KIND)
+        reals = _widened(builder, address, build.KEY_KIND, count)
+        return exact_neighbours(builder, *reals) if build.PAIRED else reals[0]
+    raw = load_stored(builder, address, build.KEY_KIND, width * build.DEPTH, count)
     words = builder.bitcast(raw, ir.VectorType(real_type(), width))
     return shuffle(builder, words, words, [lane % width for lane in range(build.LANES)])
 
@@ -124,8 +135,15 @@ def _value_words(
     found, kind, elements = [], build.VALUE_KIND, build.LANES * build.DEPTH
     for n in range(vectors // build.DEPTH):
         shift = I64(n * elements * build.VALUE_BYTES)
-        raw = [load_stored(builder, builder.add(x, shift), kind, elements, count) for x in starts]
-        found += interleaved(builder, *raw) if build.PAIRED else [widen(builder, raw[0], kind)]
+        rows = [builder.add(start, shift) for start in starts]
+        if not build.PAIRED:
+            found += _widened(builder, rows[0], kind, count)
+        elif kind == build.KIND:
+            raw = [load_stored(builder, row, kind, elements, count) for row in rows]
+            found += interleaved(builder, *raw)
+        else:
+            even, odd = (_widened(builder, row, kind, count) for row in rows)
+            found += [exact_across(builder, x, y) for x, y in zip(even, odd, strict=True)]
     return found
 
 

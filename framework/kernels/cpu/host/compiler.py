@@ -58,10 +58,10 @@ class Build(NamedTuple):
     @property
     def is_paired(self) -> bool:
         """Whether products run on pairs of bfloat16."""
-        # The narrow kernel pairs elements where they lie, so they must be bfloat16 already.
+        # The narrow kernel does not round what it reads, but bfloat16 holds any 8-bit element.
         stored = self.storage if self.storage and "narrow" in self.flags else ()
         may_pair = processor().instructions.multiplies_pairs and "sparse" not in self.flags
-        return may_pair and all(map(is_bfloat16, (self.dtype, *stored)))
+        return may_pair and all(is_bfloat16(x) or x.itemsize == 1 for x in (self.dtype, *stored))
 
 
 def _llvm() -> Any:

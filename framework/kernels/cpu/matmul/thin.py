@@ -6,7 +6,6 @@ from start to end, and prefetches along it at an even rate.
 
 from collections.abc import Sequence
 
-from llvmlite import ir
 from numba.core import cgutils
 
 from framework.base.addresses import CACHE_LINE
@@ -18,7 +17,6 @@ from framework.kernels.cpu.simd import build
 from framework.kernels.cpu.simd.counts import ceil_div
 from framework.kernels.cpu.simd.families import FAMILY
 from framework.kernels.cpu.simd.language import (
-    I16,
     I32,
     I64,
     Builder,
@@ -40,10 +38,10 @@ from framework.kernels.cpu.simd.memory import (
     store,
     store_vector,
 )
-from framework.kernels.cpu.simd.pairs import dot_pairs, pair_across
+from framework.kernels.cpu.simd.pairs import dot_pairs, interleaved, pair_across
 from framework.kernels.cpu.simd.rows import list_evenly, row_of
 from framework.kernels.cpu.simd.structs import viewer
-from framework.kernels.cpu.simd.vectors import fma, shuffle, sums_of, vector_of
+from framework.kernels.cpu.simd.vectors import fma, sums_of
 
 _VECTORS = build.INSTRUCTIONS.wide_vectors  # across a tile of `strips`
 _MOST_HEIGHT = 6 * _VECTORS // DOT_STREAMS  # of a tile of `dots`, whose sums fill the registers
@@ -196,16 +194,7 @@ def _words_across(builder: Builder, starts: Sequence[Value]) -> list[Value]:
     found = []
     for n in range(_VECTORS // build.DEPTH):
         loaded = [_words_at(builder, _moved(builder, start, vector_bytes, n)) for start in starts]
-        if not build.PAIRED:
-            found += loaded
-            continue
-        count = 2 * build.LANES
-        even, odd = (builder.bitcast(x, ir.VectorType(I16, count)) for x in loaded)
-        for first in (0, build.LANES):
-            order = [first + lane + side for lane in range(build.LANES) for side in (0, count)]
-            found.append(
-                builder.bitcast(shuffle(builder, even, odd, order), vector_of(real_type()))
-            )
+        found += interleaved(builder, *loaded) if build.PAIRED else loaded
     return found
 
 

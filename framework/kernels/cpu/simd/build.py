@@ -48,7 +48,7 @@ def configure(build: Build, hook: Any, products: Any) -> None:
         HAS_OWN_STORAGE=build.storage is not None,
         KEY_KIND=cache_kind(key),
         VALUE_KIND=cache_kind(value),
-        CONVERTS_KEYS=key != real and not build.is_paired,
+        CONVERTS_KEYS=key != (build.dtype if build.is_paired else real),
         KEY_BYTES=key.itemsize,
         VALUE_BYTES=value.itemsize,
         KIND=KINDS[build.dtype],
