@@ -1,5 +1,7 @@
 """`block_multihead_attention` in a serving loop, against each sequence's whole history."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -223,3 +225,21 @@ def test_the_maxima_leave_out_unused_sequences(target):
     given = [[3], [9], [50]], [[-2], [-1], [70]], [1.0, 1.0]
     found = framework.blha_get_max_len(*(target.to_device(np.array(x)) for x in given))
     assert [target.to_host(x).tolist() for x in found] == [[9], [0]]
+
+
+def test_dynamic_scales_take_memory_in_proportion_to_the_batch():
+    lengths = np.arange(1000) % 5
+    scales = dict(zip(SCALES, np.zeros((4, 1000, KEY_HEADS), np.float32), strict=True))
+    given = call(lengths, 0 * lengths, np.uint8, use_dynamic_cachekv_quant=True, **scales)
+    caches = np.zeros((2, 1000, KEY_HEADS, BLOCK, SIZE), np.uint8)
+    given |= {"key_cache": caches[0], "value_cache": caches[1]}
+    given["block_tables"] = np.arange(1000)[:, None]
+    serve(**given)
+    tracemalloc.start()
+    serve(**given)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * given["qkv"].nbytes
+    values = abs(given["qkv"].reshape(2000, -1, SIZE)[:, -KEY_HEADS:])
+    peaks = [x.max(axis=(0, 2), initial=0) for x in np.split(values, given["cu_seqlens_q"][1:-1])]
+    assert_close(scales["cache_v_dequant_scales"], np.array(peaks) / 127, 1e-6)

@@ -11,6 +11,17 @@ from framework.kernels.lowering.problem import Rows
 from framework.kernels.program import Builder
 
 
+def _peaks(rows: Tensor, starts: Tensor, counts: Tensor) -> Tensor:
+    """Each sequence's maximum, with no sync. At each pass, a row covers twice as many after it."""
+    xp, total = device_of(rows).xp, len(rows)
+    number = xp.arange(total)
+    left = (starts + counts)[xp.searchsorted(starts, number, side="right") - 1] - number
+    for step in (2**n for n in range((total - 1).bit_length())):
+        near, far = rows[:-step], rows[step:]
+        near[...] = xp.where(left[:-step, None] > step, xp.maximum(near, far), near)
+    return rows[xp.clip(starts, 0, total - 1)]
+
+
 @np.errstate(all="ignore")
 def _measure(
     quant: Tensor,
@@ -21,9 +32,7 @@ def _measure(
     full_scale: float,
 ) -> None:
     xp = device_of(rows).xp
-    number = xp.arange(len(rows)) - starts[:, None]
-    is_own = (number >= 0) & (number < counts[:, None])
-    peaks = xp.where(is_own[..., None], abs(rows.astype(FLOAT32)).max(axis=2), 0).max(axis=1)
+    peaks = _peaks(abs(rows.astype(FLOAT32, copy=False)).max(axis=2), starts, counts)
     peaks, is_prompt = xp.where(peaks == 0, 1, peaks), counts[:, None] > 0
     quant[...] = xp.where(is_prompt, full_scale / peaks, quant)
     dequant[...] = xp.where(is_prompt, peaks / full_scale, dequant)
