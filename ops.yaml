@@ -1404,6 +1404,7 @@
     - `window_size`: `(left, right)` keeps that many keys on each side. -1 leaves a side open.
     - `softcap`: `c` above 0 gives `c * tanh(score / c)`.
     - `q_descale`, `k_descale`, `v_descale`: `[sequences, key heads]`; they multiply their tensors.
+      They, and the product of the first two, are rounded to float32.
     - `qv` must be None. `num_splits`, `pack_gqa` and `sm_margin` have no effect.
 
     Returns `(out, lse)`, with the log-sum-exp as `[heads, tokens]`. Unused rows are zero in both.

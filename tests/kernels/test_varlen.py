@@ -46,3 +46,13 @@ def test_more_used_keys_than_are_stored_spoil_their_sequence_on_a_gpu():
         used = EMULATOR.to_device(np.array([10, 2, 19]))
         out, _ = framework.flash_attn_varlen_func(*given, 7, 19, seqused_k=used)
         assert np.isnan(EMULATOR.to_host(out)).any(axis=(1, 2)).tolist() == [True] * 5 + [False] * 7
+
+
+def test_descales_of_a_half_type_are_multiplied_in_float32():
+    def attend(scale):
+        options = {"q_descale": scale, "k_descale": scale, "softmax_scale": 1e8}
+        return framework.flash_attn_varlen_func(*QKV, Q_BOUNDS, K_BOUNDS, 7, 19, **options)[0]
+
+    scale = np.full((3, 2), 1e-4, np.float16)
+    with framework.sdpa_kernel("math"):
+        np.testing.assert_array_equal(attend(scale), attend(scale.astype(np.float32)))

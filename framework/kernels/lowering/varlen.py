@@ -45,7 +45,8 @@ def scales_by_row(starts: Tensor, rows: int, *scales: Tensor) -> Tensor:
     """The product of scales that each sequence has, for each packed row."""
     xp = device_of(starts).xp
     sequence = xp.maximum(xp.searchsorted(starts, xp.arange(rows), side="right") - 1, 0)
-    return (scales[0] if len(scales) == 1 else scales[0] * scales[1])[sequence]
+    first, *rest = (scale.astype(FLOAT32) for scale in scales)  # halves could underflow
+    return (first * rest[0] if rest else first)[sequence]
 
 
 def _row_scales(program: Builder, problem: Problem, *scales: View | None) -> View | None:
