@@ -1164,13 +1164,13 @@
 - op : masked_multihead_attention
   args : (Tensor x, Tensor cache_kv = None, Tensor bias = None, Tensor src_mask = None,
           IntArray cum_offsets = None, IntArray sequence_lengths = None,
-          Tensor rotary_tensor = None, Tensor beam_cache_offset = None, Tensor qkv_out_scale = None,
-          Tensor out_shift = None, Tensor out_smooth = None, int seq_len = 1,
-          int rotary_emb_dims = 0, bool use_neox_rotary_style = false,
+          Tensor rotary_tensor = None, IntArray beam_cache_offset = None,
+          Tensor qkv_out_scale = None, Tensor out_shift = None, Tensor out_smooth = None,
+          int seq_len = 1, int rotary_emb_dims = 0, bool use_neox_rotary_style = false,
           str compute_dtype = "default", float out_scale = -1, int quant_round_type = 1,
           float quant_max_bound = 127.0, float quant_min_bound = -127.0)
   output : Tensor(out), Tensor(cache_kv_out), Tensor(beam_cache_offset_out)
-  inplace : (cache_kv -> cache_kv_out), (beam_cache_offset -> beam_cache_offset_out)
+  inplace : (cache_kv -> cache_kv_out)
   infer_meta : {func : decoding.masked}
   kernel :
     lower : lowering.masked.step
@@ -1208,7 +1208,8 @@
       `quant_round_type` is 0, and away from zero if it is 1.
     - `cum_offsets` must be None, and `seq_len` has no effect, as in Paddle.
 
-    Returns `(out, cache_kv, beam_cache_offset)`, with `out` as `[batch, heads * head size]`.
+    Returns `(out, cache_kv, beam_cache_offset)`, with `out` as `[batch, heads * head size]`. The
+    offsets are a copy.
   samples :
     - {x : [3, 160], cache_kv : [2, 3, 2, 70, 20], bias : [8, 20], sequence_lengths : [69, -1, 0],
        rotary_tensor : {shape : [2, 3, 1, 1, 20], dtype : float32, scale : 0.7},

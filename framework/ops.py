@@ -971,9 +971,9 @@ def fused_rotary_position_embedding(
 
 @_g.declares(_op_masked_multihead_attention := _g.Op(name='masked_multihead_attention',
     args=_g.args('Tensor x', 'Tensor? cache_kv', 'Tensor? bias', 'Tensor? src_mask', 'IntArray? cum_offsets', 'IntArray? sequence_lengths', 'Tensor? rotary_tensor',
-        'Tensor? beam_cache_offset', 'Tensor? qkv_out_scale', 'Tensor? out_shift', 'Tensor? out_smooth', 'int seq_len', 'int rotary_emb_dims',
+        'IntArray? beam_cache_offset', 'Tensor? qkv_out_scale', 'Tensor? out_shift', 'Tensor? out_smooth', 'int seq_len', 'int rotary_emb_dims',
         'bool use_neox_rotary_style', 'str compute_dtype', 'float out_scale', 'int quant_round_type', 'float quant_max_bound', 'float quant_min_bound'),
-    outputs=(_g.Output('out'), _g.Output('cache_kv_out', inplace='cache_kv'), _g.Output('beam_cache_offset_out', inplace='beam_cache_offset')),
+    outputs=(_g.Output('out'), _g.Output('cache_kv_out', inplace='cache_kv'), _g.Output('beam_cache_offset_out')),
     infer_meta=_g.Function('framework.infermeta.decoding:masked', ('x', 'cache_kv', 'bias', 'src_mask', 'cum_offsets', 'sequence_lengths', 'rotary_tensor', 'beam_cache_offset', 'qkv_out_scale', 'out_shift', 'out_smooth', 'seq_len', 'rotary_emb_dims', 'use_neox_rotary_style', 'compute_dtype', 'out_scale', 'quant_round_type', 'quant_max_bound', 'quant_min_bound')),
     kernels=_g.Kernels(_forward_masked_multihead_attention, ('x', 'cache_kv', 'bias', 'src_mask', 'sequence_lengths', 'rotary_tensor', 'beam_cache_offset', 'qkv_out_scale', 'out_shift', 'out_smooth', 'rotary_emb_dims', 'use_neox_rotary_style', 'out_scale', 'quant_round_type', 'quant_max_bound', 'quant_min_bound'), lower='framework.kernels.lowering.masked:step', calls_ops=True, lower_builds=True),
     data_type='x', head_size=('cache_kv',), growing=(('src_mask', 3),), checks_growth=True,
@@ -1020,7 +1020,8 @@ def masked_multihead_attention(
       `quant_round_type` is 0, and away from zero if it is 1.
     - `cum_offsets` must be None, and `seq_len` has no effect, as in Paddle.
 
-    Returns `(out, cache_kv, beam_cache_offset)`, with `out` as `[batch, heads * head size]`.
+    Returns `(out, cache_kv, beam_cache_offset)`, with `out` as `[batch, heads * head size]`. The
+    offsets are a copy.
     """
     return _call(_op_masked_multihead_attention, [x, cache_kv, bias, src_mask, cum_offsets, sequence_lengths, rotary_tensor, beam_cache_offset, qkv_out_scale, out_shift, out_smooth, seq_len, rotary_emb_dims, use_neox_rotary_style, compute_dtype, out_scale, quant_round_type, quant_max_bound, quant_min_bound])
 

@@ -144,3 +144,14 @@ def test_a_bad_length_on_a_gpu_spoils_only_its_row(backend, length):
         with no_host_sync():
             out = decode(*given, lengths)[0]
         assert np.isnan(EMULATOR.to_host(out)).any(axis=1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("form", [np.ndarray.tolist, lambda x: np.broadcast_to(x, x.shape)])
+def test_beam_offsets_may_be_a_list_or_read_only(target, form):
+    offsets, found = np.array([[[1, 1, 0], [0, 1, 0]]]), []
+    for given in (target.to_device(offsets), form(offsets)):
+        x, cache = target.to_device(normal(2, 48)), target.to_device(normal(2, 2, 1, 3, 16))
+        out, _, same = decode(x, cache, sequence_lengths=[2, 2], beam_cache_offset=given)
+        np.testing.assert_array_equal(target.to_host(same), offsets)
+        found.append(target.to_host(out))
+    np.testing.assert_array_equal(*found)

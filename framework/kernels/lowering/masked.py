@@ -105,13 +105,16 @@ def step(
     quant_max_bound: float,
     quant_min_bound: float,
     out: View,
-    *written: View | None,
+    cache_kv_out: View,
+    beam_cache_offset_out: View | None,
 ) -> MaskedStep:
     batch, (key_heads, _, size) = x.shape[0], cache_kv.shape[2:]
     program.keep_apart(x, cache_kv)
     cache = cache_kv[:, :batch].swapaxes(2, 3)
     lengths = sequence_lengths and decoding.per_sequence(sequence_lengths, batch)
     past, keys = _slots_in_use(program, lengths, src_mask, cache, beam_cache_offset)
+    if beam_cache_offset is not None and beam_cache_offset_out is not None:
+        program.copy(beam_cache_offset_out, beam_cache_offset)
     angles = None
     if rotary_emb_dims and rotary_tensor is not None:
         tables = rotary_tensor.reshape(2, rotary_tensor.shape[1], 1, size)
@@ -132,4 +135,4 @@ def step(
         mask=corner(src_mask, batch, 1, keys.longest),
         qkv_scale=by_head(program, qkv_out_scale, size),
     )
-    return MaskedStep(attention, cache, beam_cache_offset, output)
+    return MaskedStep(attention, cache, beam_cache_offset_out, output)
