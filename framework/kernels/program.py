@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from framework.base.devices import CPU, Device
 from framework.base.dtypes import DType, Tensor
+from framework.base.hooks import BadInputError
 from framework.base.numbers import round_up
 from framework.base.view import Memory, Slot, View
 
@@ -119,6 +120,16 @@ def store(target: Tensor, source: Tensor) -> None:
 
 def store_result(function: Callable[..., Tensor], target: Tensor, *args: Any) -> None:
     target[...] = function(*args)
+
+
+def refuse_broadcast(target: View) -> None:
+    """For what is written. PyTorch's expanded tensors are not read-only, as NumPy's are."""
+    axes = zip(target.shape, target.strides, strict=True)
+    if target.size and any(size > 1 and not step for size, step in axes):
+        raise BadInputError(
+            f"{target.memory.name} is written, and cannot be broadcast; got shape {target.shape} "
+            "with a stride of 0"
+        )
 
 
 def _upload(device: Device, target: Tensor, source: Tensor) -> None:
@@ -243,6 +254,7 @@ class Builder(ABC):
 
     def will_fill(self, target: View) -> None:
         """For an argument that is an output in some calls only."""
+        refuse_broadcast(target)
         if target.memory.is_input:
             self._filled.append(target.address.index)
 

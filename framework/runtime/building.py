@@ -11,7 +11,7 @@ from framework.base.hooks import NO_GRADIENT, BadInputError
 from framework.base.registry import FIXED_SEED_ARG, SEED_OUTPUT, Kernel, Op, Output, lookup, resolve
 from framework.base.view import View
 from framework.kernels.cuda.host.graphs import is_capturing
-from framework.kernels.program import Allocation, Builder
+from framework.kernels.program import Allocation, Builder, refuse_broadcast
 from framework.runtime.frame import Routine
 from framework.runtime.growth import Growth
 from framework.runtime.lists import bound, declared, grouped, list_of, spread
@@ -86,6 +86,9 @@ def _add_steps(
 
 
 def _add_forward(program: Builder, op: Op, plan: Plan, values: Mapping[str, Any]) -> None:
+    for position in op.forward_positions.written:
+        if (target := values[op.names[position]]) is not None:
+            refuse_broadcast(target)
     if plan.has_work:
         backend = plan.backend if op.kernels.calls_ops else None
         _add_kernel(program, op, plan.selection.kernel, backend, values)

@@ -13,6 +13,7 @@ from tests.support import normal
 NARROW = [FLOAT16, BFLOAT16, INT8, FLOAT8]
 BACKENDS = ["mem_efficient", "math"]
 WRITTEN = ("key_cache", "value_cache", "k_scale", "v_scale")
+ONE_PAGE = np.lib.stride_tricks.as_strided(np.zeros(64, INT8), (3, 4, 2, 8), (0, 16, 8, 1))
 
 
 def written(target, backend, **arguments):
@@ -171,6 +172,7 @@ def int8_write():
         ({"v_scale": np.array([1, 0, 1], FLOAT32)[:, None, None]}, "v_scale must be finite"),
         ({"v_scale": np.broadcast_to(np.float32(1), (3, 4, 2))}, "cannot be broadcast"),
         ({"v_scale": np.frombuffer(bytes(96), FLOAT32).reshape(3, 4, 2)}, "v_scale is read-only"),
+        ({"value_cache": ONE_PAGE}, "value_cache is written, and cannot be broadcast"),
         ({"value_cache": np.zeros((3, 4, 2, 8), np.uint8)}, "value_cache is uint8"),
         ({"value": normal(5, 2, 8, dtype=FLOAT16)}, "one dtype"),
     ],

@@ -98,11 +98,9 @@ def _refuse_written_scales(write: CacheWrite, scale: np.ndarray, name: str) -> N
 def _store(program: Builder, name: str, cache: View, rows: View, scale: View | None) -> Store:
     if scale is None or scale.shape != cache.shape[:-1]:
         return Store(cache, rows, row_scales(program, scale, cache))
-    why = f"{name} has one scale for each row of the cache, so it is written"
     if scale.device != program.device:
+        why = f"{name} has one scale for each row of the cache, so it is written"
         raise BadInputError(TypeError(f"{why}, and must be on {program.device}"))
-    if any(size > 1 and not step for size, step in zip(scale.shape, scale.strides, strict=True)):
-        raise BadInputError(f"{why}, and cannot be broadcast; pass a scale that is given as it is")
     program.will_fill(scale)
     return Store(cache, rows, scale, fills_scale=True)
 
