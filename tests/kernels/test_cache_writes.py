@@ -201,3 +201,21 @@ def test_a_source_that_overlaps_the_scales_is_read_as_it_was(backend):
     with framework.sdpa_kernel(backend):
         framework.write_kv_cache(**call)
     np.testing.assert_array_equal(call["value_cache"], expected["value_cache"])
+
+
+@pytest.mark.parametrize(("part", "v_scale"), [(np.s_[:5], 0), (np.s_[3:], 1), (np.s_[:0], 0)])
+def test_a_latent_cache_with_row_scales_is_written_once(target, part, v_scale):
+    pool = target.to_device(np.zeros((1, 4, 1, 8), INT8))
+    scales = target.to_device(np.zeros((2, 1, 4, 1), FLOAT32))
+    rows = target.to_device(expected := normal(1, 4, 1, 8))
+
+    def write(part, v_scale):
+        given = pool, pool[..., part], rows, rows[..., part], [[0]], [4]
+        framework.write_kv_cache(*given, k_scale=scales[0], v_scale=v_scale)
+
+    with pytest.raises(ValueError, match="Write a latent cache once"):
+        write(part, scales[v_scale])
+    assert not target.to_host(pool).any()
+    write(np.s_[:0], 1)
+    found = target.to_host(pool) * target.to_host(scales)[0, ..., None]
+    np.testing.assert_allclose(found, expected, atol=abs(expected).max() / 250)

@@ -105,6 +105,30 @@ def _store(program: Builder, name: str, cache: View, rows: View, scale: View | N
     return Store(cache, rows, scale, fills_scale=True)
 
 
+def _refuse_latent(first: int, second: int, distances: range) -> None:
+    if second - first in distances:
+        raise BadInputError(
+            "the caches, or their scales, share memory, so a scale for each row would suit only "
+            "one of them. Write a latent cache once: pass value_cache[..., :0], value[..., :0] "
+            "and v_scale=1"
+        )
+
+
+def _check_latent(program: Builder, keys: Store, values: Store) -> None:
+    """A slice of a row has another largest magnitude than the row."""
+    short, long = sorted((keys.cache, values.cache), key=lambda cache: cache.shape[3])
+    if not (keys.fills_scale or values.fills_scale) or short.shape == long.shape or not long.size:
+        return
+    step, pairs = long.strides[3] or 1, []
+    if short.size:
+        pairs.append((long, short, range(0, long.shape[3] * step, step)))
+    if keys.fills_scale and values.fills_scale:
+        pairs.append((keys.scale, values.scale, range(1)))
+    for first, second, distances in pairs:
+        if first.memory.is_input and second.memory.is_input:
+            program.check(_refuse_latent, first.address, second.address, distances)
+
+
 def _check(program: Builder, write: CacheWrite, scales: dict[str, View | None]) -> None:
     _, _, table, lengths, new_lens, bounds = write
     pool, size = write.keys.cache.shape[:3], write.keys.rows.shape[1]
@@ -142,6 +166,7 @@ def write(
     values = _store(program, "v_scale", value_cache, value, v_scale)
     lowered = CacheWrite(keys, values, block_table, kv_lens, new_lens, bounds)
     _check(program, lowered, {"k_scale": k_scale, "v_scale": v_scale})
+    _check_latent(program, keys, values)
     filled = (store.scale for store in (keys, values) if store.fills_scale and store.scale)
     for target in (key_cache, value_cache, *filled):
         for source in (key, value):
