@@ -28,7 +28,8 @@ def shape(name: str, tensor: MetaTensor | None, expected: Sequence[Size], layout
         return
     pairs = zip(tensor.shape, expected, strict=False)
     if tensor.ndim != len(expected) or any(a != b and None not in (a, b) for a, b in pairs):
-        raise ValueError(f"{name} must be {layout} = {tuple(expected)}, got shape {tensor.shape}")
+        sizes = str(tuple(expected)).replace("None", "any")
+        raise ValueError(f"{name} must be {layout} = {sizes}, got shape {tensor.shape}")
 
 
 def floats(**tensors: MetaTensor | None) -> None:

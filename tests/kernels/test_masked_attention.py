@@ -155,3 +155,8 @@ def test_beam_offsets_may_be_a_list_or_read_only(target, form):
         np.testing.assert_array_equal(target.to_host(same), offsets)
         found.append(target.to_host(out))
     np.testing.assert_array_equal(*found)
+
+
+def test_an_error_says_which_sizes_are_free():
+    with pytest.raises(ValueError, match=r"cache_kv must be .* = \(2, any, any, any, any\), got"):
+        decode(normal(1, 48), normal(1, 1, 3, 16), sequence_lengths=[0])
