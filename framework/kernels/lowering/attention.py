@@ -245,6 +245,7 @@ def _span(problem: Problem, axis: int, stored: int) -> tuple[int, str]:
         return stored, indices.STORED
     if (size := problem.mask.shape[axis]) < stored:
         return size, f"the mask's {'rows' if axis == 2 else 'columns'}"
+    problem.mask_had_rows |= axis == 2 and problem.mask.strides[2] != 0
     problem.mask = problem.mask[(slice(None),) * axis + (slice(stored or 1),)]
     return stored, indices.STORED
 

@@ -76,6 +76,9 @@ class Problem:
     # element's value is what is stored times its row's scale. It may grow with the key.
     key_scale: Tensor | None = None
     value_scale: Tensor | None = None
+    # A key-padding mask is summed in another order, so a mask must not become one just because it
+    # was cut to the one row that this batch needs.
+    mask_had_rows: bool = False
 
     @property
     def has_own_storage(self) -> bool:
@@ -95,9 +98,9 @@ class Problem:
     def pads_keys(self) -> bool:
         """Whether the mask is a key-padding mask, whose hidden keys may hold NaN."""
         mask = self.mask
-        return mask is not None and all(
-            mask.shape[axis] == 1 or mask.strides[axis] == 0 for axis in (1, 2)
-        )
+        if mask is None or self.mask_had_rows:
+            return False
+        return all(mask.shape[axis] == 1 or mask.strides[axis] == 0 for axis in (1, 2))
 
     @property
     def hook_tensors(self) -> tuple[Tensor | None, ...]:

@@ -99,3 +99,10 @@ def test_the_width_of_a_padded_batch_changes_no_bit(queries):
     alone = arguments | {name: arguments[name][:, :1100] for name in ("key", "value")}
     padded = attend(2, **arguments, mask=np.arange(5000) < 1100)
     assert_same_bits(padded, attend(2, **alone))
+
+
+def test_a_neighbour_s_drafts_change_no_bit_under_a_tree_mask():
+    query, key = normal(5, 4, 16), normal(2, 300, 2, 16)
+    given = {"query": query, "key": key, "value": key, "mask": normal(2, 1, 4, 300) > -1}
+    decoding, drafting = (attend(2, **given, cu_seqlens_q=[0, 1, end])[0] for end in (2, 5))
+    assert_same_bits(decoding[:1], drafting[:1])
