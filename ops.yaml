@@ -1209,7 +1209,7 @@
     - `cum_offsets` must be None, and `seq_len` has no effect, as in Paddle.
 
     Returns `(out, cache_kv, beam_cache_offset)`, with `out` as `[batch, heads * head size]`. The
-    offsets are a copy.
+    offsets are a copy, in int32 if they were, and otherwise in int64.
   samples :
     - {x : [3, 160], cache_kv : [2, 3, 2, 70, 20], bias : [8, 20], sequence_lengths : [69, -1, 0],
        rotary_tensor : {shape : [2, 3, 1, 1, 20], dtype : float32, scale : 0.7},

@@ -1021,7 +1021,7 @@ def masked_multihead_attention(
     - `cum_offsets` must be None, and `seq_len` has no effect, as in Paddle.
 
     Returns `(out, cache_kv, beam_cache_offset)`, with `out` as `[batch, heads * head size]`. The
-    offsets are a copy.
+    offsets are a copy, in int32 if they were, and otherwise in int64.
     """
     return _call(_op_masked_multihead_attention, [x, cache_kv, bias, src_mask, cum_offsets, sequence_lengths, rotary_tensor, beam_cache_offset, qkv_out_scale, out_shift, out_smooth, seq_len, rotary_emb_dims, use_neox_rotary_style, compute_dtype, out_scale, quant_round_type, quant_max_bound, quant_min_bound])
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from framework.base.dtypes import BYTE, INT8, DType, as_dtype, is_float
+from framework.base.dtypes import BYTE, INT8, INT64, DType, as_dtype, is_float
 from framework.infermeta import checks, rotary
 from framework.infermeta.meta_tensor import MetaTensor, Size
 
@@ -192,6 +192,8 @@ def masked(
     _token_angles(rotary_tensor, rotary_emb_dims, use_neox_rotary_style, batch, size)
     if beam_cache_offset is not None:
         beams("beam_cache_offset", beam_cache_offset, batch, slots)
+        if beam_cache_offset.dtype != INT32:  # not every tensor library has the other integers
+            beam_cache_offset = MetaTensor(beam_cache_offset.shape, INT64)
     dtype = _out_dtype(dtype, out_scale, quant_round_type, quant_max_bound, quant_min_bound)
     return MetaTensor((batch, widths.context), dtype), cache_kv, beam_cache_offset
 
