@@ -908,7 +908,8 @@ def fused_multi_transformer(
     - `norm_type`: `\"layernorm\"` or `\"rmsnorm\"`. It comes before each block if `pre_layer_norm`, and
       otherwise after it. Each block adds `residual_alpha` times its input.
     - `cache_kvs`: `[2, batch, Hk, slots, D]`, written in place.
-    - `pre_caches`: `[2, batch, Hk, prefix, D]`, keys and values that come before the prompt.
+    - `pre_caches`: `[2, batch, Hk, prefix, D]`, keys and values that come before the prompt. They
+      have slots but no positions, so give them again to decode with `rotary_embs` of several rows.
     - `time_step`: None for a prompt. Otherwise `x` has one token, and this many are cached.
     - `seq_lens`: `[batch]`. For a prompt, its lengths. With `time_step`, each sequence's own step,
       where 0 skips the sequence. Rows that are left out give zeros.

@@ -318,3 +318,18 @@ def test_a_bad_call_changes_no_cache(length, changes, complaint):
             normal(2, length, FEATURES), **weights() | {"cache_kvs": stored} | changes
         )
     assert np.isnan(stored).all()
+
+
+def test_positions_go_on_from_the_prompt_after_pre_caches(backend):
+    model = weights() | {"rotary_emb_dims": 1, "use_neox_rotary_style": True}
+    x, tables = normal(2, 6, FEATURES), normal(2, 1, 1, 6, SIZE) / 2
+    prefixes = list(normal(2, 2, 2, 2, 3, SIZE))
+    run = {**model, "cache_kvs": caches(2), "pre_caches": prefixes, "rotary_embs": tables}
+    framework.fused_multi_transformer(x[:, :5], **run)
+    step = functools.partial(framework.fused_multi_transformer, x[:, 5:], **run)
+    expected = written_out(x[0], model, tables[:, 0, 0], [p[:, 0] for p in prefixes])[0][5:]
+    for lengths in (None, [8, 0]):
+        assert_close(step(time_step=8, seq_lens=lengths)[0][0], expected, 1e-10)
+    for bad in (2, 9):
+        with pytest.raises(ValueError, match="time_step must be from 3 to 8"):
+            step(time_step=bad)

@@ -15,7 +15,7 @@ from framework.kernels.lowering.attention import lengthened
 from framework.kernels.lowering.beams import following, refuse_bad_beams
 from framework.kernels.lowering.cached_attention import CachedAttention, split_heads
 from framework.kernels.lowering.decoding import columns_of
-from framework.kernels.lowering.indices import check_range, extremes, on_host
+from framework.kernels.lowering.indices import check_range, extremes, on_host, refuse_outside
 from framework.kernels.lowering.problem import Rows
 from framework.kernels.lowering.rotation import Angles, Part, Rotation
 from framework.kernels.lowering.self_attention import bool_or_float
@@ -93,6 +93,16 @@ def _refuse_short_mask(steps: np.ndarray, columns: int) -> None:
         )
 
 
+def _refuse_missing_angles(steps: np.ndarray, name: str, prefix: int, rows: int) -> None:
+    live = steps[steps != 0] if name == "seq_lens" else steps
+    meaning = "the last row of rotary_embs" + (", after pre_caches" if prefix else "")
+    refuse_outside(live, name, prefix, prefix + rows - 1, meaning)
+
+
+def _after_prefix(past: Tensor, prefix: int) -> Tensor:
+    return ((past - prefix) * (past >= 0))[:, None]
+
+
 def _decoding_mask(mask: Tensor, past: Tensor, slots: int) -> Tensor:
     """A mask of any width as one of `slots` columns, in which each new token sees itself."""
     xp, mask, is_added = device_of(mask).xp, mask[:, :, :1, :slots], is_float(mask.dtype)
@@ -110,8 +120,12 @@ def decode(
     angles: Angles | None,
     mask: View | None,
     beam_offsets: View | None,
+    prefix: int,
 ) -> Positions:
-    """Each sequence's one token goes to the slot that its length, or else `time_step`, names."""
+    """Each sequence's one token goes to the slot that its length, or else `time_step`, names.
+
+    As in a prompt, its position does not count the `prefix` slots.
+    """
     _, batch, _, slots, _ = cache.shape
     name, steps = "seq_lens", seq_lens
     if steps is None:
@@ -120,8 +134,8 @@ def decode(
     if angles is not None and angles.cos is not None:
         rows = angles.cos.shape[1]
         angles = angles._replace(from_zero=rows == 1)
-        if rows != 1:
-            check_range(program, name, steps, 0, rows - 1, "the last row of rotary_embs")
+        if rows != 1 and on_host(steps):
+            program.check(_refuse_missing_angles, steps, name, prefix, rows)
     columns = columns_of(None if mask is None or mask.shape[3] == 1 else mask)
     if mask is not None and on_host(steps):
         program.check(_refuse_short_mask, steps, columns)
@@ -134,6 +148,9 @@ def decode(
         slots = min(slots, ceiling + 1)
     given = program.on_device(steps), batch, seq_lens is not None, columns
     both = program.derive((2, batch), INT64, _pasts_and_lengths, *given)
+    if prefix and angles is not None and not angles.from_zero:
+        ids = program.derive((batch, 1), INT64, _after_prefix, both[0], prefix)
+        angles = angles._replace(ids=ids)
     if mask is not None:
         shape, dtype = (
             (batch, mask.shape[1], 1, slots),

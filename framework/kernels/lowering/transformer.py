@@ -105,12 +105,13 @@ def multi_transformer(
     if attn_mask is not None and attn_mask.ndim < 4:
         attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
     heads, given = all_heads - 2 * key_heads, (seq_lens, angles, attn_mask)
+    prefix = 0 if (first := _member(pre_caches, 0)) is None else first.shape[3]
     if time_step is None:
-        prefix = 0 if (first := _member(pre_caches, 0)) is None else first.shape[3]
         positions = prefill(program, (batch, heads, length, prefix + length), *given)
     else:
         assert cache_kvs and cache_kvs[0] is not None
-        positions = decode(program, cache_kvs[0][:, :batch], time_step, *given, beam_offset)
+        cache = cache_kvs[0][:, :batch]
+        positions = decode(program, cache, time_step, *given, beam_offset, prefix)
         pre_caches = None  # they are in the caches by now
     # Attention does not write the rows of padding.
     make = program.empty if positions.queries is None else program.zeros
