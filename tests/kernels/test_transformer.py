@@ -333,3 +333,11 @@ def test_positions_go_on_from_the_prompt_after_pre_caches(backend):
     for bad in (2, 9):
         with pytest.raises(ValueError, match="time_step must be from 3 to 8"):
             step(time_step=bad)
+
+
+def test_pre_caches_may_lie_within_the_caches(backend):
+    x, stored = normal(2, 4, FEATURES), normal(2, 2, 2, 2, 9, SIZE)
+    within = stored[:, :, ::-1, :, 1:4]
+    run = functools.partial(framework.fused_multi_transformer, x, **weights())
+    expected = run(pre_caches=list(within))
+    assert_close(run(pre_caches=list(within), cache_kvs=list(stored))[0], expected, 1e-10)

@@ -108,6 +108,9 @@ def multi_transformer(
     prefix = 0 if (first := _member(pre_caches, 0)) is None else first.shape[3]
     if time_step is None:
         positions = prefill(program, (batch, heads, length, prefix + length), *given)
+        for source, target in zip(pre_caches or (), cache_kvs or (), strict=False):
+            assert source is not None and target is not None
+            program.keep_apart(source, target)
     else:
         assert cache_kvs and cache_kvs[0] is not None
         cache = cache_kvs[0][:, :batch]
