@@ -11,6 +11,7 @@ from framework.base.dtypes import Tensor
 from framework.base.registry import Op
 from framework.runtime.adapter import Adapter
 from framework.runtime.autodiff import has_gradient, is_read_by_backward, keep_as_checked
+from framework.runtime.planning import backward_of
 from framework.runtime.selection import Policy
 
 NO_SECOND_DERIVATIVE = "{}: there is no second derivative, so its gradients have no gradients"
@@ -28,6 +29,12 @@ def refuse_inplace(op: Op) -> None:
 def tensor_positions(adapter: Adapter, op: Op, args: Sequence[Any]) -> list[int]:
     kind = adapter.tensor_type
     return [p for p in op.tensor_positions if args[p] is not None and isinstance(args[p], kind)]
+
+
+@functools.lru_cache(maxsize=1024)
+def differentiable(op: Op) -> frozenset[str]:
+    """The other arguments are constants, as rotary tables are, even if they want gradients."""
+    return frozenset(output.name.removesuffix("_grad") for output in backward_of(op).outputs)
 
 
 class _Roles(NamedTuple):
@@ -101,6 +108,7 @@ class Tape:
     ) -> list[Tensor | None]:
         """One gradient, or None, for each input tensor."""
         names = [*map(self.op.names.__getitem__, self.inputs)]
-        values, wrt = self.known(saved, grads), tuple(itertools.compress(names, wanted))
+        values, offered = self.known(saved, grads), differentiable(self.op)
+        wrt = tuple(name for name in itertools.compress(names, wanted) if name in offered)
         found = self.adapter.backward(self.op, values, self._plan.policy, wrt, True)
         return [*map(found.get, names)]

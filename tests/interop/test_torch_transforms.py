@@ -263,3 +263,21 @@ def test_calls_show_in_the_profiler():
     assert {"framework::attention", "framework::attention_grad"} <= {
         x.name for x in profile.events()
     }
+
+
+def test_a_tensor_with_no_gradient_may_want_one():
+    """Rotary tables are constants, even where they come from a learned frequency."""
+
+    def loss(x, angles):
+        turned = framework.fused_rotary_position_embedding(x, sin=angles.sin(), cos=angles.cos())
+        return turned[0].sin().sum()
+
+    x, angles = torch.randn(1, 5, 2, 8, requires_grad=True), torch.randn(5, 8, requires_grad=True)
+    (expected,) = torch.autograd.grad(loss(x, angles), x)
+    assert_close(func.grad(loss, (0, 1))(x, angles), (expected, torch.zeros(5, 8)))
+    assert not func.grad(loss, 1)(x.detach(), angles).any()
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    assert_close(torch.autograd.grad(compiled(x, angles), x)[0], expected)
+    (first,) = torch.autograd.grad(loss(x, angles), x, create_graph=True)
+    first.square().sum().backward()
+    assert x.grad.any()

@@ -59,7 +59,7 @@ class Recorded(torch.autograd.Function):
         if not _is_plain_pass(grads):
             wrt, custom = [*itertools.compress(tape.inputs, wanted)], custom_op(tape.op)
             found = custom.eager_gradients(tape.known(saved, grads), tape.policy, wrt)
-            return None, *map(dict(zip(wrt, found, strict=True)).get, tape.inputs)
+            return None, *map(found.get, tape.inputs)
         if profiler._is_profiler_enabled:
             with profiler.record_function(f"framework::{tape.op.name}_grad"):
                 return None, *tape.backward(saved, grads, wanted)

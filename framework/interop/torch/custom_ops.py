@@ -206,12 +206,12 @@ class CustomOp:
         for output, tensor in zip(self.op.outputs, results, strict=True):
             values.append(tensor if output.name in ctx.made else None)
         pull = transforms.Pull(self, wrt, ctx.for_backward)
-        return dict(zip(wrt, pull([*values, *grads[:-1], policy, seed]), strict=True))
+        return pull.by_position([*values, *grads[:-1], policy, seed])
 
     def eager_gradients(self, known: Sequence[Any], policy: Policy, wrt: list[int]) -> Any:
         """For a call that ran eagerly. `known` has its arguments, outputs and their gradients."""
         values = [*schema.encode(self.op, known[: self.count]), *known[self.count :]]
-        return transforms.Pull(self, wrt, True)([*values, _number(policy), None])
+        return transforms.Pull(self, wrt, True).by_position([*values, _number(policy), None])
 
     def _run_backward(self, *values: Any) -> list[torch.Tensor]:
         op, (seed, for_backward, (*results, number), grads, wrt) = self.op, values[self.count :]
