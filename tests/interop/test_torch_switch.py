@@ -188,6 +188,16 @@ def test_edits_in_place_that_pytorch_allows_are_allowed():
 def test_pytorch_s_choice_of_math_is_kept():
     with sdpa_kernel(SDPBackend.MATH):
         assert compare(sdpa, *qkv(), tolerance=0).taken == 0
+        layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval().requires_grad_(False)
+        assert compare(layer, torch.randn(2, 9, 8), tolerance=0).taken == 0
+
+
+def test_gradients_that_pytorch_makes_contiguous_are():
+    def flat_gradients(query, key, value):
+        grads = torch.autograd.grad(sdpa(query, key, value).sin().sum(), (query, value))
+        return torch.cat([grad.view(-1) for grad in grads])
+
+    assert compare(flat_gradients, *qkv(3, 9, 8)).taken == 1
 
 
 def test_every_thread_and_autocast():

@@ -50,7 +50,7 @@ def _objection(tensors: list[Tensor]) -> str | None:
     if not all(x.is_cpu and x.layout is torch.strided and not x.is_nested for x in tensors):
         return "not dense tensors on the CPU"
     if not torch.backends.cuda.flash_sdp_enabled():  # the CPU's flag too
-        return "PyTorch's fused kernel is turned off"
+        return limits.TURNED_OFF
     query, key, value, *mask = tensors
     if min(query.ndim, key.ndim, value.ndim) < 2 or torch.is_autocast_enabled("cpu"):
         return limits.IRREGULAR
@@ -92,10 +92,17 @@ def _length_first(tensor: Tensor, leading: Shape) -> Tensor:
     return tensor.expand(*leading, *rows).reshape(-1, (leading or (1,))[-1], *rows).transpose(1, 2)
 
 
+def _contiguous(grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else grad.contiguous()
+
+
 def _attend(tensors: list[Tensor], axes: tuple[Shape, Shape], **options: Any) -> Tensor:
     """Autograd saves copies, so that later edits in place stay as harmless as in PyTorch."""
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         tensors = [x.clone() for x in tensors]
+        for x in tensors[0], tensors[2]:  # PyTorch's gradients of these two may be viewed flat
+            if x.requires_grad:
+                x.register_hook(_contiguous)
     (query, key, value, *masks), (leading, of_keys) = tensors, axes
     for mask in masks:
         if len(leading) > 2 and mask.ndim > 3:

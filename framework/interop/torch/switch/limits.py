@@ -19,6 +19,7 @@ _ON_AMX = {
 DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64} - _ON_AMX
 
 SMALL = "too small to gain"
+TURNED_OFF = "PyTorch's fused kernel is turned off"
 IRREGULAR = "arguments that only PyTorch takes, or that it refuses"
 
 

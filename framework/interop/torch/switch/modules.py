@@ -31,6 +31,8 @@ class _Call(NamedTuple):
     def objection(self, work: int) -> str | None:
         if work < limits.LEAST_MODULE_WORK:
             return limits.SMALL
+        if not torch.backends.cuda.flash_sdp_enabled():  # the CPU's flag too
+            return limits.TURNED_OFF
         if (dtype := self.inputs[0].dtype) not in limits.DTYPES:
             return limits.dtype_reason(dtype)
         size, heads = self.size, self.heads
