@@ -25,7 +25,9 @@ def module_source(text: str) -> str:
     """The generated module. An error quotes its line, as a string's lines are hard to count."""
     # Web pages indent with no-break spaces, and editors leave a byte-order mark at the start.
     plain = text.replace("\ufeff", "").replace("\xa0", " ")
-    first, *rest = lines = re.split(r"\r\n|[\r\n\x85\u2028\u2029]", plain)  # as YAML breaks them
+    # As YAML breaks them. It would refuse a tab at a line's end, which nobody can see.
+    broken = re.split(r"\r\n|[\r\n\x85\u2028\u2029]", plain)
+    first, *rest = lines = [line.rstrip("\t ") for line in broken]
     data = "\n".join(_aligned(first, rest)).encode(errors="surrogatepass")
     try:
         return emit_module(parse_entries(load(data, Path(NAME))), NAME)

@@ -44,6 +44,7 @@ def _math_backend():
         "\n" + textwrap.indent(SPEC, "\t\t") + "\t",
         f"\n{INDENTED}".replace("\n", "\r\n"),
         SPEC.replace("\n", "\r"),
+        SPEC.replace("\n", "\t\n"),
         f"\ufeff{SPEC}",
         f"\n\ufeff{INDENTED}",
         SPEC.replace("  ", "\xa0 "),
