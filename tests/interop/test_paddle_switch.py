@@ -69,6 +69,7 @@ LEFT = {
     "a batch that broadcasts": lambda: sdpa(Q, K[:1], V[:1]),
     "a mask that grows the batch": lambda: sdpa(Q[:1], K[:1], V[:1], tensor(2, 1, 5, 7)),
     "a negative rate": lambda: sdpa(Q, K, V, dropout_p=-1.0),
+    "an infinite scale": lambda: sdpa(Q, K, V, scale=np.inf).isnan().astype("float32") + Q,
     "weights": lambda: flash_attention(Q, Q, Q, return_softmax=True),
     "an ignored scale": lambda: flash_attention(Q, Q, Q, softmax_scale=3.0),
 }

@@ -1,5 +1,6 @@
 """The attention that Paddle can run on a CPU too. It is taken where our result means the same."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,7 +82,7 @@ def scaled_dot_product_attention(
     if (
         not _fits((query, key, value), mask, dropout_p)
         or not (enable_gqa or query.shape[-2] == key.shape[-2])
-        or not isinstance(scale, int | float | None)
+        or not (isinstance(scale, int | float | None) and math.isfinite(scale or 0))
     ):
         raise Leave(_UNUSUAL)
     options = dropout_p, bool(is_causal), bool(training), None, scale or None
