@@ -222,6 +222,15 @@ class Builder(ABC):
     def launch(self, launch: Launch) -> None:
         self._steps.append(launch)
 
+    @contextmanager
+    def holding_back(self) -> Iterator[list[Launch]]:
+        """Launches within it go to the list, for a step that runs them only if it must."""
+        first, notes, held = len(self._steps), len(self._notes), list[Launch]()
+        yield held
+        held += (step for step in self._steps[first:] if not isinstance(step, Call))
+        self._steps[first:] = (step for step in self._steps[first:] if isinstance(step, Call))
+        del self._notes[notes:]
+
     def call(self, function: Callable[..., None], *args: Any) -> None:
         """A step in Python. Views may also lie within tuples, dicts and dataclasses."""
         self._steps.append(Call(function, args))

@@ -148,6 +148,43 @@ def test_sharp_rows_keep_their_small_gradients():
     assert_within(ANY_DATA, inputs, normal(1, 200, 2, 64), scale=4.0)
 
 
+ONE_CHANNEL = np.float32([1000] + [1] * 63)
+CANCELLING = {
+    "a common key": {"key": lambda x: x + 100},
+    "a common value": {"value": lambda x: x + 100},
+    "an unused outlier": {"value": lambda x: x * ONE_CHANNEL, "grad": lambda x: x / ONE_CHANNEL},
+}
+
+
+def spoilt(kind, dtype=np.float32):
+    tensors = qkv(2, 150, 200, 2, 1, 64) | {"grad": normal(2, 150, 2, 64, seed=7)}
+    change = CANCELLING[kind].get
+    tensors = {name: change(name, np.asarray)(x).astype(dtype) for name, x in tensors.items()}
+    return tensors, tensors.pop("grad")
+
+
+@pytest.mark.parametrize("kind", CANCELLING)
+def test_gradients_keep_their_bound_where_large_parts_cancel(kind):
+    inputs, grad = spoilt(kind)
+    plain = qkv(2, 150, 200, 2, 1, 64)
+    before = high(plain, grad)
+    for options in masks(np.random.default_rng(0), 150, 200):
+        expected = reference(framework.attention, grad, **inputs, **options)
+        found = high(inputs, grad, **options)
+        for name in inputs:
+            assert_close(found[name], expected[name], 2 * ANY_DATA, name)
+    np.testing.assert_equal(high(plain, grad), before)
+    exact = reference(framework.attention, grad, **plain)
+    assert relative_error(before["key"], exact["key"]) > 2e-5  # it needed no second try
+
+
+def test_float16_gradients_keep_their_tolerance_beside_an_outlier():
+    inputs, grad = spoilt("an unused outlier", np.float16)
+    expected = reference(framework.attention, grad, **inputs)
+    for name, found in run(CPU, framework.attention, None, grad, **inputs).items():
+        assert_close(found, expected[name], 3e-3, name)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("name", ["query", "key", "value"])
 def test_what_is_not_finite_spreads_as_in_float32(name, bad):

@@ -4,6 +4,7 @@ In one phase, no two tasks share a query row or a key of a unit, so every sum ha
 needs no lock.
 """
 
+from framework.kernels.cpu.attention import int16_noise
 from framework.kernels.cpu.attention.addressing import (
     block_keys,
     entry,
@@ -57,6 +58,8 @@ def _close_tile(job: Job, work: Work, tile: Tile) -> None:
             carry(earlier, tile.sums, size, job.phase == 0)
             return
         add_to(tile.sums, earlier, size)
+    if build.INT16:
+        int16_noise.add_queries(job, work, tile)
     put_query_grads(job, work, tile)
 
 
@@ -210,6 +213,8 @@ def _cell(job: Job, work: Work, tiles: int, part: int, unit_sums: Reals) -> None
 def task(job: Job, index: int, scratch: int) -> None:
     tiling, work = job.tiling, open_work(job, index, scratch)
     units = tiling.sequences * tiling.key_heads
+    if build.INT16:
+        int16_noise.begin(work)
     for first in range(index // tiling.parts * tiling.grain, units, tiling.slices * tiling.grain):
         for number in range(first, min(first + tiling.grain, units)):
             rank, key_head = divmod(number, tiling.key_heads)
@@ -218,3 +223,5 @@ def task(job: Job, index: int, scratch: int) -> None:
             if tiling.parts > 1:
                 unit_sums = reals_at(locate(job.grads.key_sums, number, 0, 0))
             _cell(job, work, tiles, index % tiling.parts, unit_sums)
+    if build.INT16:
+        int16_noise.end(job, work)

@@ -6,7 +6,7 @@ any steps. So no row's bits depend on another row, or on a finite key that it do
 
 import math
 
-from framework.kernels.cpu.attention import wide
+from framework.kernels.cpu.attention import int16_noise, wide
 from framework.kernels.cpu.attention.addressing import locate_places, query_rows
 from framework.kernels.cpu.attention.records import BLOCK, Job, Rounded, Tile, Work
 from framework.kernels.cpu.attention.scores import add_weighted_keys, expect_mask, keys_times_lanes
@@ -243,4 +243,5 @@ def _add_weighted_lanes(
 def add_gradients(job: Job, work: Work, tile: Tile, key_sums: Reals, value_sums: Reals) -> None:
     _add_weighted_lanes(job, work, tile, value_sums, work.scores, tile.rounded_out_grads)
     _add_weighted_lanes(job, work, tile, key_sums, work.score_grads, tile.rounded_queries)
+    int16_noise.add_keys(work)
     _add_weighted_keys(job, work, tile, work.score_grads, work.rounded_keys, True)

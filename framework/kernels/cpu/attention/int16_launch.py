@@ -1,13 +1,18 @@
 """Whether an attention call's wide kernels multiply int16, and within what error."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from framework.base.dtypes import Tensor
 from framework.kernels.cpu.attention.job import Fields, storage_of
 from framework.kernels.cpu.host.compiler import Build
 from framework.kernels.cpu.matmul.int16_launch import MOST_ERROR, note_products, objection_for
 from framework.kernels.hook_slope import steepest_slope
 from framework.kernels.lowering.problem import Problem
-from framework.kernels.program import Builder
+from framework.kernels.program import Builder, Launch, Record
 
 _LEAST_FEATURES = 48  # of a key and a value together; with fewer, softmax takes most of the time
 _MOST_SIZE = 256  # past this, rounding a value with one large element would cost over 6e-4
@@ -38,3 +43,30 @@ def product_fields(program: Builder, problem: Problem, narrow: bool, exact: bool
     build = Build(dtype, flags=("narrow",) * narrow, storage=storage_of(problem))
     note_products(program, "products", build, objection)
     return {} if objection else {"score_error": MOST_ERROR[dtype] / _slope(problem)}
+
+
+class Retry(NamedTuple):
+    """After a backward on int16: launches that repeat it in float32, if its error was too large."""
+
+    noise: Record  # each task's sums of squares: errors and then gradients, of scores and queries
+    most_error: float
+    launches: Sequence[Launch]
+
+    def starter(self, words: Tensor, team: Any) -> Callable[[], None]:
+        noise = words[self.noise.first :][: self.noise.count].view(np.float64).reshape(-1, 4)
+        limit, starts = self.most_error**2, list[Callable[[], None]]()
+
+        def start() -> None:
+            score_errors, scores, query_errors, queries = noise.sum(0).tolist()
+            noise.fill(0)
+            if score_errors <= limit * scores and query_errors <= limit * queries:
+                return
+            if not starts:  # most data never needs these kernels compiled
+                starts[:] = [launch.starter(words, team) for launch in self.launches]
+            for each in starts:
+                each()
+
+        return start
+
+    def __str__(self) -> str:
+        return "Forward and backward again in float32, if the gradients' error is too large"

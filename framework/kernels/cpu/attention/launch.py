@@ -9,7 +9,7 @@ from framework.base.dtypes import ACCUMULATOR, BYTE, FLOAT32, FLOAT64, INT64, DT
 from framework.base.numbers import ceil_div
 from framework.base.view import View
 from framework.kernels.cpu.attention import schedule
-from framework.kernels.cpu.attention.int16_launch import objection_to_int16, product_fields
+from framework.kernels.cpu.attention.int16_launch import Retry, objection_to_int16, product_fields
 from framework.kernels.cpu.attention.job import (
     Fields,
     hook_table,
@@ -20,11 +20,12 @@ from framework.kernels.cpu.attention.job import (
 )
 from framework.kernels.cpu.attention.records import TILE_BYTES, Gradients, Tiling
 from framework.kernels.cpu.host.launch import thread_count
+from framework.kernels.cpu.matmul.int16_launch import MOST_ERROR
 from framework.kernels.guards import guarded
 from framework.kernels.lowering.problem import Problem
 from framework.kernels.lowering.storage import backward_in_one_dtype
 from framework.kernels.math.attention import refuse_bad_indices
-from framework.kernels.program import Builder
+from framework.kernels.program import Builder, Record
 from framework.kernels.shared_gradients import adding_both_uses, may_cancel, needs_exact_deltas
 
 _COPY_BYTES = 256 << 20  # for the tasks' own copies of a shared gradient, beyond two copies
@@ -160,10 +161,21 @@ def backward(program: Builder, problem: Problem, grads: Problem) -> None:
     ):
         problem, grads = _with_exact_deltas(program, problem, grads)
     with adding_both_uses(grads, program.zeros, program.call) as apart:
-        _backward(program, problem, apart)
+        _backward(program, problem, apart, may_cancel(grads))
 
 
-def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
+def _retry(program: Builder, problem: Problem, grads: Problem, noise: Record) -> None:
+    """Forward is repeated too, since `dO . O` has the errors of its rounded values."""
+    assert problem.state is not None
+    out, state = (program.empty(x.shape, x.dtype) for x in (problem.out, problem.state))
+    again = replace(problem, out=out, state=state, lse=None)
+    with program.holding_back() as launches:
+        _forward(program, again, exact=True)
+        _backward(program, again, replace(grads, mask=None, sinks=None), exact=True)
+    program.launch(Retry(noise, 2 * MOST_ERROR[problem.query.dtype], launches))
+
+
+def _backward(program: Builder, problem: Problem, grads: Problem, exact: bool) -> None:
     shapes = shapes_of(problem)
     if not shapes.sequences:
         return
@@ -174,12 +186,13 @@ def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
     shared_mask = grads.mask if grads.mask is not None and grads.mask.shape != scores else None
     shared = sum(8 * grad.size for grad in (shared_mask, *grads.hook_tensors) if grad is not None)
     most_tasks = min(threads, max(2, _COPY_BYTES // shared)) if shared else None
-    is_int16 = not (may_cancel(grads) or objection_to_int16(program, problem))
+    is_int16 = not (exact or objection_to_int16(program, problem))
     scheduled = schedule.backward(shapes, threads, most_tasks, is_int16)
     tiling, tasks = scheduled.tiling, scheduled.tasks
 
     fields = optional_fields(program, problem, tiling, scheduled.narrow)
-    fields |= product_fields(program, problem, scheduled.narrow, may_cancel(grads))
+    fields |= product_fields(program, problem, scheduled.narrow, exact)
+    noise = program.record([0] * (4 * tasks)) if "score_error" in fields else None
     if (shapes.ragged_queries or shapes.ragged_keys) and work > _LEAST_ORDERED_WORK:
         fields["order"] = longest_first(program, fields)
     hook_copies = [
@@ -213,6 +226,7 @@ def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
         query_sums=query_sums,
         mask_is_double=is_double,
         mask_copy_bytes=mask_copies.strides[0] if shared_mask and mask_copies else 0,
+        noise=noise,
     )
     function = "narrow_backward" if scheduled.narrow else "backward"
     for phase in range(tiling.parts):
@@ -225,6 +239,8 @@ def _backward(program: Builder, problem: Problem, grads: Problem) -> None:
             tasks,
             work / tiling.parts,
         )
+    if noise is not None:
+        _retry(program, problem, grads, noise)
 
     for copies, grad in zip(
         (mask_copies, *hook_copies), (grads.mask, *grads.hook_tensors), strict=True

@@ -9,6 +9,7 @@ from typing import Annotated, NamedTuple
 from framework.kernels.cpu.host.records import (
     ABSENT,
     Array,
+    Doubles,
     Int32s,
     Ints,
     Lookahead,
@@ -87,6 +88,7 @@ class Gradients(NamedTuple):
     query_sums: Array
     mask_is_double: int
     mask_copy_bytes: int  # from one task's copy to the next; 0 if tasks touch separate elements
+    noise: Doubles  # [task, 4] of `int16_noise`; 0 between runs
 
 
 class Job(NamedTuple):
@@ -292,6 +294,7 @@ class Work:
     other_factors: PerLane  # and the other side's, in a merge
     logs: PerLane  # log-sum-exps on their way out
     amounts: PerLane  # that a hook's gradient scatters
+    noise: PerLane  # four vectors, for `int16_noise`
     rounded_keys: RoundedRows
     rounded_values: RoundedRows
     spare: Matrix

@@ -4,7 +4,7 @@ With P the weights and G the dropout gains: dV = (P G)^T dO, dS = P (G dO V^T - 
 dQ = scale dS K and dK = scale dS^T Q.
 """
 
-from framework.kernels.cpu.attention import softmax
+from framework.kernels.cpu.attention import int16_noise, softmax
 from framework.kernels.cpu.attention.addressing import (
     column_stride,
     figure_rows,
@@ -134,6 +134,8 @@ def differentiate(job: Job, work: Work, tile: Tile) -> None:
             store(work.raw_scores + at, load(work.scores + at))
     finish_scores(job, work, tile)
     _score_gradients(job, work, tile)
+    if build.INT16:
+        int16_noise.add_scores(work, tile)
     if given(job.grads.mask):
         _add_mask_gradient(job, work, tile)
     for lane in range(work.lane0, work.lane1, build.LANES):

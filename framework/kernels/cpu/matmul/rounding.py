@@ -40,8 +40,8 @@ LEAST_STEP = _LEAST_PEAK / 2**11  # rows of zeros have smaller steps than this
 _LARGEST_STEP = 1e28  # a larger one, times an int32, could overflow
 _LEAST_SQUARES = 1e-30
 # A weight times a plain step could underflow where its product with the row does not.
-_GAIN = 2.0**11
-_SUM_UNIT = 2.0**SHRINK_BITS / (_GAIN * FINE)
+GAIN = 2.0**11
+_SUM_UNIT = 2.0**SHRINK_BITS / (GAIN * FINE)
 _ACROSS = build.INSTRUCTIONS.wide_vectors
 
 
@@ -103,7 +103,7 @@ def measure(
         store(rounded.steps + first, step)
         store(rounded.final_steps + first, step)
         store(rounded.inverse_steps + first, 1 / step)
-        store(rounded.gains + first, coarse_step * _GAIN)
+        store(rounded.gains + first, coarse_step * GAIN)
         store(rounded.inverse_coarse_steps + first, 1 / coarse_step)
     rounded.is_finite = all_lanes(is_finite)
 
