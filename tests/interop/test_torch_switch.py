@@ -359,3 +359,23 @@ print(handle.taken)
 """
     done = python("-c", code)
     assert (done.stdout, done.stderr) == ("1\n", "")
+
+
+def test_undo_while_another_thread_is_in_a_call():
+    code = """
+import time, torch, framework
+from concurrent.futures import ThreadPoolExecutor
+x, is_done = torch.randn(1, 2, 8, 8, requires_grad=True), False
+def train():
+    while not is_done:
+        for y in x, x[0]:
+            torch.nn.functional.scaled_dot_product_attention(y, y, y).sum().backward()
+with ThreadPoolExecutor() as pool:
+    training = pool.submit(train)
+    for _ in range(300):
+        with framework.accelerate():
+            time.sleep(0.001)
+    is_done = True
+training.result()
+"""
+    python("-c", code)

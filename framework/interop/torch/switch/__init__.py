@@ -4,6 +4,7 @@ They lie below tracing and compiling, so no graph ever holds an op of ours, or o
 """
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,8 @@ _KERNELS = (
     ("_native_multi_head_attention", "CPU", modules.dense),
     ("_native_multi_head_attention", "NestedTensorCPU", modules.nested),
 )
+# PyTorch frees a kernel as it is removed, though another thread may be in it, waiting for the GIL.
+_kept_alive: deque[object] = deque(maxlen=4096)
 
 
 def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,4 +51,5 @@ def host() -> Iterator[None]:
                     ours, torch.library.get_kernel(f"aten::{name}", backend).call_boxed
                 )
                 library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+                _kept_alive.append(torch.library.get_kernel(f"aten::{name}", backend))
         yield
