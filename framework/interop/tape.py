@@ -58,7 +58,7 @@ def _roles(op: Op, made: tuple[int, ...], returned: tuple[int, ...]) -> _Roles:
 class Tape:
     """A call with its tensors taken out, so that the host library alone decides their lifetime."""
 
-    __slots__ = ("_args", "_plan", "_roles", "adapter", "inputs", "op")
+    __slots__ = ("__weakref__", "_args", "_plan", "_roles", "adapter", "inputs", "op")
 
     def __init__(self, adapter: Adapter, op: Op, args: list[Any]) -> None:
         self.adapter, self.op, self._args = adapter, op, args

@@ -214,3 +214,18 @@ def test_a_kept_program_finds_each_view_where_it_starts():
         views = [packed[entry : entry + 1, n].transpose([0, 2, 1, 3])[:, 2:] for n in range(3)]
         expected = framework.attention(*(view.numpy() for view in views))
         np.testing.assert_allclose(framework.attention(*views).numpy(), expected, atol=1e-6)
+
+
+def test_a_second_backward_is_an_error_and_not_a_crash():
+    for result in framework.attention(*qkv(), return_lse=True)[0], framework.attention(*qkv()):
+        result.sum().backward(retain_graph=True)
+        with pytest.raises(Exception, match="only once"):
+            result.sum().backward()
+
+
+def test_rotary_tables_that_want_gradients_are_constants():
+    x, angles = paddle.randn([1, 5, 2, 8]), paddle.randn([5, 8])
+    x.stop_gradient = angles.stop_gradient = False
+    turned = framework.fused_rotary_position_embedding(x, sin=angles.sin(), cos=angles.cos())
+    turned[0].sum().backward()
+    assert x.grad is not None and angles.grad is None

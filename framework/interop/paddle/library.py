@@ -3,6 +3,7 @@
 import functools
 import importlib
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,13 @@ from framework.base.registry import Op
 from framework.base.view import ALIGNMENT
 from framework.interop.autocast import autocast
 from framework.interop.paddle import static
-from framework.interop.tape import NO_SECOND_DERIVATIVE, Tape, refuse_inplace, tensor_positions
+from framework.interop.tape import (
+    NO_SECOND_DERIVATIVE,
+    Tape,
+    differentiable,
+    refuse_inplace,
+    tensor_positions,
+)
 from framework.kernels.cuda.host.context import OnDevice, on_stream
 from framework.kernels.program import Allocation
 from framework.runtime.adapter import Adapter, Maker, Result
@@ -51,6 +58,15 @@ class _Recorded(paddle.autograd.PyLayer):
         if paddle.is_grad_enabled():
             raise RuntimeError(NO_SECOND_DERIVATIVE.format(name) + "; leave create_graph False")
         return (list(itertools.compress(ctx.tape.backward(saved, grads, ctx.wanted), ctx.wanted)),)
+
+
+def _refuse_second_pass(name: str, tape: weakref.ref[Tape], grad: Tensor) -> None:
+    """Paddle frees a PyLayer at its first `backward()`, and would crash on reaching it again."""
+    if tape() is None:
+        raise RuntimeError(
+            f"{name}: Paddle lets backward() pass here only once, even with retain_graph; add the "
+            "losses first, or use paddle.grad(..., retain_graph=True) for the earlier passes"
+        )
 
 
 def _untranslated(method: Callable[..., Result]) -> Callable[..., Result]:
@@ -162,7 +178,12 @@ class PaddleLibrary(Adapter):
         if paddle.is_autocast_enabled():
             dtype = BFLOAT16 if "bfloat16" in str(paddle.get_autocast_dtype()) else FLOAT16
             args = autocast(self, op, args, dtype, lambda x, dtype: x.astype(dtype.name))
-        tensors = [args[position] for position in tensor_positions(self, op, args)]
+        positions = tensor_positions(self, op, args)
+        for position in positions if op.backward else ():
+            # Paddle's own backward ops fail on a gradient of None.
+            if not args[position].stop_gradient and op.names[position] not in differentiable(op):
+                args[position] = args[position].detach()
+        tensors = [args[position] for position in positions]
         sources = [tensor for tensor in tensors if not tensor.stop_gradient]
         # A PyLayer must return a tensor, which an op that gives only empty lists does not.
         is_empty = op.members and all(o.intermediate or o.name in op.members for o in op.outputs)
@@ -173,7 +194,12 @@ class PaddleLibrary(Adapter):
         refuse_inplace(op)
         tape = Tape(self, op, args)
         returned = _Recorded.apply(sources, tape, lambda: tensors)
-        return tape.result(returned if isinstance(returned, tuple | list) else [returned])
+        returned = returned if isinstance(returned, tuple | list) else [returned]
+        guard = functools.partial(_refuse_second_pass, op.name, weakref.ref(tape))
+        for tensor in returned:
+            if not tensor.stop_gradient:
+                tensor._register_grad_hook(guard)
+        return tape.result(returned)
 
 
 PADDLE = PaddleLibrary()
