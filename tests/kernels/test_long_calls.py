@@ -125,6 +125,7 @@ def test_a_small_mask_under_a_window_takes_linear_memory(kind):
     tail = dict.fromkeys(("query", "key", "value"), x[:, -300:])
     expected = reference(framework.attention, **tail, mask=part, window=(70, 0))["out"]
     run(CPU, framework.attention, **tail, mask=part, window=(70, 0))  # compiles
+    framework.attention(x, x, x, window=(70, 0))  # grows the threads' own scratch memory
     tracemalloc.start()
     out = framework.attention(x, x, x, mask=mask, window=(70, 0))
     peak = tracemalloc.get_traced_memory()[1]

@@ -2,6 +2,7 @@
 
 import math
 
+from framework.kernels.cpu.attention import streaming
 from framework.kernels.cpu.attention.records import BLOCK, KEY_RUN, Job, Tile, Work
 from framework.kernels.cpu.host.records import Array, Ints
 from framework.kernels.cpu.matmul.packing import Rows
@@ -21,6 +22,7 @@ def open_work(job: Job, task: int, scratch: int) -> Work:
     work = _as_work(scratch)
     work.matrix_bytes, work.tiles_at = job.tiling.matrix_bytes, scratch + job.tiling.work_bytes
     work.task, work.last_values = task, 0
+    streaming.forget(work)
     return work
 
 

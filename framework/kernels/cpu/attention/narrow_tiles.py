@@ -40,6 +40,11 @@ def dot_shape(rows: int) -> tuple[int, int]:
     return (rows + in_vector - 1) & -in_vector, width
 
 
+def _starts(builder: Builder, rows: list[Value], first: Value, count: int) -> list[Value]:
+    cells = (builder.gep(rows[0], [builder.add(first, I64(n))]) for n in range(count))
+    return [builder.add(builder.load(cell), rows[1]) for cell in cells]
+
+
 def _widened(builder: Builder, address: Value, kind: int, count: Value | None) -> list[Value]:
     """The reals for one vector of words. Only 8-bit elements are widened for pairs."""
     found = []
@@ -92,13 +97,14 @@ def dot_tile(
     rows: Value,
     scores: Value,
     queries: Value,
-    keys: Value,
+    keys: list[Value],
     size: Value,
     factor: Value,
 ) -> None:
     """`scores[key][row] = query . key * factor`, for KEY_RUN keys and the rows of a `dot_shape`.
 
-    `queries` is `[step][row][width]`. Each key's lanes are overwritten up to a power of two.
+    `queries` is `[step][row][width]`, and `keys` (row addresses, bytes to add to each). Each key's
+    lanes are overwritten up to a power of two.
     """
     lanes, factor = build.LANES, real.source(builder, factor)
     widths = dict(map(dot_shape.source, range(1, most_dot_rows.source() + 1)))
@@ -107,8 +113,7 @@ def dot_tile(
         vectors, stored = height * widths[height] // lanes, 1 << (height - 1).bit_length()
         together = KEY_RUN if vectors * (KEY_RUN + 1) + 2 <= _REGISTERS else KEY_RUN // 2
         with cgutils.for_range_slice(builder, I64(0), I64(KEY_RUN), I64(together)) as (first, _):
-            listed = builder.gep(keys, [first])
-            starts = [builder.load(builder.gep(listed, [I64(n)])) for n in range(together)]
+            starts = _starts(builder, keys, first, together)
             sums = _dots(builder, queries, starts, size, vectors, widths[height])
             sums = [builder.fmul(x, factor) for x in sums + sums[-1:]]
             for key in range(together):
@@ -165,19 +170,23 @@ def sum_tile(
 
     def tile(height: int, vectors: int, count: Value | None) -> None:
         def terms(step: Value) -> Terms:
-            listed = offset(builder, values[0], (step, build.DEPTH))
-            starts = [builder.load(builder.gep(listed, [I64(n)])) for n in range(build.DEPTH)]
-            starts = [builder.add(start, values[1]) for start in starts]
+            starts = _starts(builder, values, builder.mul(step, I64(build.DEPTH)), build.DEPTH)
             across = _value_words(builder, starts, vectors, count)
             for row in range(height):
                 at = offset(builder, weights, (step, build.TILE), (I64(row), 1))
                 weight = FAMILY.factor_at(builder, at)
                 yield from ((weight, words) for words in across)
 
-        for n, total in enumerate(summed(builder, height * vectors, (steps, terms))):
-            row, vector = divmod(n, vectors)
-            target = offset(builder, sums[0], (sums[1], row), (I64(vector), build.LANES))
-            store_vector(builder, target, builder.fadd(total, load_vector(builder, target)))
+        targets = [
+            offset(builder, sums[0], (sums[1], row), (I64(vector), build.LANES))
+            for row in range(height)
+            for vector in range(vectors)
+        ]
+        # Going on from the earlier sums makes the bits the same for any number of steps.
+        earlier = [load_vector(builder, target) for target in targets]
+        totals = summed(builder, len(targets), (steps, terms), onto=earlier)
+        for target, total in zip(targets, totals, strict=True):
+            store_vector(builder, target, total)
         builder.store(I64(vectors * build.LANES), covered)
 
     def tiles(height: int) -> None:

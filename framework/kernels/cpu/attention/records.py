@@ -20,6 +20,7 @@ from framework.kernels.cpu.host.records import (
 
 TILE_BYTES = 256  # a tile has this many bytes of lanes: 64 in float32, 32 in float64
 BLOCK = 64  # keys
+MOST_RUNS = 2048  # of neighbouring bytes that wait to be prefetched
 KEY_RUN = 8  # keys that the narrow kernel multiplies together
 # The blocks in a leaf of `merging`: in the narrow kernel, in the wide one if a sequence has
 # under FEW_TILES tiles, so that its keys may have to be shared out, and otherwise.
@@ -274,15 +275,12 @@ class Work:
     later_count: int
     later_heads: int
     last_values: int
-    stream_rows: Ints
-    stream_count: int
-    stream_head_stride: int
-    runs_left: int
-    next_run: int
-    run_shift: int
-    run_bytes: int
+    runs_queued: int
+    runs_taken: int
     run_at: int
     run_end: int
+    backlog: int  # bytes
+    runs: Annotated[Ints, 16 * MOST_RUNS]
     ahead: Lookahead
     scores: Scores
     bias_rows: Scores

@@ -1,43 +1,68 @@
-"""Prefetches a block of the narrow kernel's rows in the order of memory, a little at a time.
+"""Prefetches the narrow kernel's rows in the order of memory, a little ahead of its products.
 
-Products visit rows head by head, which main memory serves slowly. So one side of a block streams
-into the cache while the side before it is multiplied.
+A core waits for only so many lines at once, and the products' own loads queue behind prefetches.
+So each register tile asks for a few lines: early enough for main memory, and late enough that most
+are still in the first-level cache when they are read.
 """
 
 from framework.base.addresses import CACHE_LINE
-from framework.kernels.cpu.attention.records import Work
+from framework.kernels.cpu.attention.records import MOST_RUNS, Work
 from framework.kernels.cpu.host.records import Array, Ints
 from framework.kernels.cpu.simd.language import inline, native
 from framework.kernels.cpu.simd.memory import prefetch_near
 
+LEAD = 40 << 10  # bytes
+
+
+@inline
+def forget(work: Work) -> None:
+    work.runs_taken = work.runs_queued = work.run_at = work.run_end = work.backlog = 0
+
+
+@inline
+def _run(work: Work, number: int) -> Ints:
+    """Its start and end. If the ring overflows, some lines are only fetched late."""
+    return work.runs + 2 * (number & (MOST_RUNS - 1))
+
+
+@inline
+def heads_in_run(tensor: Array, heads: int, row_bytes: int) -> int:
+    return heads if tensor.strides[2] == row_bytes else 1
+
 
 @native
-def aim(work: Work, tensor: Array, rows: Ints, count: int, heads: int, row_bytes: int) -> int:
-    """Stream these heads of the listed rows. Gives how many bytes that is."""
-    is_one_run = tensor.strides[2] == row_bytes
-    work.stream_rows, work.stream_count, work.stream_head_stride = rows, count, tensor.strides[2]
-    work.run_bytes = heads * row_bytes if is_one_run else row_bytes
-    work.runs_left = count if is_one_run else count * heads
-    work.next_run = work.run_shift = work.run_at = work.run_end = 0
-    return count * heads * row_bytes
+def queue(work: Work, tensor: Array, rows: Ints, count: int, heads: int, row_bytes: int) -> int:
+    """Add these heads of the listed rows. Gives how many bytes are due before they are read."""
+    together = heads_in_run(tensor, heads, row_bytes)
+    for head in range(0, heads if count else 0, together):
+        n = 0
+        while n < count:
+            start = end = rows[n]
+            while n < count and rows[n] == end:
+                n, end = n + 1, end + together * row_bytes
+            run, shift = _run(work, work.runs_queued), head * tensor.strides[2]
+            run[0], run[1] = start + shift, end + shift
+            work.runs_queued += 1
+    earlier, size = work.backlog, count * heads * row_bytes
+    work.backlog += size
+    return earlier + min(size, LEAD)
 
 
 @inline
 def advance(work: Work, size: int) -> None:
     at, end = work.run_at, work.run_end
     while size > 0:
-        if at >= end:
-            if work.runs_left == 0:
+        if at == end:
+            if work.runs_taken == work.runs_queued:
+                work.backlog = 0
                 break
-            if work.next_run == work.stream_count:
-                work.next_run, work.run_shift = 0, work.run_shift + work.stream_head_stride
-            at = work.stream_rows[work.next_run] + work.run_shift
-            end = work.run_end = at + work.run_bytes
-            work.next_run, work.runs_left = work.next_run + 1, work.runs_left - 1
-            prefetch_near(end - 1)  # a misaligned run reaches into one more line
+            run = _run(work, work.runs_taken)
+            at, end = run[0], run[1]
+            work.run_end, work.runs_taken = end, work.runs_taken + 1
         stop = min(end, at + size)
-        size -= stop - at
-        while at < stop:
-            prefetch_near(at)
-            at += CACHE_LINE
+        size, work.backlog = size - (stop - at), work.backlog - (stop - at)
+        for line in range(at, stop, CACHE_LINE):
+            prefetch_near(line)
+        prefetch_near(stop - 1)  # a misaligned run reaches into one more line
+        at = stop
     work.run_at = at

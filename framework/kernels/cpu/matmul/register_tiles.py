@@ -33,6 +33,7 @@ def summed(
     count: int,
     *loops: tuple[Value, Callable[[Value], Terms]],
     is_int16: bool = False,
+    onto: Sequence[Value] = (),
 ) -> list[Value]:
     """`count` sums of products, kept in registers.
 
@@ -40,7 +41,7 @@ def summed(
     """
     zero = vector_of(I32 if is_int16 else real_type())(None)
     multiply_add = FAMILY.dot_int16 if is_int16 else dot_pairs if build.PAIRED else fma.source
-    sums = [cgutils.alloca_once_value(builder, zero) for _ in range(count)]
+    sums = [cgutils.alloca_once_value(builder, start) for start in onto or [zero] * count]
     for steps, terms in loops:
         with cgutils.for_range(builder, steps) as loop:
             for (a, b), total in zip(terms(loop.index), sums, strict=True):
