@@ -22,7 +22,7 @@ from benchmarks.timing import Contender, Race
 
 _EXAMPLE = Path(__file__).parents[1] / "examples/generate.py"
 _TEXT = "Attention weighs every earlier token by how well its key matches the query. "
-_STEPS = 32  # the lengths that a decoding contender goes through
+_STEPS = 32  # the lengths that our calls go through, since users seldom repeat one
 
 
 @functools.lru_cache(maxsize=1)
@@ -52,14 +52,17 @@ class Decoder(Setting):
 
     def _ours(self, batch: int) -> Contender:
         model, tokens = _models(self.dtype)[0], np.tile(self._tokens(), (batch, 1))
-        caches, steps = model.new_caches(batch, self.prompt + _STEPS), itertools.cycle([None])
+        caches = model.new_caches(batch, self.prompt + _STEPS)
+        lengths = itertools.cycle(range(self.prompt, self.prompt + _STEPS))
         if self.decodes:
             model.logits(tokens[:, :-1], caches)
-            tokens, steps = (
-                tokens[:, -1:],
-                itertools.cycle(range(self.prompt, self.prompt + _STEPS)),
-            )
-        return Contender(lambda: model.logits(tokens, caches, next(steps)), lambda out: [out[0]])
+
+        def call() -> np.ndarray:
+            if self.decodes:
+                return model.logits(tokens[:, -1:], caches, next(lengths))
+            return model.logits(np.resize(tokens, (batch, next(lengths))), caches)
+
+        return Contender(call, lambda out: [out[0]])
 
     @torch.inference_mode()
     def _transformers(self) -> Contender:

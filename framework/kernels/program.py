@@ -6,7 +6,7 @@ until the runtime gives a finished `Program` a frame: memory for its records, wi
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -82,6 +82,13 @@ class Preparation(Call):
 
     def __str__(self) -> str:
         return f"{super().__str__()}, if the indices have changed"
+
+
+class Stretch(NamedTuple):
+    """Launches that may run again, and the slots among their words, by place."""
+
+    launches: list[Launch]
+    slots: dict[int, Slot]
 
 
 class Program(NamedTuple):
@@ -230,6 +237,21 @@ class Builder(ABC):
         held += (step for step in self._steps[first:] if not isinstance(step, Call))
         self._steps[first:] = (step for step in self._steps[first:] if isinstance(step, Call))
         del self._notes[notes:]
+
+    def _standing(self) -> list[int]:
+        """What a program has besides its steps, their words and their scratch memory."""
+        lists: list[Sized] = [self._apart, self._filled, self._checks, self._watched]
+        return [*map(len, lists), self._used[KEPT], self._used[ZEROS]]
+
+    def stretch(self, add: Callable[[], None]) -> Stretch | None:
+        """Call `add`. Gives None if running its launches again would not do all that it adds."""
+        first_step, first_word, before = len(self._steps), len(self._words), self._standing()
+        add()
+        launches = [step for step in self._steps[first_step:] if not isinstance(step, Call)]
+        if first_step + len(launches) < len(self._steps) or self._standing() != before:
+            return None
+        words = enumerate(self._words[first_word:], first_word)
+        return Stretch(launches, {at: word for at, word in words if type(word) is Slot})
 
     def call(self, function: Callable[..., None], *args: Any) -> None:
         """A step in Python. Views may also lie within tuples, dicts and dataclasses."""

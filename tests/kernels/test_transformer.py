@@ -197,6 +197,36 @@ def test_one_program_serves_a_growing_cache(spare_columns, builds):
     assert_close(np.concatenate(outs, 1)[0], expected, 1e-10)
 
 
+@settings(max_examples=20)
+@given(st.lists(st.sampled_from("CF"), min_size=6, max_size=6), st.integers(1, 30), st.booleans())
+def test_layers_that_share_launches_read_their_own_weights(orders, length, has_prefix):
+    model, x, prefix = weights(layers=6), normal(1, length + 2, FEATURES), 3 * has_prefix
+    prefixes = list(normal(6, 2, 1, 2, prefix, SIZE)) if has_prefix else None
+    for turn in range(2):  # the second time, the same programs get other addresses
+        for name in ("linear_weights", "ffn1_weights"):
+            turned = zip(model[name][::-1], orders, strict=True)
+            model[name] = [np.array(weight, order=order) for weight, order in turned]
+        run = {**model, "cache_kvs": caches(1, layers=6), "pre_caches": prefixes}
+        outs = [framework.fused_multi_transformer(x[:, :length], **run)[0]]
+        for at in (length, length + 1):
+            outs += framework.fused_multi_transformer(x[:, [at]], **run, time_step=prefix + at)[:1]
+        expected, kept = written_out(x[0], model, None, prefixes and [p[:, 0] for p in prefixes])
+        assert_close(np.concatenate(outs, 1)[0], expected, 1e-10, f"turn {turn}")
+        stored = np.stack(run["cache_kvs"])[:, :, 0, :, : prefix + length + 2]
+        assert_close(stored, np.stack(kept), 1e-10)
+
+
+def test_like_layers_add_few_words_to_a_program():
+    def words(layers):
+        run = weights(layers) | {"cache_kvs": caches(1, layers=layers)}
+        explained = framework.explain(
+            framework.fused_multi_transformer, normal(1, 20, FEATURES), **run
+        )
+        return len(explained.program.words)
+
+    assert words(12) < 2 * words(2)
+
+
 def test_no_step_in_python_lies_between_the_launches():
     run = {"cache_kvs": caches(2), "seq_lens": np.array([3, 9], np.int32), "time_step": 9}
     x, mask = normal(2, 1, FEATURES), np.ones((2, 1, 1, SLOTS), bool)

@@ -1,7 +1,7 @@
 """The one row-wise step that every fused block is made of, and what a backend must supply."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from framework.base.dtypes import Tensor
 from framework.kernels.dropout import Dropout
@@ -61,3 +61,5 @@ class Tools(NamedTuple):
     forward: Callable[..., None]  # of a `Step`
     backward: Callable[..., None]  # of a `Step` and its gradients
     stages: Callable[[str], Stages]  # rotation, and a backend's attention
+    # `(operands, add)`: calls `add`, unless it can reuse the steps that like operands gave.
+    repeat: Callable[[Any, Callable[[], None]], None] = lambda _, add: add()

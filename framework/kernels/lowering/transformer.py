@@ -1,6 +1,7 @@
 """`fused_multi_transformer` as a stack of `Block`s, two for each layer."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from framework.base.devices import device_of
@@ -37,7 +38,7 @@ class Stack(NamedTuple):
         self.blocks[0].forward(tools, backend)
         for block in self.blocks[1:]:
             with tools.program.scope():
-                block.forward(tools, backend)
+                tools.repeat(block, partial(block.forward, tools, backend))
         if self.lengths is not None:
             tools.program.call(_clear_padding, self.out, self.lengths)
 

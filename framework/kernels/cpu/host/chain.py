@@ -2,10 +2,10 @@
 
 from framework.base.addresses import CACHE_LINE
 from framework.kernels.cpu.host.pool import ARGUMENT, FUNCTION, HELPERS, WORKERS
-from framework.kernels.cpu.host.records import JOB_OFFSET, ChainJob, Launch, Link, layout
+from framework.kernels.cpu.host.records import JOB_OFFSET, ChainJob, Launch, Link, RebindJob, layout
 from framework.kernels.cpu.host.workers import lead, serve_while
 from framework.kernels.cpu.simd.language import native
-from framework.kernels.cpu.simd.memory import atomic_add, prefetch
+from framework.kernels.cpu.simd.memory import atomic_add, ints_at, prefetch
 from framework.kernels.cpu.simd.structs import viewer
 
 _LINK_BYTES = 8 * len(layout(Link).fields)
@@ -31,3 +31,10 @@ def task(job: ChainJob, index: int, scratch: int) -> None:
         board[FUNCTION], board[ARGUMENT], board[HELPERS] = link.entry, link.launch, link.threads - 1
         lead(board)
     atomic_add(board + WORKERS, -1)
+
+
+@native
+def rebind(job: RebindJob, index: int, scratch: int) -> None:
+    """A link that lets earlier ones run again, on other inputs."""
+    for n in range(job.length):
+        ints_at(job.places[n])[0] = job.words[n]

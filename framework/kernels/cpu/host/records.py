@@ -116,5 +116,11 @@ class ChainJob(NamedTuple):
     length: int
 
 
+class RebindJob(NamedTuple):
+    places: Ints  # the addresses of words in other launches' records
+    words: Ints
+    length: int
+
+
 CANCELLED, LATE = map(Launch._fields.index, ("cancelled", "late"))
 JOB_OFFSET = 2 * CACHE_LINE  # keeps the job off the line that threads contend for

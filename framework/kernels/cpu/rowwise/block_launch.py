@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from framework.kernels.cpu.host.repeat_launch import Repeater
 from framework.kernels.cpu.matmul.launch import matmul
 from framework.kernels.cpu.rowwise import step_launch
 from framework.kernels.cpu.stages_launch import stages
@@ -13,7 +14,8 @@ from framework.kernels.program import Builder
 
 def _tools(program: Builder) -> Tools:
     functions: tuple[Any, ...] = matmul, step_launch.forward, step_launch.backward, stages
-    return Tools(program, *(partial(function, program) for function in functions))
+    tools = Tools(program, *(partial(function, program) for function in functions))
+    return tools._replace(repeat=Repeater(program))
 
 
 def forward(program: Builder, block: Block, backend: str = "") -> None:
