@@ -140,6 +140,24 @@ def test_small_calls_and_amx_stay_with_pytorch(monkeypatch):
     assert handle.left == {"torch.bfloat16 on a processor with AMX": 1}
 
 
+@pytest.mark.parametrize(
+    ("dtype", "key_heads", "keys", "taken"),
+    [
+        (torch.float32, 8, 1200, 0),
+        (torch.float32, 8, 5200, 1),
+        (torch.float32, 2, 1200, 1),
+        (torch.bfloat16, 8, 100, 1),
+    ],
+)
+def test_decoding_is_taken_where_it_gains(monkeypatch, dtype, key_heads, keys, taken):
+    for name, least in THRESHOLDS.items():
+        monkeypatch.setattr(limits, name, least)
+    monkeypatch.setattr(limits, "DTYPES", {dtype})
+    query, cache = torch.randn(1, 8, 1, 64).to(dtype), torch.randn(1, key_heads, keys, 64).to(dtype)
+    tolerance = 2e-2 if dtype is torch.bfloat16 else 5e-5
+    assert compare(sdpa, query, cache, cache, enable_gqa=True, tolerance=tolerance).taken == taken
+
+
 @pytest.mark.parametrize("ours", ["forward", "backward"])
 @pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo().min])
 def test_either_pass_may_be_ours_alone(ours, hidden):

@@ -4,6 +4,7 @@ Compiled graphs rely on the results' strides, so those are exactly PyTorch's.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -87,10 +88,12 @@ _INTO = Op(
 _INTO.forward_positions = _INTO.forward_positions._replace(written=())  # new, so not marked
 
 
-def _objection(query: Tensor, key: Tensor, value: Tensor, rate: float, least: int) -> str | None:
+def _objection(
+    query: Tensor, key: Tensor, value: Tensor, rate: float, gains: Callable[..., bool]
+) -> str | None:
     if not query.ndim == key.ndim == value.ndim == 4 or rate:
         return limits.IRREGULAR
-    if query.numel() * key.shape[2] < least:
+    if not gains(query, key):
         return limits.SMALL
     return None if query.dtype in limits.DTYPES else limits.dtype_reason(query.dtype)
 
@@ -105,7 +108,7 @@ def forward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor] | str:
-    if reason := _objection(query, key, value, dropout_p, limits.LEAST_FLASH_WORK):
+    if reason := _objection(query, key, value, dropout_p, limits.forward_gains):
         return reason
     batch, heads, rows, _ = query.shape
     real = torch.float64 if query.dtype is torch.float64 else torch.float32
@@ -140,7 +143,7 @@ def backward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, ...] | str:
-    if reason := _objection(query, key, value, dropout_p, limits.LEAST_FLASH_BACKWARD_WORK):
+    if reason := _objection(query, key, value, dropout_p, limits.backward_gains):
         return reason
     if (query.shape[0], key.shape[:2]) != (key.shape[0], value.shape[:2]):
         return limits.IRREGULAR
