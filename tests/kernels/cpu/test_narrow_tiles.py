@@ -64,6 +64,18 @@ def test_each_lane_gets_its_own_key_heads_scale(dtype, stored, queries, scales):
     assert_close(framework.attention(**arguments, causal=True), expected, TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize(("queries", "key_heads"), [(1, 9), (4, 9), (3, 20)])
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_a_cache_that_is_streamed(dtype, queries, key_heads, heads_first):
+    arguments = qkv(3, queries, 1301, 4 * key_heads, key_heads, 72, dtype)
+    for name in ("key", "value") if heads_first else ():
+        arguments[name] = arguments[name].swapaxes(1, 2).copy().swapaxes(1, 2)
+    arguments |= {"causal": True, "kv_lens": np.array([1301, 77, 642])}
+    expected = reference(framework.attention, **arguments)["out"]
+    assert_close(framework.attention(**arguments), expected, TOLERANCE[dtype])
+
+
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 def test_an_infinite_last_value_stays_infinite(dtype):
     arguments = qkv(1, 1, 7, 2, 1, 16, dtype)

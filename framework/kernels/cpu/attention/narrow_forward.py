@@ -1,4 +1,4 @@
-"""Forward for sequences with few queries. A task has a tile from each of several sequences.
+"""Forward for sequences with few queries. A task has tiles from each of several sequences.
 
 They take their blocks in turn, so the pages of a prefix that they share come from memory once.
 """
@@ -38,8 +38,9 @@ def _open_tiles(job: Job, work: Work, run: int, group: int, split: int, turn: in
         fitting = build.TILE  # `dot_tile` writes a head's lanes up to a power of two
         while fitting * work.query_length * tiling.group > build.TILE:
             fitting >>= 1
-        head, tile = group * tiling.tile_heads + turn * fitting, tile_in_slot(job, work, tiles)
-        if head < end_head:
+        first = group * tiling.tile_heads + turn * tiling.head_tiles * fitting
+        for head in range(first, min(first + tiling.head_tiles * fitting, end_head), fitting):
+            tile = tile_in_slot(job, work, tiles)
             tile.place, tile.part, tile.key_heads = sequence, head, min(fitting, end_head - head)
             _enter(job, work, tile)
             open_tile(job, work, tile, 0)

@@ -54,7 +54,8 @@ class Tiling(NamedTuple):
     tiles: int  # in a chunk: they share each packed block, or in narrow forward take turns
     unit_tiles: int = 1  # in the longest unit
     unit_chunks: int = 1
-    tile_heads: int = 1  # the most key heads in a tile; above 1 only in the narrow kernel
+    tile_heads: int = 1  # the most key heads of a sequence in a task; above 1 only if narrow
+    head_tiles: int = 1  # that share those heads out, and take turns
     chunks: int = 1  # in all, if the sequences are not ragged
     streams: int = 0  # whether the narrow kernel prefetches
     narrow_length: int = 0  # forward: sequences with more queries are the wide kernel's

@@ -31,6 +31,7 @@ _NARROW_TASKS_PER_THREAD = 4
 _MOST_NARROW_ROWS, _MOST_NARROW_QUERIES = 16, 12
 _MOST_UNSTREAMED_BYTES = 2 << 20  # a cache this small is likely to be in L2
 _MOST_STREAMED_BYTES = 4096  # of a key's heads in one narrow tile, so that two blocks fit in L2
+_MOST_HEAD_TILES = 4
 _MOST_NARROW_BACKWARD_ROWS = 8
 # A task of key weights packs each tile once for so many blocks, if its sums stay in the L2 cache.
 _MOST_SUMMED_BLOCKS, _MOST_SUMS_BYTES = 16, 128 << 10
@@ -147,10 +148,16 @@ def _in_chunks(tiling: Tiling, at_least: int) -> Tiling:
     return tiling._replace(tiles=tiles, unit_chunks=ceil_div(tiling.unit_tiles, tiles))
 
 
-def _in_head_groups(tiling: Tiling, shapes: Shapes, rows: int, at_least: int) -> Tiling:
-    """Narrow tiles of as many key heads as fit, but `at_least` tiles if heads allow."""
+def _heads_in_tile(shapes: Shapes, rows: int) -> int:
+    return lanes_per_tile(shapes.dtype) >> (rows - 1).bit_length()
+
+
+def _in_head_groups(
+    tiling: Tiling, shapes: Shapes, rows: int, at_least: int, most_tiles: int = 1
+) -> Tiling:
+    """Groups of as many key heads as fit in `most_tiles`, but `at_least` groups if heads allow."""
     fitting = min(
-        lanes_per_tile(shapes.dtype) >> (rows - 1).bit_length(),
+        _heads_in_tile(shapes, rows) * most_tiles,
         max(1, _MOST_STREAMED_BYTES // shapes.row_bytes) if shapes.heads_see_alike else 1,
     )
     groups = max(ceil_div(tiling.key_heads, fitting), ceil_div(at_least, tiling.sequences))
@@ -202,16 +209,21 @@ def narrow_forward(shapes: Shapes, threads: int) -> Schedule:
     leaves = ceil_div(_blocks(shapes), LEAF_BLOCKS[0])
     rows = shapes.group if shapes.ragged_queries else shapes.rows
     tiling = _whole_units(shapes, narrow=True, matrices=2)
-    tiling = _in_head_groups(tiling, shapes, rows, ceil_div(threads, leaves))
+    # Reading some heads of a key fetches the others too, so their tiles take turns in one task.
+    most_tiles = _MOST_HEAD_TILES if shapes.is_streamed else 1
+    tiling = _in_head_groups(tiling, shapes, rows, ceil_div(threads, leaves), most_tiles)
+    head_tiles = ceil_div(tiling.tile_heads, _heads_in_tile(shapes, rows))
     wanted = 1 if threads == 1 else _NARROW_TASKS_PER_THREAD * threads
     # Sequences that take turns save the wait for a task's first keys, and read shared ones once.
     most_turns = tiling.chunks * (leaves if shapes.may_share_keys else 1) // wanted
-    runs = ceil_div(shapes.sequences, max(1, min(_MAX_TILES, most_turns)))
+    runs = ceil_div(shapes.sequences, max(1, min(_MAX_TILES // head_tiles, most_turns)))
     turns = ceil_div(shapes.sequences, runs)
     chunks = ceil_div(shapes.sequences, turns) * (tiling.chunks // shapes.sequences)
     wanted *= 2 if shapes.ragged_keys and threads > 1 else 1
     tiling = _in_splits(tiling, shapes, LEAF_BLOCKS[0], ceil_div(wanted, chunks))
-    return _scheduled(tiling._replace(tiles=turns, chunks=chunks), True, chunks * tiling.splits)
+    tiling = tiling._replace(tiles=turns, head_tiles=head_tiles, chunks=chunks)
+    more_tiles = (head_tiles - 1) * turns
+    return _scheduled(tiling, True, chunks * tiling.splits, more_tiles * tiling.tile_bytes)
 
 
 def wide_forward(shapes: Shapes, threads: int, is_int16: bool) -> Schedule:
