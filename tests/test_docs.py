@@ -86,6 +86,7 @@ def test_the_readme_gives_the_cpu_figures_that_were_recorded():
     cases, lost = re.search(r"(\d+) cases.*Slower than a peer: (\d+)", recorded, re.DOTALL).groups()
     for figure in (f"of {cases} forward", f"| {best} |", f"| {common} |", f"faster in {lost} of"):
         assert figure in prose(PAGES[0])
+    assert [x for x in re.findall(r"\d+\.\d+x", prose(PAGES[0])) if x not in page] == []
 
 
 def test_the_changelog_begins_with_this_version():
