@@ -32,9 +32,13 @@ def tensor_positions(adapter: Adapter, op: Op, args: Sequence[Any]) -> list[int]
 
 
 @functools.lru_cache(maxsize=1024)
-def differentiable(op: Op) -> frozenset[str]:
-    """The other arguments are constants, as rotary tables are, even if they want gradients."""
-    return frozenset(output.name.removesuffix("_grad") for output in backward_of(op).outputs)
+def constants(op: Op) -> frozenset[str]:
+    """Tensors that get no gradient even if they want one, as rotary tables do in Paddle.
+
+    Scales are not among them: a learned one is refused, rather than left untrained.
+    """
+    offered = {output.name.removesuffix("_grad") for output in backward_of(op).outputs}
+    return frozenset(arg.name for arg in op.args if arg.type == "Tensor") - offered
 
 
 class _Roles(NamedTuple):
@@ -108,7 +112,7 @@ class Tape:
     ) -> list[Tensor | None]:
         """One gradient, or None, for each input tensor."""
         names = [*map(self.op.names.__getitem__, self.inputs)]
-        values, offered = self.known(saved, grads), differentiable(self.op)
-        wrt = tuple(name for name in itertools.compress(names, wanted) if name in offered)
+        values, fixed = self.known(saved, grads), constants(self.op)
+        wrt = tuple(name for name in itertools.compress(names, wanted) if name not in fixed)
         found = self.adapter.backward(self.op, values, self._plan.policy, wrt, True)
         return [*map(found.get, names)]

@@ -19,7 +19,7 @@ from framework.interop.paddle import static
 from framework.interop.tape import (
     NO_SECOND_DERIVATIVE,
     Tape,
-    differentiable,
+    constants,
     refuse_inplace,
     tensor_positions,
 )
@@ -181,7 +181,7 @@ class PaddleLibrary(Adapter):
         positions = tensor_positions(self, op, args)
         for position in positions if op.backward else ():
             # Paddle's own backward ops fail on a gradient of None.
-            if not args[position].stop_gradient and op.names[position] not in differentiable(op):
+            if not args[position].stop_gradient and op.names[position] in constants(op):
                 args[position] = args[position].detach()
         tensors = [args[position] for position in positions]
         sources = [tensor for tensor in tensors if not tensor.stop_gradient]

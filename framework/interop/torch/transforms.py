@@ -12,7 +12,7 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from framework.base.registry import SEED_OUTPUT, Op
-from framework.interop.tape import NO_SECOND_DERIVATIVE, differentiable
+from framework.interop.tape import NO_SECOND_DERIVATIVE, constants
 from framework.interop.torch import schema
 from framework.interop.torch.plain import Plain, plain_form
 from framework.interop.torch.slices import one_at_a_time, over_slices, slices_first
@@ -125,7 +125,7 @@ class Pull:
 
     def __init__(self, custom: Custom, wrt: Sequence[int], has_outputs: bool) -> None:
         self.custom, self.op, self.has_outputs = custom, custom.op, has_outputs
-        self.wrt = [p for p in wrt if self.op.names[p] in differentiable(self.op)]
+        self.wrt = [p for p in wrt if self.op.names[p] not in constants(self.op)]
 
     def by_position(self, values: list[Any]) -> dict[int, Any]:
         return dict(zip(self.wrt, self(values), strict=True)) if self.wrt else {}
