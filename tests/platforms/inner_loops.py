@@ -24,7 +24,7 @@ _ITERATIONS = 200
 _WHOLE_TILE = 16  # multiply-adds; smaller tiles are for the edges
 _LOOP = re.compile(r"^(\.?LBB\w+):.*\n(?:\t.*\n)*?\t(?:b\.\w+|cbn?z)\s.*?\1$", re.MULTILINE)
 _MULTIPLY_ADD = re.compile(r"^\t(?:fmla|bfdot).*", re.MULTILINE)
-_SPILL = re.compile(r"\t(?:ld|st)\w+\t[qd]\d+,.*\[(?:sp|x29, #-)")
+_SPILL = re.compile(r"\t(?:ld|st)\w+\t[qd]\d+,.*\[(sp|x29(?=, #-))")
 
 
 def assemblies(processor, dtypes):
@@ -46,6 +46,11 @@ def whole_tiles(assembly):
         sums = {line.split()[1] for line in _MULTIPLY_ADD.findall(loop)}
         if len(sums) >= _WHOLE_TILE and "frintm" not in loop:
             yield loop
+
+
+def spills_in(loop):
+    """x29 is the frame pointer, unless the loop steps it along an operand."""
+    return sum(base == "sp" or "\tadd\tx29," not in loop for base in _SPILL.findall(loop))
 
 
 def cycles(mca, processor, code):
@@ -71,7 +76,7 @@ def passes(mca):
         for (kernel, dtype), assembly in built.items():
             loops = [*whole_tiles(assembly)]
             shares = [busy_share(mca, processor, loop) for loop in loops]
-            spills = sum(len(_SPILL.findall(loop)) for loop in loops)
+            spills = sum(map(spills_in, loops))
             is_good &= min(shares) >= KERNELS[kernel][1] and not spills
             print(
                 f"{processor.name}, {kernel}, {dtype}: {len(loops)} tiles, with multiply-adds in "
