@@ -11,7 +11,6 @@ from framework.base.dtypes import Tensor
 from framework.base.registry import Op
 from framework.runtime.adapter import Adapter
 from framework.runtime.autodiff import has_gradient, is_read_by_backward, keep_as_checked
-from framework.runtime.planning import backward_of
 from framework.runtime.selection import Policy
 
 NO_SECOND_DERIVATIVE = "{}: there is no second derivative, so its gradients have no gradients"
@@ -29,16 +28,6 @@ def refuse_inplace(op: Op) -> None:
 def tensor_positions(adapter: Adapter, op: Op, args: Sequence[Any]) -> list[int]:
     kind = adapter.tensor_type
     return [p for p in op.tensor_positions if args[p] is not None and isinstance(args[p], kind)]
-
-
-@functools.lru_cache(maxsize=1024)
-def constants(op: Op) -> frozenset[str]:
-    """Tensors that get no gradient even if they want one, as rotary tables do in Paddle.
-
-    Scales are not among them: a learned one is refused, rather than left untrained.
-    """
-    offered = {output.name.removesuffix("_grad") for output in backward_of(op).outputs}
-    return frozenset(arg.name for arg in op.args if arg.type == "Tensor") - offered
 
 
 class _Roles(NamedTuple):
@@ -112,7 +101,6 @@ class Tape:
     ) -> list[Tensor | None]:
         """One gradient, or None, for each input tensor."""
         names = [*map(self.op.names.__getitem__, self.inputs)]
-        values, fixed = self.known(saved, grads), constants(self.op)
-        wrt = tuple(name for name in itertools.compress(names, wanted) if name not in fixed)
+        values, wrt = self.known(saved, grads), tuple(itertools.compress(names, wanted))
         found = self.adapter.backward(self.op, values, self._plan.policy, wrt, True)
         return [*map(found.get, names)]

@@ -8,7 +8,7 @@ from framework.base.registry import Op, lookup
 from framework.runtime.adapter import adapter_of
 from framework.runtime.arguments import admit_tensor
 from framework.runtime.lists import bound, declared, grouped, list_of, spread
-from framework.runtime.planning import Plan, backward_of, gradient_metas
+from framework.runtime.planning import Plan, backward_of, differentiable, gradient_metas
 
 
 class Pullback(Protocol):
@@ -58,7 +58,7 @@ def keep_as_checked(op: Op, plan: Plan, args: list[Any], copied: Any = list) -> 
 
 def _offered(op: Op, plan: Plan) -> dict[str, list[str]]:
     """Each argument that has a gradient in this call, with those of its tensors that do."""
-    names = declared(output.name.removesuffix("_grad") for output in backward_of(op).outputs)
+    names = declared(differentiable(op))
     offered: dict[str, list[str]] = {name: [] for name in names}
     for name in gradient_metas(op, plan.metas):
         offered[list_of(name)].append(name)

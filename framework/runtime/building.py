@@ -15,7 +15,14 @@ from framework.kernels.program import Allocation, Builder, refuse_broadcast
 from framework.runtime.frame import Routine
 from framework.runtime.growth import Growth
 from framework.runtime.lists import bound, declared, grouped, list_of, spread
-from framework.runtime.planning import Plan, backward_of, gradient_metas, make_plan
+from framework.runtime.planning import (
+    Plan,
+    backward_of,
+    constants,
+    differentiable,
+    gradient_metas,
+    make_plan,
+)
 from framework.runtime.selection import Policy, policy_of, select, under
 
 
@@ -294,12 +301,12 @@ def backward_routine(
 ) -> Routine:
     """The values are forward's arguments, its outputs, and a gradient or None for each of those.
 
-    With `skip_unused`, a tensor that the call did not use gets no gradient rather than an error.
+    With `skip_unused`, a constant or an unused tensor gets no gradient rather than an error.
     """
     args, count = request.values[: len(op.args)], len(op.names)
     plan, backward = make_plan(op, args, policy, True), backward_of(op)
     metas = gradient_metas(op, plan.metas)
-    known = {output.name.removesuffix("_grad") for output in backward.outputs}
+    known = {*differentiable(op), *constants(op)}
     wanted = [
         x for x in (metas if wrt is None else wrt) if x in metas or not (skip_unused and x in known)
     ]

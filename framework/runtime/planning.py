@@ -1,5 +1,6 @@
 """Everything about a call that follows from its shapes, dtypes and attributes alone."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -97,6 +98,21 @@ def backward_of(op: Op) -> Backward:
     if op.backward is None:
         raise ValueError(f"{op.name}: the op declares no backward, so it has no gradients")
     return op.backward
+
+
+def differentiable(op: Op) -> list[str]:
+    """The arguments that have a gradient in some call."""
+    return [output.name.removesuffix("_grad") for output in backward_of(op).outputs]
+
+
+@functools.lru_cache(maxsize=1024)
+def constants(op: Op) -> frozenset[str]:
+    """Tensors that get no gradient even if they want one, as rotary tables do in Paddle.
+
+    Scales are not among them: a learned one is refused, rather than left untrained.
+    """
+    tensors = frozenset(arg.name for arg in op.args if arg.type == "Tensor")
+    return tensors.difference(differentiable(op))
 
 
 def gradient_metas(op: Op, metas: Mapping[str, Any]) -> dict[str, Any]:

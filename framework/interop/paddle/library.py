@@ -16,16 +16,11 @@ from framework.base.registry import Op
 from framework.base.view import ALIGNMENT
 from framework.interop.autocast import autocast
 from framework.interop.paddle import static
-from framework.interop.tape import (
-    NO_SECOND_DERIVATIVE,
-    Tape,
-    constants,
-    refuse_inplace,
-    tensor_positions,
-)
+from framework.interop.tape import NO_SECOND_DERIVATIVE, Tape, refuse_inplace, tensor_positions
 from framework.kernels.cuda.host.context import OnDevice, on_stream
 from framework.kernels.program import Allocation
 from framework.runtime.adapter import Adapter, Maker, Result
+from framework.runtime.planning import constants
 
 _set_eval_frame = paddle.framework.core.set_eval_frame
 

@@ -12,10 +12,11 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from framework.base.registry import SEED_OUTPUT, Op
-from framework.interop.tape import NO_SECOND_DERIVATIVE, constants
+from framework.interop.tape import NO_SECOND_DERIVATIVE
 from framework.interop.torch import schema
 from framework.interop.torch.plain import Plain, plain_form
 from framework.interop.torch.slices import one_at_a_time, over_slices, slices_first
+from framework.runtime.planning import constants
 
 Tensors = tuple[Tensor, ...]
 _MOST_LEGACY_LEVELS = 64
